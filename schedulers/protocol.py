@@ -1,0 +1,174 @@
+"""The contract between a space (which tiles exist), a scheduler (who computes them) and a kernel."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, Self
+
+from cutlass import Int32
+
+TILE_CHARGE = 2
+"""What a tile costs beyond its K steps, in K steps. It also gives a tile with K = 0 a place on the cost axis."""
+
+
+class Traced:
+    """Base of objects that live only while the DSL traces.
+
+    The DSL carries through a runtime loop every object whose methods the body calls. These carry
+    nothing, so their attributes must never be rebound: changing state belongs in a register tensor.
+    """
+
+    def __extract_mlir_values__(self) -> list[Any]:
+        return []
+
+    def __new_from_mlir_values__(self, values: list[Any]) -> Self:
+        return self
+
+
+class Span(NamedTuple):
+    """The elements `[begin, end)` of one axis."""
+
+    begin: Int32
+    end: Int32
+
+
+class Block(NamedTuple):
+    """A box of the product, in elements of the operands."""
+
+    m: Span
+    n: Span
+    k: Span
+
+
+class Tile(NamedTuple):
+    """One cluster's piece of the output, with all of its K."""
+
+    position: Int32  # its index in the space
+    group: Int32
+    block: Block
+    depth: Int32  # K steps
+    start: Int32  # the cost of all earlier tiles
+
+
+class Group(NamedTuple):
+    """The tiles `[first, first + tiles)` of a space, which all have the same depth."""
+
+    first: Int32
+    tiles: Int32
+    depth: Int32
+
+
+class Work(NamedTuple):
+    """The K steps `[k_begin, k_begin + k_count)` of a tile.
+
+    A tile cut into `peers` fragments ranks them in K order and owns the slots `[slot, slot + peers)`.
+    """
+
+    tile: Tile
+    k_begin: Int32
+    k_count: Int32
+    slot: Int32
+    rank: Int32
+    peers: Int32
+
+    @staticmethod
+    def whole(tile: Tile) -> "Work":
+        return Work(tile, Int32(0), tile.depth, Int32(0), Int32(0), Int32(1))
+
+
+@dataclass(frozen=True)
+class Raster:
+    """The order of a group's tiles: serpentine bands about `band` tiles thick.
+
+    `order` names the axis whose index changes fastest; "auto" takes the one with fewer tiles.
+    """
+
+    order: Literal["auto", "m", "n"] = "auto"
+    band: int = 8
+
+    def __post_init__(self) -> None:
+        if self.order not in ("auto", "m", "n"):
+            raise ValueError(f"order must be 'auto', 'm' or 'n', not {self.order!r}")
+        require_positive("band", self.band, example=8)
+
+
+class Worker(Protocol):
+    """A cluster, as its scheduler sees it. One warp runs the scheduler; on the host it has one lane."""
+
+    index: Int32
+    count: Int32
+    lane: Int32
+    lanes: int
+
+    def ticket(self, draws: Int32) -> Int32:
+        """The next number of a counter that all workers share. They must draw exactly `draws` in all."""
+
+    def scan(self, value: Int32, op: Literal["sum", "max"]) -> tuple[Int32, Int32]:
+        """Combine non-negative values: those of the earlier lanes, and those of all lanes."""
+
+    def sync(self) -> None:
+        """Make each lane's stores visible to the others."""
+
+
+class Queue(Protocol):
+    def push(self, work: Work) -> None:
+        """Hand a record to the kernel."""
+
+
+class Space(Traced, ABC):
+    """The tiles of a problem in raster order, laid end to end on a cost axis."""
+
+    groups: Int32
+    tiles: Int32
+    cost: Int32  # of all tiles: their depths, plus TILE_CHARGE each
+    deepest: Int32  # the greatest depth
+    alike: Int32  # depth changes only at multiples of this many tiles; 0 if it never does
+
+    @abstractmethod
+    def tile(self, index: Int32) -> Tile:
+        """The tile at `index`, which must be in `[0, tiles)`."""
+
+    @abstractmethod
+    def find(self, cost: Int32) -> Int32:
+        """The index of the tile that holds a point of the cost axis, which must be in `[0, cost)`."""
+
+    @abstractmethod
+    def group(self, index: Int32) -> Group:
+        """The tiles of one group."""
+
+
+class Scheduler(Traced, ABC):
+    """Deals a space's tiles to the workers. Subclass it as a frozen dataclass, whose fields are compiled in."""
+
+    @abstractmethod
+    def run(self, space: Space, worker: Worker, queue: Queue) -> None:
+        """Push this worker's records. A `@cute.jit` method."""
+
+    def slots(self, workers: int, tiles: int) -> int:
+        """How many partial-sum slots a launch of at most `tiles` tiles needs. Zero compiles the fixup out."""
+        return 0
+
+    @property
+    def atomic(self) -> bool:
+        """Whether partial sums are added in arrival order, which is not reproducible."""
+        return False
+
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether the places where it cuts K depend on nothing but the tile's own depth."""
+        return self.slots(1024, 1024) == 0
+
+    @property
+    def raster(self) -> Raster:
+        return Raster()
+
+    @property
+    def lookahead(self) -> int:
+        """How many records it may push before the kernel takes the first."""
+        return 4
+
+
+def require_positive(name: str, value: object, example: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an int, such as {example}, not {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, such as {example}, not {value}")
