@@ -1,8 +1,8 @@
 """The tuning file: the configs that `cute-bench tune` measured as fastest, per GPU and problem.
 
-    {"version": 1, "gpus": {"NVIDIA H100 80GB HBM3": {"<problem key>": {
-        "config": {"tile": [128, 256, 64], "cluster": [2, 1]},
-        "scheduler": {"name": "StreamK", "deterministic": true}}}}}
+{"version": 1, "gpus": {"NVIDIA H100 80GB HBM3": {"<problem key>": {
+    "config": {"tile": [128, 256, 64], "cluster": [2, 1]},
+    "scheduler": {"name": "StreamK", "deterministic": true}}}}}
 """
 
 import dataclasses

@@ -1,0 +1,1 @@
+"""The `cute-bench` command: check, time, tune and precompile products."""

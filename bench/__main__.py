@@ -1,0 +1,6 @@
+import sys
+
+from cute_kernels.bench.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,90 @@
+"""Contenders, and the race between them on one case: check, screen, time."""
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from cute_kernels.bench import timing
+from cute_kernels.bench.cases import Case
+from cute_kernels.bench.operands import TOLERANCE, Operands, Output, Reference, make_input_sets
+from cute_kernels.bench.results import Outcome
+
+Variant = Callable[[Operands], Output]
+Variants = dict[str, Variant]
+
+
+class Unsupported(Exception):
+    """A peer has no call for a case."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A library's ways to compute a case. It is scored by the fastest one that gives the right result."""
+
+    name: str
+    variants: Variants
+    excuse: str | None = None  # why it has no variants
+
+
+class Race:
+    """One case's input sets and reference, on which contenders are checked and timed."""
+
+    def __init__(self, case: Case, clock: timing.Clock, device: str = "cuda") -> None:
+        self.case, self.clock = case, clock
+        self.sets = make_input_sets(case, device)
+        self.reference = Reference(case, self.sets[0])
+
+    def run(self, contenders: Sequence[Contender], method: timing.Method) -> dict[str, Outcome]:
+        """Each contender's outcome. One that fails is recorded, and the others go on."""
+        entries = {contender.name: self._qualify(contender) for contender in contenders}
+        finalists = {
+            f"{name}/{label}": graph
+            for name, (graphs, _) in entries.items()
+            for label, graph in graphs.items()
+        }
+        times = timing.time_interleaved(self.clock, finalists, method)
+        outcomes = {}
+        for contender in contenders:
+            graphs, rejected = entries[contender.name]
+            rounds = {label: times[f"{contender.name}/{label}"] for label in graphs}
+            outcomes[contender.name] = _outcome(contender, rounds, rejected)
+        return outcomes
+
+    def _qualify(self, contender: Contender) -> tuple[dict[str, timing.Replayable], dict[str, str]]:
+        """The variants that go on to the full rounds, and why each faulty one does not."""
+        graphs, rejected = {}, {}
+        for label, variant in contender.variants.items():
+            try:
+                graphs[label] = self._check_and_capture(variant)
+            except Exception as error:
+                rejected[label] = explain(error)
+        return {label: graphs[label] for label in timing.screen(self.clock, graphs)}, rejected
+
+    def _check_and_capture(self, variant: Variant) -> timing.Replayable:
+        check(self.reference, variant(self.sets[0]))
+        calls = [functools.partial(variant, operands) for operands in self.sets]
+        return timing.capture(self.clock, calls, self.case.floor_us)
+
+
+class WrongResult(Exception):
+    """An output is further from the fp32 product than rounding explains."""
+
+
+def check(reference: Reference, output: Output) -> None:
+    error = reference.consume(output)
+    if error > TOLERANCE:
+        raise WrongResult(f"relative error {error:.3g}, where {TOLERANCE} is allowed")
+
+
+def explain(error: BaseException) -> str:
+    """An exception in one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+def _outcome(contender: Contender, rounds: dict[str, list[float]], rejected: dict[str, str]) -> Outcome:
+    if not rounds:
+        return Outcome(reason=contender.excuse or next(iter(rejected.values())), rejected=rejected)
+    best = min(rounds, key=lambda label: statistics.median(rounds[label]))
+    us = round(statistics.median(rounds[best]), 3)
+    return Outcome(us, best, [round(time, 3) for time in rounds[best]], rejected=rejected)

@@ -1,0 +1,137 @@
+"""Fill the disk caches in parallel processes, so that the timing process only loads kernels."""
+
+import contextlib
+import functools
+import multiprocessing.forkserver
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import cute_kernels as ck
+from cute_kernels.bench import quack_peer
+from cute_kernels.bench.cases import Case
+from cute_kernels.bench.contender import Contender, Unsupported, explain
+from cute_kernels.bench.display import progress
+from cute_kernels.bench.operands import call_library, make_operands
+from cute_kernels.bench.options import AUTO, parse_scheduler
+from cute_kernels.bench.target import Target
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call of ours. The scheduler is a spec, which a worker can load even if it names a user's file."""
+
+    case: Case
+    target: Target
+    scheduler: str = AUTO
+    config: ck.Config | None = None
+
+    def options(self) -> dict[str, Any]:
+        return {"scheduler": parse_scheduler(self.scheduler), "config": self.config}
+
+    def launches(self, compile: bool = False) -> list[Any]:
+        """What the call would launch."""
+        with ck.dry_run(arch=self.target.arch, sm_count=self.target.sm_count, compile=compile) as launches:
+            call_library(self.case, make_operands(self.case, "meta"), **self.options())
+        return list(launches)
+
+    def describe(self) -> str:
+        """The library's choice for the call, in a few words."""
+        return " + ".join(describe(launch.config, launch.scheduler) for launch in self.launches())
+
+    def contender(self, name: str, failure: str | None) -> Contender:
+        """The call as an entry in a race. `failure` is what `precompile` said of it."""
+        if failure:
+            return Contender(name, {}, excuse=failure)
+        return Contender(
+            name, {self.describe(): functools.partial(call_library, self.case, **self.options())}
+        )
+
+
+def describe(config: ck.Config, scheduler: Any) -> str:
+    """As in "128x256x64 c2x1 pingpong StreamK(deterministic=True)"."""
+    tile, cluster = ("x".join(map(str, extents or ())) for extents in (config.tile, config.cluster))
+    forms = [form for form in ("pingpong", "swap_ab") if getattr(config, form)]
+    stages = [f"{config.stages}-stage"] if config.stages else []
+    return " ".join([tile, f"c{cluster}", *forms, *stages, repr(scheduler)])
+
+
+def precompile(requests: Sequence[Request], jobs: int, with_quack: bool = False) -> dict[Request, str]:
+    """Compile what `requests` need, and quack's kernels for the same cases. Returns our failures."""
+    distinct, repeats, failures = _sort_out(requests)
+    theirs = _quack_kernels(requests) if with_quack else []
+    if not distinct and not theirs:
+        return failures
+    with _workers(requests[0].target, min(jobs, len(distinct) + len(theirs))) as pool:
+        # Ours go first, so that no worker compiles one after quack has patched its DSL.
+        ours = {request: pool.submit(_compile, request) for request in distinct + repeats}
+        futures = [*ours.values(), *(pool.submit(quack_peer.compile_only, *kernel) for kernel in theirs)]
+        for future in progress(futures, "Compiling"):
+            future.exception()
+    for request, future in ours.items():
+        crash = future.exception()
+        if failure := explain(crash) if crash else future.result():
+            failures[request] = failure
+    return failures
+
+
+def _sort_out(requests: Sequence[Request]) -> tuple[list[Request], list[Request], dict[Request, str]]:
+    """Requests with a kernel of their own, those that likely share one of these, and those refused."""
+    first: dict[tuple[str, ...], Request] = {}
+    repeats, refused = [], {}
+    for request in requests:
+        try:
+            kernel = (request.case.op, request.case.dtype, request.describe())
+        except Exception as error:
+            refused[request] = explain(error)
+            continue
+        if first.setdefault(kernel, request) is not request:
+            repeats.append(request)
+    return list(first.values()), repeats, refused
+
+
+def _quack_kernels(requests: Sequence[Request]) -> list[tuple[Case, quack_peer.Setting]]:
+    """One case for each kernel: quack's shapes are symbolic too."""
+    kernels = {}
+    for request in requests:
+        with contextlib.suppress(Unsupported):
+            for setting in quack_peer.settings(request.case, request.target):
+                kernels[request.case.op, request.case.dtype, setting] = (request.case, setting)
+    return list(kernels.values())
+
+
+def _compile(request: Request) -> str | None:
+    try:
+        request.launches(compile=True)
+    except Exception as error:  # as text, since the DSL's exceptions do not all survive pickling
+        return explain(error)
+    return None
+
+
+@contextlib.contextmanager
+def _workers(target: Target, count: int) -> Iterator[ProcessPoolExecutor]:
+    """Processes that see no GPU, forked from a server that imports torch and the DSL once."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    blind = {"CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_ARCH": target.arch, "QUACK_ARCH": target.arch}
+    with _environment(blind):  # the DSL reads its variable on import, so the server must start with it
+        multiprocessing.forkserver.ensure_running()
+    pool = ProcessPoolExecutor(count, mp_context=context)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)

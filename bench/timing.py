@@ -1,0 +1,136 @@
+"""The timing method: CUDA-graph replays in short bursts, with the contenders taking turns.
+
+captured = {name: capture(clock, calls) for name, calls in contenders.items()}
+times = time_interleaved(clock, captured)  # name -> microseconds a call, in each round
+"""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+Call = Callable[[], object]
+
+# A graph is long enough to hide the gap between two replays, and short enough to capture quickly.
+GRAPH_SECONDS = 1e-3
+GRAPH_CALLS = 64
+
+
+@dataclass(frozen=True)
+class Method:
+    """The pause and the short burst keep the card below its power limit."""
+
+    rounds: int = 7
+    burst_seconds: float = 0.003
+    pause_seconds: float = 0.020
+
+    @classmethod
+    def sustained(cls, seconds: float) -> "Method":
+        return cls(rounds=3, burst_seconds=seconds, pause_seconds=0.0)
+
+
+STANDARD = Method()
+SCREENING = Method(rounds=2, burst_seconds=0.001, pause_seconds=0.005)
+
+
+class Clock(Protocol):
+    """What the method needs from a device."""
+
+    def capture(self, calls: Sequence[Call], repeats: int) -> Any:
+        """A graph that makes `calls` in order, `repeats` times."""
+
+    def replay(self, graph: Any, times: int) -> float:
+        """The device's seconds for `times` replays, back to back."""
+
+    def pause(self, seconds: float) -> None: ...
+
+
+class CudaClock:
+    """CUDA graphs and events on the current GPU."""
+
+    def __init__(self) -> None:
+        self.stream = torch.cuda.Stream()
+
+    def capture(self, calls: Sequence[Call], repeats: int) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self.stream):
+            for call in calls:  # libraries set up their workspaces per stream, on first use
+                call()
+            torch.cuda.synchronize()
+            # torch.cuda.graph would also empty the allocator's cache, which takes longer than the timing.
+            graph.capture_begin()
+            try:
+                for call in list(calls) * repeats:
+                    call()
+            finally:
+                graph.capture_end()
+        return graph
+
+    def replay(self, graph: torch.cuda.CUDAGraph, times: int) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(300_000)  # cycles: the graph is queued by the time that the start is stamped
+        start.record()
+        for _ in range(times):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+    def pause(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+
+@dataclass(frozen=True)
+class Replayable:
+    """A captured contender."""
+
+    graph: Any
+    calls: int
+    seconds: float  # of one replay, roughly
+
+
+def capture(clock: Clock, calls: Sequence[Call], expected_us: float = 1e3) -> Replayable:
+    """Capture one contender. `calls` has a call for each input set, of about `expected_us` each."""
+    wanted = min(GRAPH_SECONDS * 1e6 / expected_us, GRAPH_CALLS)
+    repeats = math.ceil(wanted / len(calls))
+    graph = clock.capture(calls, repeats)
+    clock.replay(graph, 1)  # the first replay uploads the graph
+    return Replayable(graph, len(calls) * repeats, clock.replay(graph, 1))
+
+
+def time_interleaved(
+    clock: Clock, contenders: Mapping[str, Replayable], method: Method = STANDARD
+) -> dict[str, list[float]]:
+    """Each contender's microseconds a call, in every round."""
+    names = list(contenders)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(method.rounds):
+        for position in range(len(names)):
+            name = names[(turn + position) % len(names)]  # a different one goes first in each round
+            contender = contenders[name]
+            replays = max(1, round(method.burst_seconds / contender.seconds))
+            clock.pause(method.pause_seconds)
+            times[name].append(1e6 * clock.replay(contender.graph, replays) / (replays * contender.calls))
+    return times
+
+
+def screen(
+    clock: Clock, variants: Mapping[str, Replayable], keep: int = 3, margin: float = 0.08
+) -> list[str]:
+    """The variants worth full rounds: the fastest `keep`, if within `margin` of the best, in a quick race."""
+    if len(variants) <= 1:
+        return list(variants)
+    best = {name: min(times) for name, times in time_interleaved(clock, variants, SCREENING).items()}
+    ranked = sorted(best, key=best.__getitem__)
+    return [name for name in ranked[:keep] if best[name] <= best[ranked[0]] * (1 + margin)]
+
+
+def median_times(clock: Clock, contenders: Mapping[str, Sequence[Call]]) -> dict[str, float]:
+    """The standard method from start to end: each contender's median microseconds a call."""
+    captured = {name: capture(clock, calls) for name, calls in contenders.items()}
+    return {name: statistics.median(times) for name, times in time_interleaved(clock, captured).items()}

@@ -1,0 +1,28 @@
+"""Compile the kernels that your shapes need, in parallel, with or without a GPU."""
+
+import argparse
+
+from cute_kernels import cache
+from cute_kernels.bench import options
+from cute_kernels.bench.precompile import Request, precompile
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_selection(parser)
+    options.add_schedulers(parser)
+    options.add_config(parser)
+    options.add_target(parser)
+    options.add_jobs(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    cases, schedulers = options.selected_cases(args), options.selected_schedulers(args)
+    target, config = options.selected_target(args), options.selected_config(args)
+    requests = [Request(case, target, spec, config) for case in cases for spec in schedulers]
+    before = set(cache.entries())
+    failures = precompile(requests, args.jobs)
+    for request, failure in failures.items():
+        print(f"FAILED: {request.case.name} ({request.scheduler}): {failure}")
+    print(f"Calls ready for {target.arch} with {target.sm_count} SMs: {len(requests) - len(failures)}")
+    print(f"New entries in {cache.directory()}: {len(set(cache.entries()) - before)}")
+    return int(bool(failures))
