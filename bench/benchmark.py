@@ -13,7 +13,7 @@ from cute_kernels.bench.display import Table, figure, progress
 from cute_kernels.bench.peers import PEERS, peer
 from cute_kernels.bench.precompile import Request, precompile
 from cute_kernels.bench.results import CaseResult, Run, describe_setup
-from cute_kernels.bench.target import Target
+from cute_kernels.bench.target import Target, has_gpu
 
 SHORT_SELECTION = (
     "bf16-4096x4096x4096",
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         _list_table(cases).show()
         return 0
-    if not torch.cuda.is_available():
+    if not has_gpu():
         return without_gpu.check(options.selected_schedulers(args, without_gpu.SCHEDULERS), config)
 
     target, schedulers = Target.present(), options.selected_schedulers(args)

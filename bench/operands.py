@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,18 +34,25 @@ class Operands:
     scale_b: Tensor | None = None
 
 
-def make_operands(case: Case, device: str) -> Operands:
+def make_operands(case: Case, device: str, seed: int = 0) -> Operands:
     """Row-major random normal operands, with weights stored (N, K). The device may be "meta"."""
+    # Not the default generator, which a contender that fails in mid-capture leaves unusable.
+    generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
+
+    def uniform(*shape: int) -> Tensor:
+        return torch.empty(shape, device=device).uniform_(0.5, 1.5, generator=generator)
 
     def normal(*shape: int) -> Tensor:
-        values = torch.randn(shape, dtype=output_dtype(case), device=device)
+        values = torch.randn(shape, dtype=output_dtype(case), device=device, generator=generator)
         return values.to(torch.float8_e4m3fn) if case.is_fp8 else values
 
     if case.op == "list":
         lefts = [normal(m, k) for m, _, k in case.problems]
         return Operands(lefts, [normal(n, k).mT for _, n, k in case.problems])
     if case.op == "dense":
-        return Operands(normal(case.m, case.k), normal(case.n, case.k).mT, None, None, *_scales(case, device))
+        return Operands(
+            normal(case.m, case.k), normal(case.n, case.k).mT, None, None, *_scales(case, uniform)
+        )
     rows, groups = sum(case.sizes), len(case.sizes)
     if case.op == "forward":
         a, b = normal(rows, case.k), normal(groups, case.n, case.k).mT
@@ -54,14 +61,13 @@ def make_operands(case: Case, device: str) -> Operands:
     else:
         a, b = normal(rows, case.n).mT, normal(rows, case.k)
     bounds = torch.tensor([0, *itertools.accumulate(case.sizes)], dtype=torch.int32, device=device)
-    return Operands(a, b, bounds[1:].clone(), bounds, *_scales(case, device))
+    return Operands(a, b, bounds[1:].clone(), bounds, *_scales(case, uniform))
 
 
 def make_input_sets(case: Case, device: str) -> list[Operands]:
     """Enough sets that, taken in turn, none is still in the L2 when its turn comes again."""
-    torch.manual_seed(0)
     count = min(int(ROTATED_BYTES // case.input_bytes) + 1, MAX_SETS)
-    return [make_operands(case, device) for _ in range(count)]
+    return [make_operands(case, device, seed) for seed in range(count)]
 
 
 def call_library(case: Case, operands: Operands, **options: Any) -> Output:
@@ -138,12 +144,8 @@ def _worst_error(got: Tensor, want: Tensor) -> Tensor:
     return (want - got).abs_().div_(want.abs().add_(rms)).max()
 
 
-def _scales(case: Case, device: str) -> tuple[Tensor | None, Tensor | None]:
+def _scales(case: Case, uniform: Callable[..., Tensor]) -> tuple[Tensor | None, Tensor | None]:
     """FP8 scales, in the layouts that torch requires and that we accept too."""
-
-    def uniform(*shape: int) -> Tensor:
-        return torch.empty(shape, device=device).uniform_(0.5, 1.5)
-
     rows, groups = (sum(case.sizes), (len(case.sizes),)) if case.sizes else (case.m, ())
     if case.dtype == "fp8-row":
         return uniform(rows, 1), uniform(*groups, 1, case.n)

@@ -42,13 +42,17 @@ SETTINGS = (
 )
 
 
+def is_installed() -> bool:
+    return importlib.util.find_spec("quack") is not None
+
+
 def variants(case: Case, target: Target) -> Variants:
     return {str(setting): functools.partial(_call, case, setting) for setting in settings(case, target)}
 
 
 def settings(case: Case, target: Target) -> list[Setting]:
     """Every config to try on a case. Raises Unsupported if there is none."""
-    if importlib.util.find_spec("quack") is None:
+    if not is_installed():
         raise Unsupported("not installed: pip install 'cute-kernels[quack]'")
     if target.arch != "sm_90a":
         raise Unsupported("the benchmark's quack configs are for Hopper")

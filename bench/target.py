@@ -8,6 +8,10 @@ import torch
 TYPICAL_SM_COUNTS = {"sm_90a": 132, "sm_100a": 148, "sm_103a": 148}
 
 
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
 @dataclass(frozen=True)
 class Target:
     arch: str
@@ -16,7 +20,7 @@ class Target:
     @classmethod
     def present(cls) -> "Target":
         """The current GPU, or a ValueError if there is none that we have kernels for."""
-        if not torch.cuda.is_available():
+        if not has_gpu():
             raise ValueError("this command needs a GPU, and torch finds none")
         gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
         arch = f"sm_{gpu.major}{gpu.minor}a"

@@ -63,7 +63,7 @@ class CudaClock:
                 call()
             torch.cuda.synchronize()
             # torch.cuda.graph would also empty the allocator's cache, which takes longer than the timing.
-            graph.capture_begin()
+            graph.capture_begin(capture_error_mode="relaxed")  # a stray finaliser must not end it
             try:
                 for call in list(calls) * repeats:
                     call()

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 import cute_kernels as ck
 from cute_kernels.bench import contender
 from cute_kernels.bench.cases import Case
@@ -19,7 +17,6 @@ CASE = Case("small-forward", "simulated", "forward", "bf16", n=64, k=512, sizes=
 def check(schedulers: Mapping[str, Any], config: ck.Config | None) -> int:
     """Compile, run and check each scheduler's kernel for each chip. The status is 1 if any fails."""
     print(f"No GPU found. Simulating groups of {CASE.sizes} rows, with N = {CASE.n} and K = {CASE.k}.")
-    torch.manual_seed(0)
     operands = make_operands(CASE, "cpu")
     reference = Reference(CASE, operands)
     failed = False

@@ -10,6 +10,7 @@ import fcntl
 import functools
 import json
 import os
+import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,7 @@ def scheduler_class(name: Any) -> type:
     built_in = {
         key: value
         for key, value in vars(schedulers).items()
-        if isinstance(value, type) and hasattr(value, "run") and value is not schedulers.Scheduler
+        if value in schedulers.Scheduler.__subclasses__()
     }
     if not isinstance(name, str) or name not in built_in:
         raise ValueError(f"unknown scheduler {name!r}; the built-in ones are {', '.join(sorted(built_in))}")
@@ -103,11 +104,17 @@ def _decode_table(document: Any) -> Table:
 
 
 def _decode_choice(entry: dict[str, Any]) -> Choice:
-    fields = _object(entry.get("config"), '"config"')
-    config = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
     arguments = dict(_object(entry.get("scheduler"), '"scheduler"'))
     kind = scheduler_class(arguments.pop("name", None))
-    return Config(**config), kind(**arguments)  # type: ignore[arg-type]
+    return _build(Config, _object(entry.get("config"), '"config"')), _build(kind, arguments)
+
+
+def _build(kind: type, fields: dict[str, Any]) -> Any:
+    for name, hint in typing.get_type_hints(kind).items():
+        # A quoted "false" would otherwise read as true.
+        if hint in (bool, bool | None) and not isinstance(fields.get(name), bool | None):
+            raise ValueError(f'"{name}" must be true or false, not {fields[name]!r}')
+    return kind(**fields)
 
 
 def _object(value: Any, place: str) -> dict[str, Any]:

@@ -1,0 +1,77 @@
+import types
+
+import pytest
+import torch
+
+from cute_kernels.bench import benchmark, contender, operands, timing, tune
+from cute_kernels.bench.target import Target
+
+
+class FakeClock:
+    """A device on which a call takes the microseconds that it adds to `spent`, plus one."""
+
+    def __init__(self):
+        self.spent = 0.0
+        self.log = []
+
+    def capture(self, calls, repeats):
+        before = self.spent
+        for call in calls:
+            call()
+        return repeats * (self.spent - before + len(calls)) * 1e-6
+
+    def replay(self, graph, times):
+        self.log.append(("replay", graph, times))
+        return graph * times
+
+    def pause(self, seconds):
+        self.log.append(("pause", seconds))
+
+    def lasting(self, us, function=lambda *args: None):
+        def call(*args):
+            self.spent += us - 1
+            return function(*args)
+
+        return call
+
+
+@pytest.fixture
+def clock():
+    return FakeClock()
+
+
+@pytest.fixture(autouse=True)
+def tuning_file(tmp_path, monkeypatch):
+    file = tmp_path / "config" / "tuning.json"
+    monkeypatch.setenv("CUTE_KERNELS_TUNING_FILE", str(file))
+    return file
+
+
+@pytest.fixture
+def two_input_sets(monkeypatch):
+    monkeypatch.setattr(operands, "MAX_SETS", 2)
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch, clock, two_input_sets):
+    """The commands' GPU path on CPU tensors: choices are the library's, and torch stands in for the kernel.
+
+    A test sets `duration(options)` and `fault(options)` to say how long our call takes and how far off it is.
+    """
+    gpu = types.SimpleNamespace(name="Test GPU", duration=lambda options: 0.5, fault=lambda options: 0.0)
+
+    def call_library(case, x, **options):
+        if x.a.is_meta:
+            return operands.call_library(case, x, **options)
+        clock.spent += gpu.duration(options) - 1
+        return contender.Reference(case, x).parts[0] + gpu.fault(options)
+
+    monkeypatch.setattr("cute_kernels.bench.precompile.call_library", call_library)
+    monkeypatch.setattr(Target, "present", lambda: Target("sm_90a", 132))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: gpu.name)
+    monkeypatch.setattr(timing, "CudaClock", lambda: clock)
+    monkeypatch.setattr(benchmark, "has_gpu", lambda: True)
+    for command in (benchmark, tune):
+        monkeypatch.setattr(command, "precompile", lambda *args: {})
+        monkeypatch.setattr(command, "Race", lambda case, clock: contender.Race(case, clock, "cpu"))
+    return gpu

@@ -1,0 +1,150 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from cute_kernels import tuning
+from cute_kernels.bench import benchmark
+from cute_kernels.bench.cases import Case
+from cute_kernels.bench.cli import main
+from cute_kernels.bench.results import CaseResult, Outcome, Run
+from cute_kernels.schedulers import StreamK
+
+SETUP = {"command": "cute-bench --all", "gpu": "Test <GPU>", "versions": {"torch": "2.11"}}
+SHAPE = "--shape 64x64x256 --groups 2"
+
+
+def cli(text):
+    return main(text.split())
+
+
+def in_subprocess(text):
+    done = subprocess.run(
+        [sys.executable, "-m", "cute_kernels.bench", *text.split()],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_schedulers_are_timed_side_by_side(fake_gpu, tmp_path, capsys):
+    fake_gpu.duration = lambda options: 0.25 if options["scheduler"] == StreamK() else 2
+    assert cli(f"{SHAPE} --scheduler Persistent StreamK --peers torch --json {tmp_path}/run.json") == 0
+    record = Run.load(tmp_path / "run.json")
+    (result,) = record.results
+    assert (result.speedup("Persistent"), result.speedup("StreamK")) == (0.5, 4)
+    assert "StreamK" in result.ours["StreamK"].variant
+    assert (record.setup["gpu"], record.setup["method"]["rounds"]) == ("Test GPU", 7)
+    output = capsys.readouterr().out
+    assert "\x1b" not in output
+    assert ["custom", "StreamK", "1", "4.00", "4.00", "4.00"] in map(str.split, output.splitlines())
+
+
+def test_a_wrong_result_of_ours_fails_the_run_and_gets_no_time(fake_gpu, capsys):
+    fake_gpu.fault = lambda options: 5.0
+    assert cli(f"{SHAPE} --peers loop") == 1
+    assert "No time for ours (auto): WrongResult" in capsys.readouterr().out
+
+
+def test_a_run_that_is_cut_off_keeps_its_results(fake_gpu, tmp_path):
+    file = tmp_path / "run.json"
+
+    def interrupt_once_saved(options):
+        if file.exists():
+            raise KeyboardInterrupt
+        return 1
+
+    fake_gpu.duration = interrupt_once_saved
+    assert cli(f"--shape 8x8x8 16x16x16 --peers --json {file}") == 130
+    assert [result.case.m for result in Run.load(file).results] == [8]
+
+
+def test_tune_stores_the_fastest_candidate_that_is_right(fake_gpu, tmp_path):
+    seen = []
+
+    def rank(options):
+        if options not in seen:
+            seen.append(options)
+        return seen.index(options)
+
+    fake_gpu.duration = lambda options: 100 - rank(options)
+    fake_gpu.fault = lambda options: 5.0 * (rank(options) >= 2)
+    assert cli(f"tune {SHAPE} --candidates 4") == 1
+    assert list(tuning.load(tuning.path())["Test GPU"].values()) == [
+        (seen[1]["config"], seen[1]["scheduler"])
+    ]
+
+
+def test_tune_leaves_a_malformed_file_alone(fake_gpu, tuning_file, capsys):
+    tuning_file.parent.mkdir()
+    tuning_file.write_text("{")
+    assert cli(f"tune {SHAPE}") == 2
+    assert str(tuning_file) in capsys.readouterr().err
+    assert tuning_file.read_text() == "{"
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    def result(name, ours, **peers):
+        case = Case(name, "dense", "dense", "bf16", 1000, 1000, 1000)
+        return CaseResult(case, {"auto": Outcome(ours)}, peers)
+
+    absent = Outcome(reason="not installed")
+    results = [
+        result("ahead", 10, torch=Outcome(90), quack=Outcome(80)),
+        result("behind", 20, torch=Outcome(10), quack=absent),
+        result("alone", 20, torch=absent, quack=absent),
+    ]
+    Run(SETUP, results).save(tmp_path / "run.json")
+    return tmp_path / "run.json"
+
+
+def test_report_prints_markdown_and_draws_the_chart(recorded, tmp_path, capsys):
+    assert cli(f"report {recorded} --svg {tmp_path}/chart.svg") == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert "| dense | 2 | 2.00 | 0.50 | 8.00 |" in lines
+    assert "| ahead | 10.0 | 200.0 | 600 | 2.5 | 90.0 | 80.0 | 8.00 |" in lines
+    assert "- No time for quack: not installed (behind, alone)" in lines
+    svg = ElementTree.parse(tmp_path / "chart.svg").getroot()
+    ahead, behind = (float(dot.get("cx")) for dot in svg.findall("{*}circle"))
+    bar = svg.findall("{*}rect")[1]
+    start, width = float(bar.get("x")), float(bar.get("width"))
+    assert (behind, ahead) == pytest.approx((start - width, start + 3 * width), abs=0.5)
+
+
+def test_a_damaged_results_file_is_named_with_the_place(recorded, capsys):
+    document = json.loads(recorded.read_text())
+    document["results"][1]["ours"]["auto"]["us"] = "20"
+    recorded.write_text(json.dumps(document))
+    assert cli(f"report {recorded}") == 2
+    assert 'run.json: result 2: "us" must be a positive number' in capsys.readouterr().err
+
+
+def test_the_default_selection_is_short_and_has_dense_and_moe(capsys):
+    assert cli("--list") == 0
+    families = [line.split()[1] for line in capsys.readouterr().out.strip().splitlines()[1:]]
+    assert len(families) == 5 and {"dense-large", "moe-train"} <= set(families)
+
+
+def test_without_a_gpu_both_chips_are_checked_and_nothing_is_timed(monkeypatch, capsys):
+    monkeypatch.setattr(benchmark, "has_gpu", lambda: False)
+    assert cli("--scheduler StreamK") == 0
+    output = capsys.readouterr().out
+    assert output.count("matches the fp32 product") == 2
+    assert "Nothing was timed" in output and "TFLOP" not in output
+
+
+def test_warm_fills_the_cache_and_cache_clears_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CUTE_KERNELS_CACHE_DIR", str(tmp_path / "cache"))
+    kernel = "--tile 128x128x64 --cluster 1x1 --scheduler Persistent --arch sm_90a"
+    output = in_subprocess(f"warm --shape 256x256x256 512x256x256 --jobs 1 {kernel}")
+    assert "with 132 SMs: 2" in output
+    assert cli("cache") == 0
+    assert "Entries: 1 " in capsys.readouterr().out
+    assert cli("cache --clear") == 0
+    assert "Entries: 0 " in capsys.readouterr().out

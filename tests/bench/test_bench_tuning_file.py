@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from cute_kernels import tuning
+from cute_kernels.config import Config
+from cute_kernels.schedulers import Persistent, SplitK, StreamK
+
+CHOICE = (Config(tile=(128, 256, 64), cluster=(2, 1), pingpong=False), StreamK(deterministic=False))
+OTHER = (Config(tile=(64, 64, 64)), SplitK(4))
+
+
+def document(**entry):
+    entry = {"config": {}, "scheduler": {"name": "Persistent"}} | entry
+    return json.dumps({"version": 1, "gpus": {"H100": {"key": entry}}})
+
+
+def test_choices_are_merged_and_kept_apart_by_gpu():
+    assert tuning.lookup("H100", "a") is None
+    tuning.store("H100", {"a": CHOICE})
+    tuning.store("H100", {"b": OTHER})
+    tuning.store("B200", {"a": OTHER})
+    assert [tuning.lookup("H100", key) for key in "abc"] == [CHOICE, OTHER, None]
+    assert tuning.lookup("B200", "a") == OTHER
+
+
+def test_the_file_is_read_once(tuning_file):
+    tuning.store("H100", {"a": CHOICE})
+    tuning.lookup("H100", "b")
+    tuning_file.unlink()
+    assert tuning.lookup("H100", "a") == CHOICE
+
+
+def test_the_default_place(monkeypatch, tmp_path):
+    monkeypatch.delenv("CUTE_KERNELS_TUNING_FILE")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    assert tuning.path() == tmp_path / "cute-kernels" / "tuning.json"
+
+
+def test_a_bom_and_crlf_are_fine(tuning_file):
+    tuning_file.parent.mkdir()
+    tuning_file.write_text(document().replace(" ", "\r\n"), encoding="utf-8-sig")
+    assert tuning.lookup("H100", "key") == (Config(), Persistent())
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        ('{"version": 1,\n"gpus": }', "line 2 column 9"),
+        ("[]", "the top level"),
+        ('{"version": 2, "gpus": {}}', '"version" is 2'),
+        (document(config={"tile": [1, 2]}), '"H100", "key": tile must'),
+        (document(config={"tiles": 1}), '"H100", "key": .*tiles'),
+        (document(config={"pingpong": "false"}), '"pingpong" must be true or false'),
+        (document(scheduler={"name": "Dense"}), "unknown scheduler 'Dense'"),
+    ],
+)
+def test_a_malformed_file_is_named_and_never_overwritten(tuning_file, text, place):
+    tuning_file.parent.mkdir()
+    tuning_file.write_text(text)
+    with pytest.raises(ValueError, match=f"tuning.json: .*{place}"):
+        tuning.lookup("H100", "key")
+    with pytest.raises(ValueError, match=place):
+        tuning.store("H100", {"a": CHOICE})
+    assert tuning_file.read_text() == text
