@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import importlib.metadata
 import json
+import math
 import shlex
 import statistics
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ class Outcome:
     rejected: dict[str, str] = field(default_factory=dict)  # variants that raised or were wrong
 
     def __post_init__(self) -> None:
-        if self.us is not None and not (isinstance(self.us, int | float) and self.us > 0):
+        if self.us is not None and not (isinstance(self.us, int | float) and 0 < self.us < math.inf):
             raise ValueError(f'"us" must be a positive number, got {self.us!r}')
 
     def to_json(self) -> dict[str, Any]:
