@@ -1,0 +1,157 @@
+"""Branches, exits, printf, and the instructions that steer a launch."""
+
+import itertools
+import re
+import struct
+
+import numpy as np
+
+from ..errors import IllegalInstructionError, UnsupportedError
+from ..formats import spread
+from ..memory import CHUNK, OFFSET_MASK
+from ..warp import YIELD, Step, Warp, lane_bits
+from .spaces import read_scalar
+from .table import CACHING, Instruction, converged, instruction, no_effect, signalling
+
+
+@instruction("bra")
+def branch(op: Instruction) -> Step:
+    op.ignore("uni")
+    target = op.scope.label(op.operands[0])
+
+    def run(warp: Warp) -> None:
+        warp.pc = target
+
+    return run
+
+
+@instruction("brx.idx")
+def branch_indexed(op: Instruction) -> Step:
+    op.ignore("uni")
+    index, targets = op.key(0), op.scope.table(op.operands[1])
+
+    def run(warp: Warp) -> None:
+        first = warp.scalar(index)
+        if first >= len(targets):
+            raise IllegalInstructionError(f"branch index {first} is outside a table of {len(targets)}")
+        agreeing = warp.lanes & lane_bits(spread(warp.registers[index], 32) == first)
+        if agreeing != warp.lanes:
+            warp.keep(agreeing, others_at=warp.pc - 1)
+        warp.pc = targets[first]
+
+    return run
+
+
+@instruction("ret", "exit")
+def leave(op: Instruction) -> Step:
+    op.ignore("uni")
+    return Warp.exit
+
+
+@instruction("trap")
+def trap(op: Instruction) -> Step:
+    def run(warp: Warp) -> None:
+        raise IllegalInstructionError("the kernel trapped")
+
+    return run
+
+
+@instruction("nanosleep.u32")
+def sleep(op: Instruction) -> Step:
+    return lambda warp: YIELD
+
+
+@instruction("griddepcontrol.wait", "griddepcontrol.launch_dependents")
+def grid_dependency(op: Instruction) -> Step:
+    """Launches never overlap here."""
+    return no_effect
+
+
+@instruction("prefetch", "prefetchu", "cp.async.bulk.prefetch.L2")
+def prefetch(op: Instruction) -> Step:
+    op.ignore("tensormap", "global", "param", "const", "L1", "L2", *CACHING)
+    return no_effect
+
+
+@instruction("createpolicy.fractional")
+def create_cache_policy(op: Instruction) -> Step:
+    op.ignore("b64", *CACHING)
+    target = op.key(0)
+    return lambda warp: warp.set(target, 0, 64)
+
+
+@instruction("setmaxnreg")
+def set_register_count(op: Instruction) -> Step:
+    op.ignore("inc", "dec", "sync", "aligned", "u32")
+    count = op.integer(0)
+    if count % 8 or not 24 <= count <= 256:
+        raise IllegalInstructionError(f"setmaxnreg takes a multiple of 8 from 24 to 256, not {count}")
+    return converged(no_effect)
+
+
+@instruction("call")
+def call(op: Instruction) -> Step:
+    op.ignore("uni")
+    if op.operands[1:2] != ["vprintf"]:
+        raise UnsupportedError("calls to functions other than printf are not simulated")
+    template, arguments = op.keys(2)
+    return signalling(lambda warp: _printf(warp, warp.scalar(template), warp.scalar(arguments)))
+
+
+def _printf(warp: Warp, template: int, arguments: int) -> None:
+    def convert(found: re.Match[str]) -> str:
+        nonlocal arguments
+        flags, length, kind = found.groups()
+        if kind == "%":
+            return kind
+        code = "d" if kind in "fFeEgG" else "q" if "l" in length or kind in "ps" else "i"
+        size = struct.calcsize(code)
+        arguments += -arguments % size + size
+        (value,) = struct.unpack(
+            code.upper() if kind in "uxXo" else code, read_scalar(warp, None, arguments - size, size)
+        )
+        return f"%{flags}{kind.replace('p', 'x')}" % (_c_string(warp, value) if kind == "s" else value)
+
+    print(re.sub(r"%([-+ #\d.]*)([hl]*)([a-zA-Z%])", convert, _c_string(warp, template)), end="")
+
+
+def _c_string(warp: Warp, address: int) -> str:
+    characters = (read_scalar(warp, None, at, 1) for at in itertools.count(address))
+    return b"".join(itertools.takewhile(any, characters)).decode()
+
+
+@instruction("clusterlaunchcontrol.try_cancel.async")
+def cancel_cluster(op: Instruction) -> Step:
+    op.ignore("shared::cta", "mbarrier::complete_tx::bytes", "b128")
+    to_all, response, barrier = op.take("multicast::cluster::all"), op.address(0), op.address(1)
+
+    def issue(warp: Warp) -> None:
+        chunks, signal = np.array([(response.scalar(warp) & OFFSET_MASK) // CHUNK]), barrier.scalar(warp)
+        ctas, unstarted = warp.cta.cluster.ctas if to_all else [warp.cta], warp.machine.unstarted
+        for cta in ctas:
+            cta.running().shared.begin_write(chunks, "try_cancel")
+
+        def complete() -> None:
+            # The response is opaque. Ours is the index of the first CTA, then a flag.
+            words = [*unstarted.pop(), 1] if unstarted else [2**32 - 1] * 3 + [0]
+            for cta in ctas:
+                cta.shared.end_write(chunks, np.array(words, np.uint32).view(np.uint8))
+                cta.mbarrier(signal).update(bytes_due=-CHUNK)
+
+        warp.machine.later(complete, warp.here())
+
+    return signalling(issue)
+
+
+@instruction("clusterlaunchcontrol.query_cancel")
+def query_cancel(op: Instruction) -> Step:
+    op.ignore("pred", "b32", "v4", "b128")
+    words = {"is_canceled": [3], "get_first_ctaid": [0, 1, 2]}
+    words |= {f"get_first_ctaid::{axis}": [n] for n, axis in enumerate("xyz")}
+    query, targets, response = op.require(words), op.keys(0), op.key(1)
+
+    def run(warp: Warp) -> None:
+        for target, word in zip(targets, words[query], strict=False):
+            warp.set(target, (warp.scalar(response) >> 32 * word) % 2**32, 1 if word == 3 else 32)
+
+    return run
