@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     target, schedulers = Target.present(), options.selected_schedulers(args)
     method = timing.Method.sustained(args.sustain) if args.sustain else timing.STANDARD
     record = Run(describe_setup(args.argv, target, method))
-    print(f"{record.setup['gpu']}, {target.sm_count} SMs", flush=True)
+    print(f"{target.name}, {target.sm_count} SMs", flush=True)
     requests = {case: [Request(case, target, spec, config) for spec in schedulers] for case in cases}
     failures = precompile([r for group in requests.values() for r in group], args.jobs, "quack" in args.peers)
 

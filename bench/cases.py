@@ -79,7 +79,7 @@ class Case:
         """The case that a suite entry describes, or a ValueError that names the wrong field."""
         if not isinstance(entry, dict):
             raise ValueError("a case must be a JSON object")
-        fields = {"family": "custom", "op": "dense", "dtype": "bf16"} | entry
+        fields: dict[str, Any] = {"family": "custom", "op": "dense", "dtype": "bf16"} | entry
         _check_labels(fields)
         shape = SHAPE_FIELDS[fields["op"]]
         if unknown := sorted(fields.keys() - {"name", "family", "op", "dtype", *shape}):

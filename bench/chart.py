@@ -41,7 +41,8 @@ def draw(run: Run) -> str:
     for index, score in enumerate(scores):
         label = score.family if len(run.schedulers) == 1 else f"{score.family}, {score.scheduler}"
         shapes += _row(axis, TOP + ROW * (index + 0.5), label, score)
-    frame = f'width="{WIDTH}" viewBox="0 0 {WIDTH} {floor + BOTTOM}" font-family="sans-serif"'
+    height = floor + BOTTOM
+    frame = f'width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', *shapes, "</svg>\n"])
 
 

@@ -109,6 +109,7 @@ def selected_config(args: argparse.Namespace) -> Config | None:
 def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", choices=TYPICAL_SM_COUNTS, help="default: the GPU's, or sm_90a with none")
     parser.add_argument("--gpu-sms", type=positive, metavar="N", help="how many SMs that GPU has")
+    parser.add_argument("--gpu-name", metavar="NAME", help="its name in the tuning file")
 
 
 def selected_target(args: argparse.Namespace) -> Target:
@@ -118,7 +119,7 @@ def selected_target(args: argparse.Namespace) -> Target:
         target = Target("sm_90a", TYPICAL_SM_COUNTS["sm_90a"])
     if args.arch and args.arch != target.arch:
         target = Target(args.arch, TYPICAL_SM_COUNTS[args.arch])
-    return Target(target.arch, args.gpu_sms or target.sm_count)
+    return Target(target.arch, args.gpu_sms or target.sm_count, args.gpu_name or target.name)
 
 
 def add_jobs(parser: argparse.ArgumentParser) -> None:

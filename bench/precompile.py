@@ -5,11 +5,12 @@ import functools
 import multiprocessing.forkserver
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import cute_kernels as ck
+from cute_kernels import tuning
 from cute_kernels.bench import quack_peer
 from cute_kernels.bench.cases import Case
 from cute_kernels.bench.contender import Contender, Unsupported, explain
@@ -32,9 +33,17 @@ class Request:
         return {"scheduler": parse_scheduler(self.scheduler), "config": self.config}
 
     def launches(self, compile: bool = False) -> list[Any]:
-        """What the call would launch."""
+        """What the call would launch on the target, whose entries in the tuning file count."""
+        options = self.options()
+        if self.scheduler == AUTO and self.config is None:
+            key = self._dry_run(options, compile=False)[0].problem.key
+            if tuned := tuning.lookup(self.target.name, key):
+                options["config"], options["scheduler"] = tuned
+        return self._dry_run(options, compile)
+
+    def _dry_run(self, options: dict[str, Any], compile: bool) -> list[Any]:
         with ck.dry_run(arch=self.target.arch, sm_count=self.target.sm_count, compile=compile) as launches:
-            call_library(self.case, make_operands(self.case, "meta"), **self.options())
+            call_library(self.case, make_operands(self.case, "meta"), **options)
         return list(launches)
 
     def describe(self) -> str:
@@ -67,7 +76,8 @@ def precompile(requests: Sequence[Request], jobs: int, with_quack: bool = False)
     with _workers(requests[0].target, min(jobs, len(distinct) + len(theirs))) as pool:
         # Ours go first, so that no worker compiles one after quack has patched its DSL.
         ours = {request: pool.submit(_compile, request) for request in distinct + repeats}
-        futures = [*ours.values(), *(pool.submit(quack_peer.compile_only, *kernel) for kernel in theirs)]
+        futures: list[Future[Any]] = list(ours.values())
+        futures += [pool.submit(quack_peer.compile_only, *kernel) for kernel in theirs]
         for future in progress(futures, "Compiling"):
             future.exception()
     for request, future in ours.items():

@@ -140,7 +140,6 @@ class Run:
 
 def describe_setup(argv: Sequence[str], target: Target, method: Method) -> dict[str, Any]:
     """What a reader needs to repeat a run."""
-    gpu = torch.cuda.get_device_name()
     versions = {"torch": str(torch.__version__)}
     for package in ("cute-kernels", "nvidia-cutlass-dsl", "quack-kernels"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -148,9 +147,10 @@ def describe_setup(argv: Sequence[str], target: Target, method: Method) -> dict[
     return {
         "command": shlex.join(["cute-bench", *argv]),
         "date": datetime.date.today().isoformat(),
-        "gpu": gpu,
-        **dataclasses.asdict(target),
+        "gpu": target.name,
+        "arch": target.arch,
+        "sm_count": target.sm_count,
         "versions": versions,
         "method": dataclasses.asdict(method),
-        "tuned_problems": len(tuning.load(tuning.path()).get(gpu, {})),
+        "tuned_problems": len(tuning.load(tuning.path()).get(target.name, {})),
     }

@@ -16,6 +16,7 @@ def has_gpu() -> bool:
 class Target:
     arch: str
     sm_count: int
+    name: str = ""  # its section of the tuning file
 
     @classmethod
     def present(cls) -> "Target":
@@ -26,4 +27,4 @@ class Target:
         arch = f"sm_{gpu.major}{gpu.minor}a"
         if arch not in TYPICAL_SM_COUNTS:
             raise ValueError(f"{gpu.name} is {arch[:-1]}; the kernels need {', '.join(TYPICAL_SM_COUNTS)}")
-        return cls(arch, gpu.multi_processor_count)
+        return cls(arch, gpu.multi_processor_count, gpu.name)

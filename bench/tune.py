@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             record.save(args.json)
         if (name := winner(result)) and not args.no_store:
-            tuning.store(record.setup["gpu"], {search.key: search.choices[name]})
+            tuning.store(target.name, {search.key: search.choices[name]})
     _conclude(record)
     print("Nothing was stored." if args.no_store else f"The winners are in {tuning.path()}")
     return int(record.failed)

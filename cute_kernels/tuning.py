@@ -79,12 +79,12 @@ def scheduler_class(name: Any) -> type:
 
 
 def _encode(config: Config, scheduler: Any) -> dict[str, Any]:
-    name = type(scheduler).__name__
+    name, arguments = type(scheduler).__name__, dataclasses.asdict(scheduler)
     if scheduler_class(name) is not type(scheduler):
         raise ValueError(f"a tuning file holds only built-in schedulers, and this {name} is not one")
     return {
         "config": {key: value for key, value in dataclasses.asdict(config).items() if value is not None},
-        "scheduler": {"name": name, **dataclasses.asdict(scheduler)},
+        "scheduler": {"name": name, **arguments},
     }
 
 

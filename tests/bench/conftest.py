@@ -1,7 +1,6 @@
 import types
 
 import pytest
-import torch
 
 from cute_kernels.bench import benchmark, contender, operands, timing, tune
 from cute_kernels.bench.target import Target
@@ -58,7 +57,7 @@ def fake_gpu(monkeypatch, clock, two_input_sets):
 
     A test sets `duration(options)` and `fault(options)` to say how long our call takes and how far off it is.
     """
-    gpu = types.SimpleNamespace(name="Test GPU", duration=lambda options: 0.5, fault=lambda options: 0.0)
+    gpu = types.SimpleNamespace(duration=lambda options: 0.5, fault=lambda options: 0.0)
 
     def call_library(case, x, **options):
         if x.a.is_meta:
@@ -67,8 +66,7 @@ def fake_gpu(monkeypatch, clock, two_input_sets):
         return contender.Reference(case, x).parts[0] + gpu.fault(options)
 
     monkeypatch.setattr("cute_kernels.bench.precompile.call_library", call_library)
-    monkeypatch.setattr(Target, "present", lambda: Target("sm_90a", 132))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: gpu.name)
+    monkeypatch.setattr(Target, "present", lambda: Target("sm_90a", 132, "Test GPU"))
     monkeypatch.setattr(timing, "CudaClock", lambda: clock)
     monkeypatch.setattr(benchmark, "has_gpu", lambda: True)
     for command in (benchmark, tune):

@@ -10,8 +10,11 @@ from cute_kernels import tuning
 from cute_kernels.bench import benchmark
 from cute_kernels.bench.cases import Case
 from cute_kernels.bench.cli import main
+from cute_kernels.bench.precompile import Request
 from cute_kernels.bench.results import CaseResult, Outcome, Run
-from cute_kernels.schedulers import StreamK
+from cute_kernels.bench.target import Target
+from cute_kernels.config import Config
+from cute_kernels.schedulers import SplitK, StreamK
 
 SETUP = {"command": "cute-bench --all", "gpu": "Test <GPU>", "versions": {"torch": "2.11"}}
 SHAPE = "--shape 64x64x256 --groups 2"
@@ -78,6 +81,14 @@ def test_tune_stores_the_fastest_candidate_that_is_right(fake_gpu, tmp_path):
     assert list(tuning.load(tuning.path())["Test GPU"].values()) == [
         (seen[1]["config"], seen[1]["scheduler"])
     ]
+
+
+def test_a_tuned_kernel_is_the_one_to_precompile():
+    case, choice = Case("a", "test", "dense", "bf16", 512, 512, 512), (Config(tile=(64, 32, 64)), SplitK(3))
+    here, elsewhere = (Request(case, Target("sm_90a", 132, name)) for name in ("here", "elsewhere"))
+    tuning.store("here", {here.launches()[0].problem.key: choice})
+    assert here.describe().startswith("64x32x64") and here.describe().endswith("SplitK(splits=3)")
+    assert elsewhere.describe() != here.describe()
 
 
 def test_tune_leaves_a_malformed_file_alone(fake_gpu, tuning_file, capsys):
