@@ -1,0 +1,45 @@
+"""The arguments of one public call."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .config import Config
+from .schedulers import Scheduler
+
+
+class Call(NamedTuple):
+    a: Tensor
+    b: Tensor
+    grouped: bool = False
+    offs: Tensor | None = None
+    counts: Tensor | None = None
+    gather: Tensor | None = None
+    c: Tensor | None = None
+    alpha: float | Tensor = 1.0
+    beta: float | Tensor = 0.0
+    bias: Tensor | None = None
+    activation: str | Callable[..., Any] | None = None
+    scale_a: Tensor | None = None
+    scale_b: Tensor | None = None
+    out: Tensor | None = None
+    out_dtype: torch.dtype | None = None
+    scheduler: Scheduler | None = None
+    config: Config | None = None
+
+    def signature(self) -> tuple[Any, ...]:
+        """All that a plan depends on: no values of tensors, and of alpha and beta only whether they matter."""
+        return tuple(
+            [
+                None
+                if x is None
+                else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
+                if isinstance(x, Tensor)
+                else (x == 0, x == 1)
+                if type(x) is float
+                else x
+                for x in self
+            ]
+        )

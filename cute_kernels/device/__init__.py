@@ -1,0 +1,5 @@
+"""Device code that both chips share. `WarpWorker` also lets an author's own kernel run a scheduler."""
+
+from .worker import WarpWorker
+
+__all__ = ["WarpWorker"]

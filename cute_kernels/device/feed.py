@@ -1,0 +1,151 @@
+"""How one operand's tile lies in shared memory, and which TMA boxes put it there."""
+
+import math
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int16, Int32
+
+from ..schedulers import Traced
+from ..schedulers.tiling import div
+from . import ptx
+from .memory import Box, Mapped
+from .queue import Job, place_in_cluster
+from .spec import ROW_BYTES, Axis, Spec
+
+
+@dataclass(frozen=True)
+class Slab(Traced):
+    """A stage's `rows` x k elements of the operand on `axis`, of which each of `sharers` CTAs loads a part.
+
+    K-major, a row is one swizzled line, and the parts are runs of rows. Otherwise the slab is a row of
+    panels, in each a line is `line` rows at one k, and the parts are runs of k.
+    """
+
+    spec: Spec
+    axis: Axis
+    rows: int
+    sharers: int
+
+    @staticmethod
+    def multicast(spec: Spec, axis: Axis) -> "Slab":
+        """The whole tile, shared with the CTAs that lie along the other axis."""
+        return Slab(spec, axis, spec.extent(axis), spec.ctas // spec.partners(axis))
+
+    @property
+    def k_major(self) -> bool:
+        return self.spec.operand(self.axis).minor == "k"
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * ROW_BYTES
+
+    @property
+    def size(self) -> int:
+        return self.spec.operand(self.axis).size
+
+    @property
+    def run(self) -> int:
+        """The most rows that are sure to be neighbours in global memory too."""
+        return math.gcd(self.rows, self.spec.cut(self.axis).size)
+
+    @property
+    def line(self) -> int:
+        """Elements in one swizzled line."""
+        return self.spec.tile[2] if self.k_major else math.gcd(self.run, self.spec.tile[2])
+
+    @property
+    def box(self) -> tuple[int, int]:
+        if self.k_major:
+            return self.line, math.gcd(self.run, self.rows // self.sharers)
+        return self.line, self.spec.tile[2] // self.sharers
+
+    def parts(self, part: Int32 | int) -> list[tuple[Int32 | int, Int32 | int, Int32 | int]]:
+        """The first row, the first k and the byte offset of each box that one sharer loads."""
+        line, lines = self.box
+        if self.k_major:
+            each = self.rows // self.sharers
+            firsts = [part * each + row for row in range(0, each, lines)]
+            return [(row, 0, row * ROW_BYTES) for row in firsts]
+        k = part * lines
+        return [(row, k, row * ROW_BYTES + k * line * self.size) for row in range(0, self.rows, line)]
+
+    @property
+    def strides(self) -> tuple[int, int, int]:
+        """For an MMA's matrix descriptor: the bytes from panel to panel, per 8 lines, and per quarter of k."""
+        line_bytes, k = self.line * self.size, self.spec.tile[2]
+        if self.k_major:
+            return 0, 8 * line_bytes, line_bytes // 4
+        return k * line_bytes, 8 * line_bytes, k // 4 * line_bytes
+
+    @cute.jit
+    def zero_outside(self, start: Int32, begin: Int32, end: Int32) -> None:
+        """Zero every k that is not in `[begin, end)`. One warp runs it."""
+        per_chunk, line_bytes = 16 // self.size, self.line * self.size
+        for chunk in cutlass.range(cute.arch.lane_idx(), self.bytes // 16, 32, unroll=1):
+            address = start + ptx.swizzle(16 * chunk, line_bytes)
+            if cutlass.const_expr(self.k_major):
+                k = (chunk & 7) * per_chunk
+                if (k < begin) | (k + per_chunk > end):
+                    _keep_bytes(address, (begin - k) * self.size, (end - k) * self.size)
+            else:
+                k = div(16 * chunk, line_bytes) & (self.spec.tile[2] - 1)
+                if (k < begin) | (k >= end):
+                    ptx.store(address, *[Int32(0)] * 4)
+
+
+def _keep_bytes(address: Int32, begin: Int32, end: Int32) -> None:
+    """Zero all of a 16-byte chunk but the bytes `[begin, end)`."""
+
+    def low_bytes(count: Int32) -> Int32:
+        bits = 8 * Int32(cutlass.max(count, 0))
+        return ~ptx.asm("shl.b32 $0, -1, $1;", bits, returns=[Int32], pure=True)[0]  # shifts clamp at 32
+
+    words = ptx.load(address, Int32, 4)
+    ptx.store(address, *(w & low_bytes(end - 4 * i) & ~low_bytes(begin - 4 * i) for i, w in enumerate(words)))
+
+
+class Feed(Traced):
+    """Fills a slab by TMA, with multicast among its sharers. `columns` is the output's N."""
+
+    def __init__(self, slab: Slab, source: Mapped, columns: Int32) -> None:
+        self.slab = slab
+        self._source = source
+        self._columns = columns
+
+    def boxes(
+        self, job: Job, k: Int32, part: Int32 | int, first_row: Int32 | int = 0
+    ) -> list[tuple[Box, Int32]]:
+        """One sharer's boxes of the step at `k`, each with its offset in the slab."""
+        slab = self.slab
+        span, cut = getattr(job, slab.axis), slab.spec.cut(slab.axis)
+        boxes = []
+        for row, k_offset, offset in slab.parts(part):
+            index = cut.origin(span) + first_row + row
+            if slab.spec.halves(slab.axis) == 2:
+                index += div(Int32(first_row + row), cut.size) * (self._columns - cut.size)
+            place = (k, index, span.end) if slab.k_major else (index, k + k_offset, job.k.end)
+            boxes.append((self._source.box(job.group, *place), Int32(offset)))
+        return boxes
+
+    def load(self, job: Job, k: Int32, target: Int32, barrier: Int32) -> None:
+        """Load this CTA's part for all sharers."""
+        part, mask = self._sharing()
+        for box, offset in self.boxes(job, k, part):
+            box.load(target + offset, barrier, mask)
+
+    def load_alone(self, job: Job, k: Int32, target: Int32, barrier: Int32) -> None:
+        """Load the whole slab, for this CTA only."""
+        for part in range(self.slab.sharers):
+            for box, offset in self.boxes(job, k, part):
+                box.load(target + offset, barrier)
+
+    def _sharing(self) -> tuple[Int32 | int, Int16 | None]:
+        spec, axis = self.slab.spec, self.slab.axis
+        if self.slab.sharers == 1:
+            return 0, None
+        place = dict(zip("mn", place_in_cluster(spec), strict=True))
+        other: Axis = "n" if axis == "m" else "m"
+        first = sum(1 << (i * spec.rank_stride(other)) for i in range(self.slab.sharers))
+        return place[other], Int32(first) << (place[axis] * spec.rank_stride(axis))

@@ -1,0 +1,126 @@
+"""The geometries of the public calls. Each builds its space, and knows which output belongs to no group."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Int64, Numeric
+from cutlass.memory import SmemAllocator
+
+from ..schedulers import Counts, Dense, Grouped, Offsets, Sizes, Space, Tiling, Traced, Worker, block_of
+from ..schedulers.tiling import most
+from .blanks import zero_runs
+from .params import Params
+from .spec import Axis
+
+if TYPE_CHECKING:
+    from .spec import Spec
+
+
+class Geometry(Traced):
+    """The device's side of a call form."""
+
+    @property
+    def ragged(self) -> Axis | None:
+        """The axis on which a group may end before its tensors do."""
+        return None
+
+    @property
+    def smem_bytes(self) -> int:
+        return 0
+
+    def allocate(self, smem: SmemAllocator) -> cute.Tensor | None:
+        """Shared memory for `space`."""
+        return None
+
+    def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
+        raise NotImplementedError
+
+    def zero_blanks(self, spec: "Spec", params: Params) -> None:
+        """Zero this CTA's share of what belongs to no group, in a contiguous output. One warp runs it."""
+
+
+@dataclass(frozen=True)
+class Uniform(Geometry):
+    """One product, or a batch."""
+
+    kind: type[Dense] = Dense
+    batched: bool = False
+
+    def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
+        return self.kind(tiling, block_of(params.m, params.n, params.k), params.groups if self.batched else 1)
+
+
+@dataclass(frozen=True)
+class Scanned(Geometry):
+    """Groups whose sizes lie in a device tensor of `dtype`, scanned into a table of `entries`."""
+
+    dtype: type[Numeric]
+    entries: int
+
+    @property
+    def smem_bytes(self) -> int:
+        return 3 * 4 * self.entries
+
+    def allocate(self, smem: SmemAllocator) -> cute.Tensor:
+        return smem.allocate_tensor(Int32, cute.make_layout((3, self.entries), stride=(self.entries, 1)))
+
+    def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
+        cute.arch.griddepcontrol_wait()  # the launch before this one may have written the sizes
+        return Grouped(tiling, self.sizes(params), table, worker)
+
+    def sizes(self, params: Params) -> Sizes:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Ragged(Scanned):
+    """Groups that cut one axis at offsets."""
+
+    axis: Axis
+
+    @property
+    def ragged(self) -> Axis:
+        return self.axis
+
+    def sizes(self, params: Params) -> Sizes:
+        return Offsets(params.sizes, self.axis, block_of(params.m, params.n, params.k))
+
+    def zero_blanks(self, spec: "Spec", params: Params) -> None:
+        if self.axis == "k":
+            return
+        out, end = params.out, _last_edge(self.sizes(params))
+        if self.axis == "m":
+            zero_runs(
+                Int32(1), lambda _: (out.at(0, end), Int64(params.m - end) * Int64(params.n) * spec.d.size)
+            )
+        else:
+            zero_runs(params.m, lambda row: (out.at(0, row, end), Int64(params.n - end) * spec.d.size))
+
+
+@dataclass(frozen=True)
+class Masked(Scanned):
+    """A batch whose products have `counts` live rows."""
+
+    @property
+    def ragged(self) -> Axis:
+        return "m"
+
+    def sizes(self, params: Params) -> Sizes:
+        return Counts(params.sizes, block_of(params.m, params.n, params.k))
+
+    def zero_blanks(self, spec: "Spec", params: Params) -> None:
+        def dead_rows(group: Int32) -> tuple[Int64, Int64]:
+            live = self.sizes(params).block(group, Int32(0)).m.end
+            return params.out.at(group, live), Int64(params.m - live) * Int64(params.n) * spec.d.size
+
+        zero_runs(params.groups, dead_rows)
+
+
+@cute.jit
+def _last_edge(sizes: Sizes) -> Int32:
+    edge = Int32(0)
+    for group in cutlass.range(cute.arch.lane_idx(), sizes.groups, 32):
+        edge = sizes.advance(group, edge)
+    return most(cute.arch.warp_redux_sync(edge, "max"), 0)

@@ -1,0 +1,135 @@
+"""The host function that is compiled with each kernel: it describes the tensors to TMA, and launches."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Int64, Numeric
+from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+
+from ..schedulers import Traced
+from .feed import Slab
+from .geometry import Scanned
+from .memory import Mapped, Strided
+from .params import Params, Workspace
+from .spec import Axis, Matrix, Spec
+from .store import Staging
+from .terms import FAKE_STRIDED
+
+
+class Kernel(Traced, ABC):
+    """What a chip brings: its rules, its shapes in shared memory, and its warp roles."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def objection(self) -> str | None:
+        """The rule that the spec's tile, cluster or form breaks, if any."""
+
+    @property
+    @abstractmethod
+    def most_stages(self) -> int:
+        """How many stages fit in shared memory."""
+
+    @property
+    @abstractmethod
+    def threads(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def staging(self) -> Staging: ...
+
+    def slab(self, axis: Axis) -> Slab:
+        return Slab.multicast(self.spec, axis)
+
+    @abstractmethod
+    def body(self, params: Params) -> None:
+        """The device code."""
+
+
+def fake_arguments(spec: Spec) -> tuple[Any, ...]:
+    """Arguments to compile `launch` with. Every extent and stride is symbolic."""
+
+    def tensor(dtype: type[Numeric], rank: int) -> cute.Tensor:
+        shape, strides = (tuple(symbol() for _ in range(rank)) for symbol in (cute.sym_int, cute.sym_int64))
+        return make_fake_tensor(dtype, shape, strides)
+
+    def matrix(x: Matrix) -> cute.Tensor:
+        return tensor(x.dtype, 2 + x.batched)
+
+    sizes = tensor(spec.geometry.dtype, 1) if isinstance(spec.geometry, Scanned) else None
+    terms = tuple(term.fake for term in spec.formula.terms) or None  # the DSL takes no empty tuple
+    block_scales = (FAKE_STRIDED, FAKE_STRIDED) if spec.summation == "block-scaled" else None
+    workspace = Workspace(*[Int64(0)] * 3)
+    stream = make_fake_stream(use_tvm_ffi_env_stream=True)
+    return (
+        *map(matrix, (spec.a, spec.b, spec.d)),
+        sizes,
+        terms,
+        block_scales,
+        workspace,
+        Int32(0),
+        Int32(0),
+        stream,
+    )
+
+
+@cute.jit
+def launch(
+    kernel: cutlass.Constexpr[Kernel],
+    a: cute.Tensor,
+    b: cute.Tensor,
+    d: cute.Tensor,
+    sizes: cute.Tensor | None,
+    terms: tuple | None,
+    block_scales: tuple | None,
+    workspace: Workspace,
+    workers: Int32,
+    zero_blanks: Int32,
+    stream: Any,
+) -> None:
+    params = _describe(kernel, a, b, d, sizes, terms, block_scales, workspace, zero_blanks)
+    gemm(kernel, params).launch(
+        grid=(workers * kernel.spec.ctas, 1, 1),
+        block=(kernel.threads, 1, 1),
+        cluster=(kernel.spec.ctas, 1, 1) if cutlass.const_expr(kernel.spec.ctas > 1) else None,
+        min_blocks_per_mp=1,
+        use_pdl=True,
+        stream=stream,
+    )
+
+
+@cute.kernel
+def gemm(kernel: cutlass.Constexpr[Kernel], params: Params) -> None:
+    kernel.body(params)
+
+
+def _describe(
+    kernel: Kernel,
+    a: cute.Tensor,
+    b: cute.Tensor,
+    d: cute.Tensor,
+    sizes: cute.Tensor | None,
+    terms: tuple[Any, ...] | None,
+    block_scales: tuple[Strided, ...] | None,
+    workspace: Workspace,
+    zero_blanks: Int32,
+) -> Params:
+    spec, ragged = kernel.spec, kernel.spec.geometry.ragged
+    return Params(
+        m=Int32(d.shape[-2]),
+        n=Int32(d.shape[-1]),
+        k=Int32(a.shape[-1]),
+        groups=Int32(d.shape[0] if spec.d.batched else 1),
+        a=Mapped.of(a, "mk", spec.a, kernel.slab("m").box, ragged),
+        b=Mapped.of(b, "kn", spec.b, kernel.slab("n").box, ragged),
+        d=Mapped.of(d, "mn", spec.d, kernel.staging.box, ragged) if spec.d.tma else None,
+        out=Strided.of(d),
+        sizes=sizes,
+        zero_blanks=zero_blanks,
+        terms=terms or (),
+        block_scales=block_scales or (),
+        workspace=workspace,
+    )

@@ -1,0 +1,144 @@
+"""Two ways to address a matrix in global memory: by its strides, and by a TMA descriptor."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Int16, Int32, Int64
+from cutlass.experimental.cuda import tensor_map
+
+from ..schedulers.tiling import least, most
+from . import ptx
+from .spec import Axis, Matrix
+
+_WINDOW = 256  # TMA's largest box
+_NOWHERE = 1 << 40  # stands in for the address of an empty tensor, which is never read
+_SWIZZLES = {16: "none", 32: "s32b", 64: "s64b", 128: "s128b"}
+
+
+class Strided(NamedTuple):
+    """An address, and strides in bytes. A stride of zero broadcasts."""
+
+    address: Int64
+    group: Int64
+    row: Int64
+    column: Int64
+
+    @staticmethod
+    def of(tensor: cute.Tensor) -> "Strided":
+        size = tensor.element_type.width // 8
+        strides = [Int64(stride) * size for stride in (0, *tensor.stride)[-3:]]
+        return Strided(Int64(tensor.iterator.toint()), *strides)
+
+    def at(self, group: Int32, row: Int32 | int = 0, column: Int32 | int = 0) -> Int64:
+        return self.address + Int64(group) * self.group + Int64(row) * self.row + Int64(column) * self.column
+
+
+class Descriptor:
+    """A tensor map that stays in the kernel's parameter space, however deep in an argument it lies."""
+
+    def __init__(self, value: tensor_map.TensorMap) -> None:
+        self._map = value
+
+    def __extract_mlir_values__(self) -> list[Any]:
+        return [self._map.value]
+
+    def __new_from_mlir_values__(self, values: list[Any]) -> Self:
+        return type(self)(dataclasses.replace(self._map, value=values[0]))
+
+    def __extract_mlir_attributes__(self) -> list[Any]:
+        return cutlass.grid_constant.__extract_mlir_attributes__()
+
+    @property
+    def address(self) -> Int64:
+        return Int64(self._map.get_ptr().toint())
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """A matrix, or a batch of them, as TMA sees it: boxes of (inner, outer) elements.
+
+    A `clipped` one can end anywhere on its outer axis, so one descriptor serves every group. That axis is
+    a window of fixed extent which lies just before the origin, and a further axis of the same stride
+    slides it, until the window's own bound falls on the wanted end. (The idea is Triton's.)
+    """
+
+    descriptor: Descriptor
+    batched: Constexpr[bool]
+    clipped: Constexpr[bool]
+
+    @staticmethod
+    def of(
+        tensor: cute.Tensor, axes: str, matrix: Matrix, box: tuple[int, int], ragged: Axis | None
+    ) -> "Mapped":
+        """Describe a tensor whose last two axes are named by `axes`. Runs in the launcher."""
+        inner = axes.index(matrix.minor) - 2
+        outer = -3 - inner
+        clipped = axes[outer] == ragged
+        extents = [most(extent, 1) for extent in tensor.shape]
+        # TMA counts strides in units of 16 bytes. That of an axis with one element may be anything.
+        units = [
+            Int64(cutlass.select_(extent > 1, Int64(stride) * matrix.size >> 4, Int64(1)))
+            for extent, stride in zip(extents, tensor.stride, strict=True)
+        ]
+        address = Int64(tensor.iterator.toint())
+        for extent in tensor.shape:
+            address = Int64(cutlass.select_(Int32(extent) > 0, address, Int64(_NOWHERE)))
+
+        slow = [(extents[outer], units[outer])]
+        if clipped:
+            address -= 16 * _WINDOW * units[outer]
+            slow = [(Int32(_WINDOW), units[outer]), (extents[outer] + 1, units[outer])]
+        if matrix.batched:
+            slow.append((extents[0], units[0]))
+        value = tensor_map.create_tensor_map_tiled(
+            address,
+            matrix.dtype,
+            [Int64(extents[inner]), *(Int64(extent) for extent, _ in slow)],
+            [stride for _, stride in slow],
+            [*box, *[1] * (len(slow) - 1)],
+            swizzle=tensor_map.TensorMapSwizzle[_SWIZZLES[box[0] * matrix.size]],
+            l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
+        )
+        return Mapped(Descriptor(value), matrix.batched, clipped)
+
+    def box(self, group: Int32, inner: Int32, outer: Int32, outer_end: Int32) -> "Box":
+        coordinates = [inner, outer]
+        if self.clipped:
+            end = least(outer_end, outer + _WINDOW)
+            coordinates = [inner, outer - end + _WINDOW, end]
+        return Box(self.descriptor.address, [*coordinates, group] if self.batched else coordinates)
+
+    def prefetch(self) -> None:
+        ptx.asm("prefetch.tensormap [$0];", self.descriptor.address)
+
+
+class Box(NamedTuple):
+    """One TMA transfer's end in global memory."""
+
+    descriptor: Int64
+    coordinates: list[Int32]
+
+    def load(
+        self, target: Int32, barrier: Int32, multicast: Int32 | None = None, qualifier: str = ""
+    ) -> None:
+        """Start a load that counts its bytes on `barrier`, in each CTA of the `multicast` mask if there is one."""
+        operation = f"shared::cluster.global.tile.mbarrier::complete_tx::bytes{qualifier}"
+        if multicast is None:
+            self._issue(operation + " [$0], {box}, [$1];", target, barrier)
+        else:
+            self._issue(
+                operation + ".multicast::cluster [$0], {box}, [$1], $2;", target, barrier, Int16(multicast)
+            )
+
+    def store(self, source: Int32) -> None:
+        self._issue("global.shared::cta.tile.bulk_group {box}, [$0];", source)
+
+    def _issue(self, text: str, *operands: cutlass.Numeric) -> None:
+        rank, first = len(self.coordinates), len(operands)
+        text = text.replace("{box}", f"[${first}, {ptx.registers(first + 1, rank)}]")
+        ptx.asm(
+            f"cp.async.bulk.tensor.{rank}d.{text}", *operands, self.descriptor, *map(Int32, self.coordinates)
+        )

@@ -1,0 +1,44 @@
+"""The producer warpgroup: one warp schedules, one loads, and one zeroes what belongs to no group."""
+
+import cutlass.cute as cute
+from cutlass import Int32
+from cutlass.memory import SmemAllocator
+
+from ..schedulers import Traced
+from .loader import Loader
+from .params import Params
+from .queue import JobQueue
+from .spec import Spec
+from .worker import Mailbox, WarpWorker
+
+LOAD_WARP, SCHEDULE_WARP, SPARE_WARP = 0, 1, 2
+
+
+class Producer(Traced):
+    """`readers` is how many warps of other warpgroups pop the queue."""
+
+    def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, loader: Loader, readers: int) -> None:
+        self.queue = JobQueue(smem, spec, readers + 1)
+        self._spec = spec
+        self._params = params
+        self._loader = loader
+        self._mailbox = Mailbox(smem, spec.ctas) if spec.ctas > 1 else None
+        self._table = spec.geometry.allocate(smem)
+
+    @cute.jit
+    def run(self, warp: Int32) -> None:
+        if warp == LOAD_WARP:
+            self._loader.run(self.queue)
+        elif warp == SCHEDULE_WARP:
+            self._schedule()
+        elif (warp == SPARE_WARP) & (self._params.zero_blanks != 0):
+            cute.arch.griddepcontrol_wait()
+            self._spec.geometry.zero_blanks(self._spec, self._params)
+
+    def _schedule(self) -> None:
+        spec = self._spec
+        worker = WarpWorker(self._params.workspace.tickets, self._mailbox, spec.ctas)
+        spec.scheduler.run(
+            spec.geometry.space(spec.tiling, self._params, self._table, worker), worker, self.queue
+        )
+        self.queue.close()

@@ -1,0 +1,96 @@
+"""Single PTX instructions that the DSL does not wrap. Addresses are integers: Int32 shared, Int64 global."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import BFloat16, Boolean, Float16, Float32, Int16, Int32, Int64, Numeric, Uint32
+from cutlass._mlir.dialects import llvm
+
+_CONSTRAINTS = {Boolean: "b", Int16: "h", Int32: "r", Uint32: "r", Int64: "l", Float32: "f"}
+TYPE_NAMES = {BFloat16: "bf16", Float16: "f16", Float32: "f32"}
+
+
+def asm(
+    text: str,
+    *inputs: Numeric,
+    returns: Sequence[type[Numeric]] = (),
+    updates: Sequence[Numeric] = (),
+    pure: bool = False,
+) -> list[Any]:
+    """Emit PTX in which `$0`, `$1`, ... name the results and then the inputs. Results start as `updates`."""
+    constraints = [f"={_CONSTRAINTS[kind]}" for kind in returns] + [_CONSTRAINTS[type(x)] for x in inputs]
+    constraints += map(str, range(len(updates)))
+    types = [kind.mlir_type for kind in returns]
+    result = llvm.inline_asm(
+        llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None),
+        [x.ir_value() for x in (*inputs, *updates)],
+        text,
+        ",".join(constraints if pure else [*constraints, "~{memory}"]),
+        has_side_effects=not pure,
+    )
+    if len(types) == 1:
+        return [returns[0](result)]
+    return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(returns)]
+
+
+def registers(first: int, count: int) -> str:
+    """The operand list `{$first, ...}`."""
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def _vector(count: int, kind: type[Numeric]) -> str:
+    return (f".v{count}" if count > 1 else "") + (".f32" if kind is Float32 else f".b{kind.width}")
+
+
+def _space(address: Numeric) -> str:
+    return "global" if isinstance(address, Int64) else "shared"
+
+
+def load(address: Numeric, kind: type[Numeric], count: int = 1) -> list[Any]:
+    text = f"ld.{_space(address)}{_vector(count, kind)} {registers(0, count)}, [${count}];"
+    return asm(text, address, returns=[kind] * count)
+
+
+def store(address: Numeric, *values: Numeric) -> None:
+    count = len(values)
+    asm(
+        f"st.{_space(address)}{_vector(count, type(values[0]))} [$0], {registers(1, count)};",
+        address,
+        *values,
+    )
+
+
+def load_float(address: Int64, dtype: type[Numeric], live: Boolean) -> Float32:
+    """A global value as fp32. Where `live` is false it is zero, and the address is not touched."""
+    if dtype is Float32:
+        text = "mov.b32 $0, 0; @$2 ld.global.f32 $0, [$1];"
+    else:
+        text = f".reg .b16 h; mov.b16 h, 0; @$2 ld.global.b16 h, [$1]; cvt.f32.{TYPE_NAMES[dtype]} $0, h;"
+    return asm("{" + text + "}", address, Boolean(live), returns=[Float32])[0]
+
+
+def pack(low: Float32, high: Float32, dtype: type[Numeric]) -> Int32:
+    """Round two values to a 16-bit type."""
+    return asm(f"cvt.rn.{TYPE_NAMES[dtype]}x2.f32 $0, $2, $1;", low, high, returns=[Int32], pure=True)[0]
+
+
+def address_of(pointer: Any) -> Int32:
+    """The address of a pointer into shared memory."""
+    return Int32(pointer.toint())
+
+
+def in_peer(address: Int32, rank: Int32 | int) -> Int32:
+    """The same shared address in another CTA of the cluster."""
+    return asm("mapa.shared::cluster.u32 $0, $1, $2;", address, Int32(rank), returns=[Int32], pure=True)[0]
+
+
+def barrier_any(barrier: Int32, threads: int, value: Boolean) -> Boolean:
+    """Meet at a named barrier, and learn whether any thread brought a true value."""
+    return asm(f"bar.red.or.pred $0, $1, {threads}, $2;", Int32(barrier), Boolean(value), returns=[Boolean])[
+        0
+    ]
+
+
+def swizzle(offset: Int32, row_bytes: int) -> Int32:
+    """Where TMA and the MMA keep a byte of a tile whose rows are `row_bytes` long (16 to 128)."""
+    return offset ^ ((offset >> 3) & (row_bytes - 16))

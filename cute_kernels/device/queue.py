@@ -1,0 +1,78 @@
+"""The queue from the scheduler's warp to the warps that load, multiply and store."""
+
+from typing import NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Int32
+from cutlass.memory import SmemAllocator
+
+from ..schedulers import Span, Traced, Work
+from ..schedulers.tiling import div
+from . import ptx
+from .ring import Cursor, Ring
+from .spec import Spec
+
+_WORDS = 12  # a job, padded to three 16-byte accesses
+
+
+class Job(NamedTuple):
+    """One CTA's part of a work record, in elements. A span may be empty, or even end before it begins."""
+
+    group: Int32
+    m: Span
+    n: Span
+    k: Span
+    steps: Int32
+    slot: Int32
+    rank: Int32
+    peers: Int32  # zero in the job that ends the launch
+
+
+class JobQueue(Traced):
+    """`schedulers.Queue` in shared memory. Each of `readers` warps pops every job."""
+
+    def __init__(self, smem: SmemAllocator, spec: Spec, readers: int) -> None:
+        depth = spec.scheduler.lookahead
+        self._spec = spec
+        self._cursor = Cursor(Ring(smem, depth, fills=1, drains=readers))
+        self._jobs = ptx.address_of(smem.allocate_array(Int32, depth * _WORDS, byte_alignment=16))
+
+    def push(self, work: Work) -> None:
+        spec, block = self._spec, work.tile.block
+        row, column = place_in_cluster(spec)
+        m = spec.cut("m").pieces(block.m, row, of=spec.cluster[0])
+        n = spec.cut("n").pieces(block.n, column, of=spec.cluster[1])
+        k = spec.cut("k").pieces(block.k, work.k_begin, work.k_count)
+        self._put([work.tile.group, *m, *n, *k, work.k_count, work.slot, work.rank, work.peers, 0])
+
+    def close(self) -> None:
+        self._put([0] * _WORDS)
+
+    def pop(self) -> Job:
+        self._cursor.wait_full()
+        w = [word for i in range(0, _WORDS, 4) for word in ptx.load(self._word(i), Int32, 4)]
+        cute.arch.sync_warp()  # one lane frees the slot for all
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(self._cursor.empty)
+        self._cursor.advance()
+        return Job(w[0], Span(w[1], w[2]), Span(w[3], w[4]), Span(w[5], w[6]), *w[7:11])
+
+    def _put(self, words: list[Int32 | int]) -> None:
+        self._cursor.wait_empty()
+        with cute.arch.elect_one():
+            for i in range(0, _WORDS, 4):
+                ptx.store(self._word(i), *map(Int32, words[i : i + 4]))
+            cute.arch.mbarrier_arrive(self._cursor.full)
+        self._cursor.advance()
+
+    def _word(self, index: int) -> Int32:
+        return self._jobs + 4 * (self._cursor.slot * _WORDS + index)
+
+
+def place_in_cluster(spec: Spec) -> tuple[Int32, Int32]:
+    """This CTA's index along m and along n."""
+    rank = cute.arch.block_idx_in_cluster() if spec.ctas > 1 else Int32(0)
+    m, n = (
+        div(rank, spec.rank_stride(axis)) & (size - 1) for axis, size in zip("mn", spec.cluster, strict=True)
+    )
+    return m, n

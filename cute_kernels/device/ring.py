@@ -1,0 +1,85 @@
+"""A ring of shared-memory slots between a producer and its consumers, guarded by mbarriers."""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Int64
+from cutlass.memory import SmemAllocator
+
+from ..schedulers import Traced
+from ..schedulers.tiling import choose, div
+
+
+class Ring(Traced):
+    """A full and an empty barrier for each slot, which complete after `fills` and `drains` arrivals."""
+
+    def __init__(self, smem: SmemAllocator, depth: int, fills: int, drains: int) -> None:
+        self.depth = depth
+        self.full = smem.allocate_array(Int64, depth)
+        self.empty = smem.allocate_array(Int64, depth)
+        self._initialise(fills, drains)
+
+    @cute.jit
+    def _initialise(self, fills: cutlass.Constexpr[int], drains: cutlass.Constexpr[int]) -> None:
+        slot = cute.arch.thread_idx()[0]
+        if slot < self.depth:
+            cute.arch.mbarrier_init(self.full + slot, fills)
+            cute.arch.mbarrier_init(self.empty + slot, drains)
+
+
+class Cursor(Traced):
+    """One warp's place in a ring."""
+
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+        self._state = cute.make_rmem_tensor(2, Int32)
+        self._state.fill(0)
+
+    @property
+    def slot(self) -> Int32:
+        return self._state[0]
+
+    @property
+    def phase(self) -> Int32:
+        return self._state[1]
+
+    @property
+    def full(self) -> cute.Pointer:
+        return self.ring.full + self.slot
+
+    @property
+    def empty(self) -> cute.Pointer:
+        return self.ring.empty + self.slot
+
+    def wait_full(self) -> None:
+        cute.arch.mbarrier_wait(self.full, self.phase)
+
+    def wait_empty(self) -> None:
+        cute.arch.mbarrier_wait(self.empty, self.phase ^ 1)  # a new barrier passes: the ring starts empty
+
+    def advance(self) -> None:
+        wraps = self.slot == self.ring.depth - 1
+        self._state[1] = choose(wraps, self.phase ^ 1, self.phase)
+        self._state[0] = choose(wraps, 0, self.slot + 1)
+
+    def skip(self, slots: Int32) -> None:
+        ahead = self.slot + slots
+        laps = div(ahead, self.ring.depth)
+        self._state[1] = self.phase ^ (laps & 1)
+        self._state[0] = ahead - laps * self.ring.depth
+
+
+def publish_barriers(ctas: int) -> None:
+    """Wait until every ring of the cluster is initialised. Every thread calls it."""
+    cute.arch.mbarrier_init_fence()
+    if ctas > 1:
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
+    else:
+        cute.arch.sync_threads()
+
+
+def leave_together(ctas: int) -> None:
+    """Keep a CTA's shared memory alive while a partner may still signal it. Every thread calls it."""
+    if ctas > 1:
+        cute.arch.cluster_arrive()
+        cute.arch.cluster_wait()

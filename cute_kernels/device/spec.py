@@ -1,0 +1,99 @@
+"""Everything that is fixed when a kernel is compiled."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from cutlass import Numeric
+
+from ..schedulers import Cut, Scheduler, Tiling, Traced
+
+if TYPE_CHECKING:
+    from .epilogue import Formula
+    from .geometry import Geometry
+
+Axis = Literal["m", "n", "k"]
+
+ROW_BYTES = 128  # of K in one step: the span of TMA's widest swizzle
+GRANULE = 16  # the steps in which an MMA's N can follow a group's size
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An operand or the output. `minor` is the axis with the smallest stride."""
+
+    dtype: type[Numeric]
+    minor: Axis
+    batched: bool = False
+    tma: bool = True
+
+    @property
+    def size(self) -> int:
+        """Bytes per element."""
+        return self.dtype.width // 8
+
+
+@dataclass(frozen=True)
+class Spec(Traced):
+    arch: str
+    a: Matrix
+    b: Matrix
+    d: Matrix
+    geometry: "Geometry"
+    formula: "Formula"
+    summation: Literal["direct", "promoted", "block-scaled"]
+    tile: tuple[int, int, int]
+    cluster: tuple[int, int]
+    pingpong: bool
+    swap_ab: bool
+    stages: int
+    scheduler: Scheduler
+    splits: bool  # whether the scheduler may cut a tile
+
+    @property
+    def ctas(self) -> int:
+        return self.cluster[0] * self.cluster[1]
+
+    @property
+    def mma_axes(self) -> tuple[Axis, Axis]:
+        """The axes that lie along the MMA's M and N: the accumulator's rows and columns."""
+        return ("n", "m") if self.swap_ab else ("m", "n")
+
+    @property
+    def mma_tile(self) -> tuple[int, int]:
+        rows, columns = self.mma_axes
+        return self.extent(rows), self.extent(columns)
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tile[0] + self.tile[1]) * ROW_BYTES
+
+    def operand(self, axis: Axis) -> Matrix:
+        return self.a if axis == "m" else self.b
+
+    def extent(self, axis: Axis) -> int:
+        return self.tile["mnk".index(axis)]
+
+    def halves(self, axis: Axis) -> int:
+        """2 where a tile holds gate columns and as many gated ones, which make one output column each."""
+        return 2 if axis == "n" and self.formula.gated else 1
+
+    def partners(self, axis: Axis) -> int:
+        """The cluster's CTAs along an axis."""
+        return 1 if axis == "k" else self.cluster["mn".index(axis)]
+
+    def rank_stride(self, axis: Axis) -> int:
+        """CTA ranks count along the MMA's M first, where Blackwell wants its pairs."""
+        return 1 if axis == self.mma_axes[0] else self.partners(self.mma_axes[0])
+
+    def cut(self, axis: Axis, ctas: int = 1) -> Cut:
+        """How `ctas` CTAs' tiles cut an axis."""
+        ragged = axis == self.geometry.ragged
+        contiguous = [x for x in (self.a, self.b) if ragged and x.minor == axis]
+        align = 16 // contiguous[0].size if contiguous else 1
+        flexible = ragged and axis == self.mma_axes[1] and not contiguous and self.halves(axis) == 1
+        return Cut(self.extent(axis) // self.halves(axis) * ctas, align, GRANULE if flexible else 0)
+
+    @property
+    def tiling(self) -> Tiling:
+        m, n, k = self.cut("m", self.cluster[0]), self.cut("n", self.cluster[1]), self.cut("k")
+        return Tiling(m, n, k, self.scheduler.raster)

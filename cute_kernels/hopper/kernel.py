@@ -1,0 +1,208 @@
+"""The Hopper kernel: a producer warpgroup, and one or two consumers that multiply and store."""
+
+import math
+
+import cutlass.cute as cute
+from cutlass import Int32, Uint8
+from cutlass.memory import SmemAllocator
+
+from ..device import ptx
+from ..device.epilogue import Epilogue
+from ..device.fragments import THREADS, Crew, Shape
+from ..device.launcher import Kernel
+from ..device.loader import Loader, Stages, loader_for
+from ..device.params import Params
+from ..device.producer import Producer
+from ..device.queue import Job, JobQueue
+from ..device.ring import Cursor, Ring, leave_together, publish_barriers
+from ..device.store import Staging, store_for
+from ..schedulers import Traced
+from . import wgmma
+from .mainloop import Mainloop, PromotingMainloop
+
+SMEM_BYTES = 227 * 1024
+_BOOKKEEPING_BYTES = 1024  # barriers and the job queue
+_MOST_STAGES = 12
+_MOST_ACCUMULATORS = 208  # of a thread's 240 registers
+
+
+class Hopper(Kernel):
+    """Cooperative, the consumers share each tile by rows. In pingpong they take whole tiles in turn."""
+
+    @property
+    def sharers(self) -> int:
+        """The consumers that share a tile."""
+        return 1 if self.spec.pingpong or self.spec.mma_tile[0] == wgmma.ROWS else 2
+
+    @property
+    def consumers(self) -> int:
+        return 2 if self.spec.pingpong else self.sharers
+
+    @property
+    def threads(self) -> int:
+        return THREADS * (1 + self.consumers)
+
+    @property
+    def accumulators(self) -> int:
+        """Registers that a consumer thread's sums take."""
+        rows, columns = self.spec.mma_tile
+        return rows * columns // self.sharers // THREADS + (self.spec.summation != "direct") * columns // 2
+
+    @property
+    def staging(self) -> Staging:
+        rows, columns = self.spec.mma_tile
+        widest = 64 if self.spec.d.size == 2 and self.accumulators <= 128 else 32
+        width = math.gcd(self.spec.cut(self.spec.mma_axes[1]).size, widest)
+        return Staging(self.spec, Shape(rows // self.sharers, columns, wgmma.ROWS, width))
+
+    @property
+    def most_stages(self) -> int:
+        return min(
+            _MOST_STAGES,
+            (self._free_bytes - 2 * self.consumers * self.staging.bytes) // self.spec.stage_bytes,
+        )
+
+    def objection(self) -> str | None:
+        rows, columns = self.spec.mma_tile
+        allowed = (64, 128, 192) if self.spec.pingpong else (64, 128, 256)
+        if rows not in allowed or columns % 16 or columns > 256:
+            return f"one side must be among {allowed}, and the other a multiple of 16 up to 256"
+        if self.accumulators > _MOST_ACCUMULATORS:
+            return f"a thread would hold {self.accumulators} accumulators, and {_MOST_ACCUMULATORS} fit"
+        return None
+
+    @cute.jit
+    def body(self, params: Params) -> None:
+        smem = SmemAllocator()
+        stages = Stages(smem, self.slab("m"), self.slab("n"))
+        buffers = smem.allocate_array(
+            Uint8, self.consumers * self._buffers * self.staging.bytes, byte_alignment=1024
+        )
+        loader = loader_for(self.spec)(
+            smem, self.spec, params, stages, drains=4 * self.sharers * self.spec.ctas
+        )
+        producer = Producer(smem, self.spec, params, loader, readers=4 * self.consumers)
+        turns = Ring(smem, 1, fills=THREADS, drains=THREADS)
+        publish_barriers(self.spec.ctas)
+        cute.arch.griddepcontrol_launch_dependents()
+
+        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        if warp < 4:
+            self._set_registers(producing=True)
+            producer.run(warp)
+        else:
+            self._set_registers(producing=False)
+            self._consumer(params, loader, ptx.address_of(buffers), turns, (warp >> 2) - 1).run(
+                producer.queue
+            )
+        leave_together(self.spec.ctas)
+
+    @property
+    def _free_bytes(self) -> int:
+        return SMEM_BYTES - _BOOKKEEPING_BYTES - self.spec.geometry.smem_bytes
+
+    @property
+    def _buffers(self) -> int:
+        """Staging buffers of each consumer: what the stages leave, up to one for each subtile."""
+        left = self._free_bytes - self.spec.stages * self.spec.stage_bytes
+        return max(2, min(len(self.staging.shape.subtiles), left // self.consumers // self.staging.bytes))
+
+    def _set_registers(self, producing: bool) -> None:
+        """Move registers from the producer to two consumers, if the even share of 168 is short."""
+        if self.consumers == 2 and self.accumulators > 64:
+            producer, consumer = (24, 240) if self.accumulators > 192 else (40, 232)
+            if producing:
+                cute.arch.setmaxregister_decrease(producer)
+            else:
+                cute.arch.setmaxregister_increase(consumer)
+
+    def _consumer(
+        self, params: Params, loader: Loader, buffers: Int32, turns: Ring, index: Int32
+    ) -> "Consumer":
+        spec, staging = self.spec, self.staging
+        crew = Crew(staging.shape, part=index if self.sharers > 1 else 0, barrier=1 + index)
+        mainloop = (Mainloop if spec.summation == "direct" else PromotingMainloop)(spec, params, loader, crew)
+        store = store_for(spec)(
+            staging, params, crew, buffers + index * self._buffers * staging.bytes, self._buffers
+        )
+        epilogue = Epilogue(spec, params, crew, store)
+        return (
+            PingpongConsumer(mainloop, epilogue, turns, index)
+            if spec.pingpong
+            else Consumer(mainloop, epilogue)
+        )
+
+
+class Consumer(Traced):
+    """A warpgroup that takes part in every job."""
+
+    def __init__(self, mainloop: Mainloop, epilogue: Epilogue) -> None:
+        self.mainloop = mainloop
+        self.epilogue = epilogue
+
+    @cute.jit
+    def run(self, queue: JobQueue) -> None:
+        cute.arch.griddepcontrol_wait()
+        job = self.first(queue)
+        while job.peers > 0:
+            self.mainloop.sums.clear()
+            self.multiply(job)
+            self.epilogue.run(job, self.mainloop.sums)
+            job = self.next(queue)
+        self.epilogue.close()
+
+    def first(self, queue: JobQueue) -> Job:
+        return queue.pop()
+
+    def next(self, queue: JobQueue) -> Job:
+        return queue.pop()
+
+    def multiply(self, job: Job) -> None:
+        self.mainloop.run(self.epilogue.frame(job), issued=lambda: None)
+
+
+class PingpongConsumer(Consumer):
+    """A warpgroup that takes every other job, and multiplies while its twin stores.
+
+    The turn is a ring of one slot, which the first fills and the second drains. It also keeps a warpgroup
+    from waiting for a stage more than a lap ahead, which a barrier's phase bit could not tell apart.
+    """
+
+    def __init__(self, mainloop: Mainloop, epilogue: Epilogue, turns: Ring, index: Int32) -> None:
+        super().__init__(mainloop, epilogue)
+        self._turn = Cursor(turns)
+        self._index = index
+
+    @cute.jit
+    def first(self, queue: JobQueue) -> Job:
+        job = queue.pop()
+        if self._index == 1:
+            job = self._after(job, queue)
+        return job
+
+    def next(self, queue: JobQueue) -> Job:
+        return self._after(queue.pop(), queue)
+
+    @cute.jit
+    def multiply(self, job: Job) -> None:
+        if self._index == 0:
+            self._turn.wait_empty()
+        else:
+            self._turn.wait_full()
+        self.mainloop.run(self.epilogue.frame(job), issued=self._pass_turn)
+
+    @cute.jit
+    def _pass_turn(self) -> None:
+        if self._index == 0:
+            cute.arch.mbarrier_arrive(self._turn.full)
+        else:
+            cute.arch.mbarrier_arrive(self._turn.empty)
+        self._turn.advance()
+
+    @cute.jit
+    def _after(self, job: Job, queue: JobQueue) -> Job:
+        """Step over a job of the twin's."""
+        if job.peers > 0:
+            self.mainloop.cursor.skip(job.steps)
+            job = queue.pop()
+        return job

@@ -1,0 +1,144 @@
+"""A consumer warpgroup's K loop over WGMMA."""
+
+from collections.abc import Callable
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32
+from cutlass.cute.nvgpu import warpgroup
+
+from ..device.block_scales import StepScales
+from ..device.fragments import Crew, Frame, Shape, Subtile
+from ..device.loader import Loader
+from ..device.params import Params
+from ..device.ring import Cursor
+from ..device.spec import GRANULE, ROW_BYTES, Spec
+from ..schedulers import Traced
+from . import wgmma
+
+
+class Registers(Traced):
+    """A warpgroup's fp32 accumulators, in bands of 64 rows."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.bands = shape.rows // wgmma.ROWS
+        self._width = shape.width
+        self._values = [cute.make_rmem_tensor(shape.columns // 2, Float32) for _ in range(self.bands)]
+
+    def clear(self) -> None:
+        for values in self._values:
+            values.fill(0.0)
+
+    def get(self, band: int, width: int, column: int = 0) -> list[Float32]:
+        return [self._values[band][column // 2 + i] for i in range(width // 2)]
+
+    def set(self, band: int, values: list[Float32]) -> None:
+        for i, value in enumerate(values):
+            self._values[band][i] = value
+
+    def read(self, subtile: Subtile) -> list[Float32]:
+        return self.get(subtile.row // wgmma.ROWS, self._width, subtile.column)
+
+
+class Mainloop(Traced):
+    """Sums in the tensor cores' accumulators, with one step in flight while the next is issued."""
+
+    def __init__(self, spec: Spec, params: Params, loader: Loader, crew: Crew) -> None:
+        self.spec = spec
+        self.params = params
+        self.crew = crew
+        self.cursor = Cursor(loader.ring)
+        self.sums = Registers(crew.shape)
+        self._stages = loader.stages
+
+    def run(self, frame: Frame, issued: Callable[[], None]) -> None:
+        """Add a job's steps to the sums. `issued` is called once the tensor cores have been given the last."""
+        axis, columns = self.spec.mma_axes[1], self.crew.shape.columns
+        span = getattr(frame.job, axis)
+        narrowest = GRANULE if self.spec.cut(axis).granule else columns
+        self._dispatch(frame, issued, span.end - span.begin, tuple(range(narrowest, columns + 1, GRANULE)))
+
+    @cute.jit
+    def _dispatch(
+        self,
+        frame: Frame,
+        issued: cutlass.Constexpr[Callable[[], None]],
+        needed: Int32,
+        widths: cutlass.Constexpr[tuple[int, ...]],
+    ) -> None:
+        """WGMMA's N is part of the instruction, so each width that a ragged tile may have gets a loop."""
+        half = len(widths) // 2
+        if cutlass.const_expr(half == 0):
+            self.steps(frame, issued, widths[0])
+        elif needed <= widths[half - 1]:
+            self._dispatch(frame, issued, needed, widths[:half])
+        else:
+            self._dispatch(frame, issued, needed, widths[half:])
+
+    @cute.jit
+    def steps(
+        self, frame: Frame, issued: cutlass.Constexpr[Callable[[], None]], width: cutlass.Constexpr[int]
+    ) -> None:
+        previous = Int32(0)
+        for step in cutlass.range(frame.job.steps, unroll=1):
+            self.cursor.wait_full()
+            self._accumulate(width)
+            warpgroup.wait_group(1)
+            self.release(previous, step > 0)
+            previous = self.cursor.slot
+            self.cursor.advance()
+        issued()
+        warpgroup.wait_group(0)
+        self.release(previous, frame.job.steps > 0)
+
+    def multiply(self, band: int, width: int, sums: list[Float32] | None) -> list[Float32]:
+        """Issue the cursor's stage for one band of rows. See `wgmma.step`."""
+        rows, columns = self.spec.mma_axes
+        a = (
+            self._stages.address(rows, self.cursor.slot)
+            + (self.crew.part * self.crew.shape.rows + band * wgmma.ROWS) * ROW_BYTES
+        )
+        b = self._stages.address(columns, self.cursor.slot)
+        return wgmma.step(self._stages.slabs[rows], a, self._stages.slabs[columns], b, width, sums)
+
+    def _accumulate(self, width: int) -> None:
+        sums = [self.sums.get(band, width) for band in range(self.sums.bands)]
+        warpgroup.fence()
+        sums = [self.multiply(band, width, values) for band, values in enumerate(sums)]
+        warpgroup.commit_group()
+        for band, values in enumerate(sums):
+            self.sums.set(band, values)
+
+    @cute.jit
+    def release(self, stage: Int32, ready: Boolean) -> None:
+        """Tell every CTA that loads into a stage that this warp has read it."""
+        if ready & (self.crew.lane < self.spec.ctas):
+            peer = self.crew.lane if cutlass.const_expr(self.spec.ctas > 1) else None
+            cute.arch.mbarrier_arrive(self.cursor.ring.empty + stage, peer)
+
+
+class PromotingMainloop(Mainloop):
+    """For FP8, which the tensor cores sum in too few bits: each step is added to the sums in fp32."""
+
+    @cute.jit
+    def steps(
+        self, frame: Frame, issued: cutlass.Constexpr[Callable[[], None]], width: cutlass.Constexpr[int]
+    ) -> None:
+        for step in cutlass.range(frame.job.steps, unroll=1):
+            self._step(frame, step, width)
+        issued()
+
+    def _step(self, frame: Frame, step: Int32, width: int) -> None:
+        shape = self.crew.shape
+        scales = StepScales(frame, self.params.block_scales, step) if self.params.block_scales else None
+        self.cursor.wait_full()
+        for band in range(self.sums.bands):
+            product = self.multiply(band, width, None)
+            if band == self.sums.bands - 1:
+                self.release(self.cursor.slot, Boolean(True))
+            if scales is not None:
+                subtiles = [subtile for subtile in shape.subtiles if subtile.row == band * wgmma.ROWS]
+                factors = [factor for subtile in subtiles for factor in scales.factors(subtile)]
+                product = [x * factor for x, factor in zip(product, factors, strict=False)]
+            self.sums.set(band, [x + y for x, y in zip(self.sums.get(band, width), product, strict=True)])
+        self.cursor.advance()

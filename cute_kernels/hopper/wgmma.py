@@ -1,0 +1,45 @@
+"""WGMMA on operands in shared memory. It is written as PTX because the DSL's atoms lack TF32."""
+
+from cutlass import BFloat16, Float8E4M3FN, Float8E5M2, Float16, Float32, Int32, TFloat32
+
+from ..device import ptx
+from ..device.feed import Slab
+
+ROWS = 64
+
+_TYPES = {BFloat16: "bf16", Float16: "f16", TFloat32: "tf32", Float8E4M3FN: "e4m3", Float8E5M2: "e5m2"}
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
+
+
+def step(
+    a: Slab, a_start: Int32, b: Slab, b_start: Int32, width: int, sums: list[Float32] | None
+) -> list[Float32]:
+    """Multiply one K step of 64 rows of `a` by `width` rows of `b`, in four instructions.
+
+    Given `sums`, it adds to them asynchronously, and the caller fences, commits and waits. Given None, it
+    returns the finished product.
+    """
+    count = width // 2
+    types = ".".join(_TYPES[slab.spec.operand(slab.axis).dtype] for slab in (a, b))
+    name = f"wgmma.mma_async.sync.aligned.m{ROWS}n{width}k{32 // a.size}.f32.{types}"
+    transposes = f", {int(not a.k_major)}, {int(not b.k_major)}" if a.size == 2 else ""
+    lines = [".reg .b32 low; .reg .b64 a, b; .reg .pred add;"]
+    for k in range(4):
+        for register, slab, operand in (("a", a, count), ("b", b, count + 1)):
+            low, high = _descriptor(slab, k)
+            lines.append(f"add.u32 low, ${operand}, {low}; mov.b64 {register}, {{low, {high}}};")
+        lines.append(f"setp.ne.b32 add, {int(sums is not None or k > 0)}, 0;")
+        lines.append(f"{name} {ptx.registers(0, count)}, a, b, add, 1, 1{transposes};")
+    if sums is None:
+        finish = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+        lines = ["wgmma.fence.sync.aligned;", *lines, finish]
+    starts = [(start >> 4) & 0x3FFF for start in (a_start, b_start)]
+    return ptx.asm("{" + "\n".join(lines) + "}", *starts, returns=[Float32] * count, updates=sums or ())
+
+
+def _descriptor(slab: Slab, k: int) -> tuple[int, int]:
+    """The two words of a matrix descriptor for the `k`-th quarter of a slab at address zero."""
+    leading, stride, quarter = slab.strides
+    return (k * quarter >> 4) | (leading >> 4 << 16), (stride >> 4) | _SWIZZLE_MODES[
+        slab.line * slab.size
+    ] << 30

@@ -1,0 +1,67 @@
+"""Compiles a kernel once, and finds it again: in this process, or on disk."""
+
+import logging
+import platform
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+import tvm_ffi
+
+from . import cache, fingerprint
+from .cache import Binary
+
+SYMBOL = "launch"
+
+_log = logging.getLogger("cute_kernels")
+_compiling = threading.RLock()  # the DSL aborts the process if two threads compile at once
+_binaries: dict[str, Binary] = {}
+
+
+def key_of(*parts: Any) -> str:
+    """A cache key for code that is made from `parts` and the library's device code."""
+    toolchain = cutlass.__version__, str(cutlass.CUDA_VERSION), tvm_ffi.__version__, platform.machine()
+    return cache.key_of(fingerprint.describe((toolchain, fingerprint.library_source(), parts)))
+
+
+def build(
+    key: str, arch: str, function: Callable[..., None], arguments: Callable[[], tuple[Any, ...]]
+) -> Binary:
+    """The binary of a `@cute.jit` launcher. `arguments` makes its fake arguments, should it need compiling."""
+    if key not in _binaries:
+        _binaries[key] = cache.read(key) or _compile_once(key, arch, function, arguments)
+    return _binaries[key]
+
+
+def link(binary: Binary, loader: Callable[[Path], Callable[..., None]]) -> Callable[..., None]:
+    """Hand a binary's object file to a loader that wants a path."""
+    with _compiling, tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "launcher.o")
+        path.write_bytes(binary.launcher)
+        return loader(path)
+
+
+def _compile_once(
+    key: str, arch: str, function: Callable[..., None], arguments: Callable[[], tuple[Any, ...]]
+) -> Binary:
+    with _compiling, cache.building(key):
+        binary = _binaries.get(key) or cache.read(key)
+        if binary is None:
+            started = time.perf_counter()
+            binary = _binaries[key] = _compile(arch, function, arguments())
+            _log.info("compiled %s for %s in %.1f s", key, arch, time.perf_counter() - started)
+            cache.write(key, binary)
+        return binary
+
+
+def _compile(arch: str, function: Callable[..., None], arguments: tuple[Any, ...]) -> Binary:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        options = f"--enable-tvm-ffi --gpu-arch {arch} --keep-ptx --keep-cubin --dump-dir {folder}"
+        cute.compile(function, *arguments, options=options).export_to_c(str(folder / "launcher.o"), SYMBOL)
+        return Binary(*(next(folder.glob(pattern)).read_bytes() for pattern in ("*.o", "*.ptx", "*.cubin")))

@@ -1,0 +1,182 @@
+"""All that a call's signature decides, worked out once, so that the next such call only launches."""
+
+import os
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from . import chips, layouts, runtime
+from .call import Call
+from .choice import Choice, choose
+from .config import Config
+from .device import launcher
+from .device.fixup import CREWS
+from .device.geometry import Geometry, Masked, Ragged, Uniform
+from .options import Options, read_options
+from .problem import Problem
+from .schedulers import Dense
+from .shapes import FP8, Shape, read_output_type, read_shape, tf32_allowed
+
+_MOST_PLANS = 4096  # for each target; the oldest makes room
+_TICKET_BYTES = 256
+
+
+def product(call: Call) -> Tensor:
+    """Validate a call, and launch it."""
+    if not isinstance(call.a, Tensor):
+        raise TypeError(f"a must be a tensor, not {type(call.a).__name__}")
+    target = runtime.target_of(call.a)
+    signature = call.signature()
+    try:
+        plan = target.plans.get(signature)
+    except TypeError:  # an argument that cannot be hashed, which planning will name
+        plan = None
+    if plan is None or (plan.tf32 and not tf32_allowed()):
+        plan = Plan(call, target)
+        if len(target.plans) >= _MOST_PLANS:
+            target.plans.pop(next(iter(target.plans.copy())), None)
+        target.plans[signature] = plan
+    return plan.run(call)
+
+
+class Kernel:
+    """A chosen kernel on a target, with the workspace that its scheduler needs."""
+
+    def __init__(self, choice: Choice, target: runtime.Target) -> None:
+        spec = choice.spec
+        self._choice = choice
+        self._target = target
+        self._launch = target.kernel(
+            launcher.launch, lambda: (chips.kernel_for(spec), *launcher.fake_arguments(spec)), spec
+        )
+        counters = -(-choice.slots * spec.ctas * CREWS * 4 // 256) * 256
+        partials = choice.slots * spec.ctas * spec.tile[0] * spec.tile[1] * 4
+        self._partials_at = _TICKET_BYTES + counters
+        self._zero_bytes = self._partials_at + partials * spec.scheduler.atomic
+        self._scratch_bytes = partials * (not spec.scheduler.atomic)
+
+    def launch(self, *arguments: Any, zero_blanks: bool) -> None:
+        """`arguments` are those of `launcher.launch`, up to its workspace."""
+        target = self._target
+        target.note(self._choice)
+        zeros = target.zeros(self._zero_bytes)
+        partials = zeros + self._partials_at
+        if self._scratch_bytes:
+            scratch = target.scratch(
+                self._scratch_bytes
+            )  # torch's allocator keeps it for this stream's launch
+            partials = target.address(scratch)
+        self._launch(
+            *arguments, (zeros, zeros + _TICKET_BYTES, partials), self._choice.workers, int(zero_blanks)
+        )
+
+
+class Plan:
+    def __init__(self, call: Call, target: runtime.Target) -> None:
+        config = read_config(call.config)
+        shape = read_shape(call)
+        options = read_options(call, shape)
+        self.tf32 = call.a.dtype == torch.float32
+        self._target = target
+        self._options = options
+        self._shape = shape
+        self._out_shape = shape.output(shape.n // 2 if options.formula.gated else shape.n)
+        self._out_dtype = read_output_type(call, self._out_shape)
+
+        # The gated half of an N-major B would start where it may, and TMA needs a 16-byte boundary.
+        odd_half = options.formula.gated and shape.n % 16 != 0
+        a, self._copy_a = layouts.read_operand(call.a, ("m", "k"), k_major=call.gather is not None)
+        b, self._copy_b = layouts.read_operand(call.b, ("k", "n"), k_major=odd_half)
+        geometry = _geometry(call, shape, config)
+        out = (
+            torch.empty(self._out_shape, dtype=self._out_dtype, device="meta")
+            if call.out is None
+            else call.out
+        )
+        d = layouts.read_output(out, geometry.ragged, (a, b))
+        problem = Problem(shape, a, b, d, geometry, options.formula, summation(call.a.dtype, options, config))
+        choice = choose(problem, target, config, call.scheduler)
+        self._kernel = Kernel(choice, target) if out.numel() and shape.groups else None
+        tensors = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor)}
+        self._reaches = {name: layouts.reach(x) for name, x in tensors.items()}
+
+    def run(self, call: Call) -> Tensor:
+        out, sizes = call.out, call.counts if call.offs is None else call.offs
+        if sizes is not None and os.environ.get("CUTE_KERNELS_CHECK", "0") != "0":
+            _check_sizes(sizes, self._shape)
+        if out is None:
+            out = call.a.new_empty(self._out_shape, dtype=self._out_dtype)
+        else:
+            call = self._apart_from(out, call)
+        if self._kernel is None:
+            return out.zero_() if call.out is None else out
+        address = self._target.address
+        self._kernel.launch(
+            call.a if self._copy_a is None else self._copy_a(call.a),
+            call.b if self._copy_b is None else self._copy_b(call.b),
+            out,
+            sizes,
+            tuple([argument(call, address) for argument in self._options.arguments]) or None,
+            tuple([argument(call, address) for argument in self._options.block_scales]) or None,
+            zero_blanks=call.out is None,
+        )
+        return out
+
+    def _apart_from(self, out: Tensor, call: Call) -> Call:
+        """Copy any input that may share memory with `out`, except a C that is `out` itself."""
+        begin = out.data_ptr()
+        end = begin + self._reaches["out"]
+        for name, reach in self._reaches.items():
+            x = getattr(call, name)
+            if name != "out" and begin - reach < x.data_ptr() < end and begin:
+                if name != "c" or (x.data_ptr(), x.shape, x.stride(), x.dtype) != (
+                    begin,
+                    out.shape,
+                    out.stride(),
+                    out.dtype,
+                ):
+                    call = call._replace(**{name: layouts.twin(x)})
+        return call
+
+
+def read_config(config: object) -> Config:
+    if config is None:
+        return Config()
+    if not isinstance(config, Config):
+        raise TypeError(
+            f"config must be a cute_kernels.Config, such as Config(tile=(128, 256, 64)), not {config!r}"
+        )
+    return config
+
+
+def summation(
+    dtype: torch.dtype, options: Options, config: Config
+) -> Literal["direct", "promoted", "block-scaled"]:
+    if options.block_scales:
+        return "block-scaled"
+    return "promoted" if dtype in FP8 and not config.fast_accum else "direct"
+
+
+def _geometry(call: Call, shape: Shape, config: Config) -> Geometry:
+    sizes = call.counts if call.offs is None else call.offs
+    if sizes is None:
+        return Uniform(config.space or Dense, shape.batched)
+    if config.space is not None:
+        raise ValueError("config.space is for dense and batched products: leave it out with offs or counts")
+    dtype, entries = layouts.DTYPES[sizes.dtype], 128 if shape.groups <= 1024 else 2048
+    return Masked(dtype, entries) if shape.ragged is None else Ragged(dtype, entries, shape.ragged)
+
+
+def _check_sizes(sizes: Tensor, shape: Shape) -> None:
+    """Synchronise, and raise on what the kernel would silently clamp."""
+    if sizes.is_meta:
+        return
+    name, axis = ("offs", shape.ragged) if shape.ragged else ("counts", "m")
+    least, extent = 0, getattr(shape, axis)
+    for index, value in enumerate(sizes.tolist()):
+        if not least <= value <= extent:
+            raise ValueError(
+                f"{name}[{index}] is {value}, and must be from {least} to {axis.upper()} = {extent}"
+            )
+        least = value if shape.ragged else 0

@@ -1,0 +1,49 @@
+"""What the host knows of a product before it chooses a kernel."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .config import Config
+from .device.epilogue import Formula
+from .device.geometry import Geometry
+from .device.spec import ROW_BYTES, Axis, Matrix
+from .shapes import Shape
+
+
+@dataclass(frozen=True)
+class Problem:
+    shape: Shape
+    a: Matrix
+    b: Matrix
+    d: Matrix
+    geometry: Geometry
+    formula: Formula
+    summation: Literal["direct", "promoted", "block-scaled"]
+
+    @property
+    def step(self) -> int:
+        """Elements of K in a tile."""
+        return ROW_BYTES // self.a.size
+
+    def typical(self, axis: Axis, config: Config) -> float:
+        """A group's extent on an axis, on average."""
+        extent = getattr(self.shape, axis)
+        if axis != self.geometry.ragged:
+            return extent
+        hint = getattr(config, f"avg_{axis}")
+        return min(hint, extent) if hint else extent / (self.shape.groups if self.shape.ragged else 1)
+
+    @property
+    def key(self) -> str:
+        """Its name in a tuning file."""
+        shape = self.shape
+        form = f"ragged-{shape.ragged}" if shape.ragged else "masked" if self.geometry.ragged else "dense"
+        matrices = [f"{x.dtype.__name__}:{x.minor}" for x in (self.a, self.b, self.d)]
+        extras = [type(term).__name__ for term in self.formula.terms]
+        if self.formula.activation is not None:
+            extras.append(
+                "gated" if self.formula.gated else getattr(self.formula.activation, "__name__", "activation")
+            )
+        return " ".join(
+            [form, f"{shape.groups}x{shape.m}x{shape.n}x{shape.k}", *matrices, self.summation, *extras]
+        ).lower()

@@ -1,0 +1,161 @@
+"""Where a call runs: on a GPU, in the simulator, or nowhere at all."""
+
+import contextlib
+import contextvars
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import cutlass.cute as cute
+import torch
+
+from . import chips, jit
+from .cache import Binary
+from .workspace import Zeros
+
+if TYPE_CHECKING:
+    from .choice import Choice
+
+
+class Target(ABC):
+    """A chip, real or not, with the kernels and plans that belong to it."""
+
+    def __init__(self, name: str, arch: str, sm_count: int, device: torch.device) -> None:
+        chips.require_supported(arch, name if device.type == "cuda" else None)
+        self.name = name
+        self.arch = arch
+        self.sm_count = sm_count
+        self.device = device
+        self.plans: dict[Any, Any] = {}
+        self._kernels: dict[str, Callable[..., None]] = {}
+
+    def kernel(
+        self, function: Callable[..., None], arguments: Callable[[], tuple[Any, ...]], *parts: Any
+    ) -> Callable[..., None]:
+        """A `@cute.jit` launcher, ready to call. `parts` are all that its fake `arguments` depend on."""
+        key = jit.key_of(self.arch, function, *parts)
+        if key not in self._kernels:
+            self._kernels[key] = self._load(functools.partial(jit.build, key, self.arch, function, arguments))
+        return self._kernels[key]
+
+    @abstractmethod
+    def _load(self, build: Callable[[], Binary]) -> Callable[..., None]: ...
+
+    @abstractmethod
+    def zeros(self, size: int) -> int:
+        """The address of `size` bytes that are zero, and that the next launch must leave so."""
+
+    def address(self, tensor: torch.Tensor) -> int:
+        """A tensor's address, for the next launch to reach it by."""
+        return tensor.data_ptr()
+
+    def scratch(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def note(self, choice: "Choice") -> None:  # noqa: B027
+        """Hear of a product that is about to be launched."""
+
+
+class Gpu(Target):
+    def __init__(self, index: int) -> None:
+        card = torch.cuda.get_device_properties(index)
+        super().__init__(
+            card.name,
+            f"sm_{card.major}{card.minor}a",
+            card.multi_processor_count,
+            torch.device("cuda", index),
+        )
+        self._zeros = Zeros(index)
+
+    def _load(self, build: Callable[[], Binary]) -> Callable[..., None]:
+        return jit.link(
+            build(), lambda path: cute.runtime.load_module(str(path), enable_tvm_ffi=True)[jit.SYMBOL]
+        )
+
+    def zeros(self, size: int) -> int:
+        return self._zeros.address(size)
+
+
+class Simulated(Target):
+    def __init__(self, simulator: Any) -> None:
+        super().__init__(
+            f"simulated {simulator.arch}", simulator.arch, simulator.sm_count, torch.device("cpu")
+        )
+        self._simulator = simulator
+        self._zeros = torch.zeros(0, dtype=torch.uint8)
+
+    def _load(self, build: Callable[[], Binary]) -> Callable[..., None]:
+        binary = build()
+        return jit.link(
+            binary, lambda path: self._simulator.load(path, jit.SYMBOL, binary.ptx.decode().rstrip("\0"))
+        )
+
+    def zeros(self, size: int) -> int:
+        if len(self._zeros) < size:  # kept between launches, so that one which leaves it dirty shows
+            self._zeros = torch.zeros(size, dtype=torch.uint8)
+        return self.address(self._zeros[:size])
+
+    def address(self, tensor: torch.Tensor) -> int:
+        self._simulator.expose(tensor)
+        return tensor.data_ptr()
+
+    def scratch(self, size: int) -> torch.Tensor:
+        return super().scratch(size).fill_(0xFF)  # NaN
+
+
+class Dry(Target):
+    def __init__(self, arch: str, sm_count: int, compile: bool) -> None:
+        super().__init__(f"dry {arch}", arch, sm_count, torch.device("meta"))
+        self.choices: list[Choice] = []
+        self._compile = compile
+
+    def _load(self, build: Callable[[], Binary]) -> Callable[..., None]:
+        if self._compile:
+            build()
+        return lambda *arguments: None
+
+    def zeros(self, size: int) -> int:
+        return 0
+
+    def note(self, choice: "Choice") -> None:
+        self.choices.append(choice)
+
+
+_stand_in: contextvars.ContextVar[Target | None] = contextvars.ContextVar("stand_in", default=None)
+_gpus: dict[int, Gpu] = {}
+
+
+@contextlib.contextmanager
+def use(target: Target) -> Iterator[None]:
+    """Send this thread's calls to a stand-in for the GPU."""
+    token = _stand_in.set(target)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
+
+
+@contextlib.contextmanager
+def dry_run(arch: str = "sm_90a", sm_count: int = 132, compile: bool = True) -> Iterator[list["Choice"]]:
+    """Let calls take meta tensors, choose their kernels and compile them, and launch nothing. Yields the choices."""
+    target = Dry(arch, sm_count, compile)
+    with use(target):
+        yield target.choices
+
+
+def target_of(tensor: torch.Tensor, name: str = "a") -> Target:
+    target = _stand_in.get()
+    if target is not None:
+        if tensor.device != target.device:
+            raise ValueError(
+                f"{name} is on {tensor.device}, but a {target.name} takes tensors on {target.device}"
+            )
+        return target
+    if not tensor.is_cuda:
+        raise ValueError(
+            f"{name} is on {tensor.device}, and must be on a GPU: pass {name}.cuda(), or make the call inside"
+            " `with cute_kernels.sim.simulate('sm_90a'):` to run it on the CPU"
+        )
+    index = tensor.get_device()
+    return _gpus.get(index) or _gpus.setdefault(index, Gpu(index))

@@ -1,0 +1,116 @@
+"""GPU memory that is zero before a launch and that the launch leaves zero: counters, and atomic partial sums.
+
+Launches that may overlap must not share it, so each stream has its own, and so has each stream of each
+graph capture. It comes from the driver, not from torch: a graph's private pool would move or reuse it.
+"""
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+_SMALLEST = 16 * 1024
+_MOST_CAPTURES = 64  # remembered at once; one that is forgotten while under way just takes another block
+_libc = ctypes.CDLL(None)
+
+
+def _call(function: Any, *arguments: Any) -> Any:
+    status, *results = function(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+    return results
+
+
+class _Block:
+    """Zeroed device memory. A semaphore says when a graph that held it is gone."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.address = int(_call(driver.cuMemAlloc, size)[0])
+        (stream,) = _call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        _call(driver.cuMemsetD8Async, self.address, 0, size, stream)
+        _call(driver.cuStreamSynchronize, stream)
+        _call(driver.cuStreamDestroy, stream)
+        self._released = (
+            ctypes.c_uint64 * 8
+        )()  # a sem_t, which the driver's threads can post without the GIL
+        _libc.sem_init(self._released, 0, 0)
+
+    def release_with(self, graph: Any) -> None:
+        """Release it when a graph, and every executable made from it, is gone."""
+        post = driver.CUhostFn(ctypes.cast(_libc.sem_post, ctypes.c_void_p).value)
+        no_sync = driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
+        (holder,) = _call(driver.cuUserObjectCreate, ctypes.addressof(self._released), post, 1, no_sync)
+        _call(
+            driver.cuGraphRetainUserObject,
+            graph,
+            holder,
+            1,
+            driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE,
+        )
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._released))  # a graph may outlive the interpreter
+
+    def claim(self) -> bool:
+        return _libc.sem_trywait(self._released) == 0
+
+
+class Zeros:
+    """One device's blocks. They are never freed, but those of dead graphs are used again."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._blocks: list[_Block] = []
+        self._streams: dict[int, _Block] = {}
+        self._captures: dict[tuple[int, int], _Block] = {}
+        self._lock = threading.Lock()
+
+    def address(self, size: int) -> int:
+        """At least `size` bytes for a launch on the current stream."""
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        if stream and int(driver.cuStreamIsCapturing(stream)[1] or 0):
+            return self._for_capture(stream, size)
+        held = self._streams.get(stream)
+        if held is None or held.size < size:
+            with self._lock, self._allocating():
+                held = self._streams[stream] = self._take(size)
+        return held.address
+
+    def _for_capture(self, stream: int, size: int) -> int:
+        _, capture, graph, *_ = _call(driver.cuStreamGetCaptureInfo, stream)
+        key = int(capture), stream
+        with self._lock:
+            if key not in self._captures or self._captures[key].size < size:
+                with self._allocating():
+                    block = self._captures[key] = self._take(size)
+                    block.release_with(graph)
+                while len(self._captures) > _MOST_CAPTURES:
+                    del self._captures[next(iter(self._captures))]
+            return self._captures[key].address
+
+    def _take(self, size: int) -> _Block:
+        size = max(_SMALLEST, 1 << (size - 1).bit_length())
+        block = next((block for block in self._blocks if block.size == size and block.claim()), None)
+        if block is None:
+            block = _Block(size)
+            self._blocks.append(block)
+        return block
+
+    @contextlib.contextmanager
+    def _allocating(self) -> Iterator[None]:
+        """Allocation is no part of a capture, and must not end one that is under way."""
+        (mode,) = _call(
+            driver.cuThreadExchangeStreamCaptureMode,
+            driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED,
+        )
+        (context,) = _call(driver.cuDevicePrimaryCtxRetain, self._index)
+        _call(driver.cuCtxPushCurrent, context)
+        try:
+            yield
+        finally:
+            _call(driver.cuCtxPopCurrent)
+            _call(driver.cuDevicePrimaryCtxRelease, self._index)
+            _call(driver.cuThreadExchangeStreamCaptureMode, mode)
