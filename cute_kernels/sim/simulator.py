@@ -53,7 +53,7 @@ class Simulator:
 
         def call(*arguments: Any) -> None:
             tensors, self._exposed = [*self._exposed, *_tensors_in(arguments)], []
-            extents = [_extent(tensor) for tensor in tensors if tensor.numel()]
+            extents = [extent_of(tensor) for tensor in tensors if tensor.numel()]
             for launch in driver.record_launches(library, launcher, kernels, arguments):
                 self.launches.append(launch)
                 machine = Machine(launch, program(launch.kernel), extents, self.sm_count, self._random)
@@ -86,7 +86,7 @@ def _tensors_in(arguments: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield from _tensors_in(argument)
 
 
-def _extent(tensor: torch.Tensor) -> Extent:
+def extent_of(tensor: torch.Tensor) -> Extent:
     if tensor.device.type != "cpu":
         raise ValueError(f"the simulator takes CPU tensors, and this one is on {tensor.device}")
     size = tensor.element_size()

@@ -1,17 +1,21 @@
 """Branches, exits, printf, and the instructions that steer a launch."""
 
 import itertools
+import math
 import re
 import struct
 
 import numpy as np
 
+from ..cluster import Cta
 from ..errors import IllegalInstructionError, UnsupportedError
 from ..formats import spread
 from ..memory import CHUNK, OFFSET_MASK
-from ..warp import YIELD, Step, Warp, lane_bits
+from ..warp import YIELD, Step, Wait, Warp, lane_bits
 from .spaces import read_scalar
 from .table import CACHING, Instruction, converged, instruction, no_effect, signalling
+
+_REGISTERS_PER_SM = 65536
 
 
 @instruction("bra")
@@ -80,13 +84,33 @@ def create_cache_policy(op: Instruction) -> Step:
     return lambda warp: warp.set(target, 0, 64)
 
 
+class _RegisterFile:
+    """How many registers each thread of each warp has. They start with the most that fit an SM."""
+
+    def __init__(self, cta: Cta) -> None:
+        warps = -(-math.prod(cta.machine.launch.block) // 32)
+        self.counts = [min(_REGISTERS_PER_SM // (32 * warps) // 8 * 8, 256)] * warps
+        self.total = sum(self.counts)
+
+    def has_room(self, warp: Warp, count: int) -> bool:
+        return sum(self.counts) - self.counts[warp.index] + count <= self.total
+
+
 @instruction("setmaxnreg")
 def set_register_count(op: Instruction) -> Step:
     op.ignore("inc", "dec", "sync", "aligned", "u32")
     count = op.integer(0)
     if count % 8 or not 24 <= count <= 256:
         raise IllegalInstructionError(f"setmaxnreg takes a multiple of 8 from 24 to 256, not {count}")
-    return converged(no_effect)
+
+    def run(warp: Warp) -> Wait | None:
+        file = warp.cta.unit(_RegisterFile)
+        if not file.has_room(warp, count):
+            return warp.retry(Wait(lambda: file.has_room(warp, count), lambda: f"{count} registers a thread"))
+        file.counts[warp.index] = count
+        return None
+
+    return converged(run)
 
 
 @instruction("call")

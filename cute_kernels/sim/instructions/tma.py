@@ -49,9 +49,12 @@ class _Unit:
         self.cta = cta
         self.groups: dict[tuple[int, int], list[_Group]] = collections.defaultdict(lambda: [_Group()])
         self.acquired: collections.Counter[int] = collections.Counter()
+        self.loads_in_flight = 0
         cta.exit_checks.append(self._check_drained)
 
     def _check_drained(self) -> None:
+        if self.loads_in_flight:
+            raise RaceError(f"{self.cta} exits while a bulk load is still writing its shared memory")
         for (warp, _), groups in self.groups.items():
             if any(group.unread for group in groups):
                 raise RaceError(
@@ -148,6 +151,7 @@ def _load(op: Instruction, space: spaces.Space, plan: Planner) -> Step:
 
 def _deliver(warp: Warp, transfer: _Transfer, cta: Cta, signalled: Cta, signal: int) -> None:
     cta.shared.begin_write(transfer.chunks, f"a TMA load into {cta}")
+    cta.unit(_Unit).loads_in_flight += 1
 
     def complete() -> None:
         transfer.check_descriptor()
@@ -156,7 +160,8 @@ def _deliver(warp: Warp, transfer: _Transfer, cta: Cta, signalled: Cta, signal: 
             box[window.rows, window.columns] = warp.machine.memory.read(window.addresses, window.width)
         if transfer.element and transfer.element.name == "tf32":
             box = transfer.element.encode(box.view(np.float32)).view(np.uint8)
-        cta.running().shared.end_write(transfer.chunks, box.reshape(-1, CHUNK))
+        cta.shared.end_write(transfer.chunks, box.reshape(-1, CHUNK))
+        cta.unit(_Unit).loads_in_flight -= 1
         signalled.mbarrier(signal).update(bytes_due=-box.size)
 
     warp.machine.later(complete, warp.here())

@@ -77,22 +77,22 @@ class _Issuer:
         self.issued = 0
         self.commits: list[int] = []
         self.fenced = False
-        self.latest: dict[Key, _Fragment] = {}
+        self.recent: collections.deque[_Fragment] = collections.deque(maxlen=4)
 
     def accumulate(self, warp: Warp, keys: list[Key], adds: bool) -> _Fragment:
-        addend: _Fragment | list[Value] | None = None
-        if adds:
-            addend, latest = [warp.registers[key] for key in keys], self.latest.get(keys[0])
-            if (
-                latest
-                and len(latest.registers) == len(keys)
-                and all(map(operator.is_, addend, latest.registers))
-            ):
-                addend = latest
+        addend = self._addend([warp.registers[key] for key in keys]) if adds else None
         block = np.full((len(keys), 32), 0xFFFFFFFF, np.uint32)
-        fragment = self.latest[keys[0]] = _Fragment(block, list(block), addend)
+        fragment = _Fragment(block, list(block), addend)
+        self.recent.appendleft(fragment)
         warp.registers.update(zip(keys, fragment.registers, strict=True))
         return fragment
+
+    def _addend(self, values: list[Value]) -> _Fragment | list[Value]:
+        """Accumulators that come straight from an earlier MMA need not be gathered one by one."""
+        for fragment in self.recent:
+            if len(fragment.registers) == len(values) and all(map(operator.is_, values, fragment.registers)):
+                return fragment
+        return values
 
 
 def _take_shape(op: Instruction) -> tuple[int, Format, Format]:

@@ -1,0 +1,199 @@
+"""Calibration: GEMMs that other people wrote and ran on hardware must be exact in the simulator."""
+
+import dataclasses
+import functools
+import re
+import time
+from dataclasses import dataclass
+from unittest import mock
+
+import cutlass
+import cutlass.cute as cute
+import pytest
+import torch
+from sim_support import DSL_TYPES, build, fake_like, small_integers, stream
+from torch import bfloat16, float16, float32
+from torch import float8_e4m3fn as e4m3
+from torch import float8_e5m2 as e5m2
+
+from cute_kernels import sim
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+HOPPER, BLACKWELL = "sm_90a", "sm_100a"
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`majors` names the contiguous axis of A, B and the output."""
+
+    arch: str
+    dtype: torch.dtype
+    majors: str
+    tile: tuple[int, int]
+    cluster: tuple[int, int] = (1, 1)
+    out_dtype: torch.dtype = float32
+
+    def __str__(self):
+        words = type(self).__name__, self.arch, str(self.dtype)[6:], self.majors, "{}x{}".format(*self.tile)
+        return "-".join(words)
+
+    def operands(self, m, n, k):
+        a = small_integers(1, m, k, dtype=self.dtype, transposed=self.majors[0] == "m")
+        b = small_integers(1, k, n, dtype=self.dtype, transposed=self.majors[1] == "k")
+        out = small_integers(1, m, n, dtype=self.out_dtype, transposed=self.majors[2] == "m")
+        return a, b, out.fill_(torch.nan)
+
+    def check(self, binary=None, shape=(272, 304, 400), **options):
+        a, b, out = self.operands(*shape)
+        simulator = sim.Simulator(self.arch, **options)
+        self.call((binary or compiled(self)).load(simulator), simulator, a, b, out)
+        assert torch.equal(out, (a.double() @ b.double()).to(out.dtype))
+        return simulator
+
+
+@dataclass(frozen=True)
+class Cutlass(Gemm):
+    """The persistent GEMMs of nvidia-cutlass-operators."""
+
+    paired: bool = False
+    tma_store: bool = True
+
+    def compile(self):
+        from cutlass.operators.providers.cutedsl.gemm.implementations import (
+            operator_helpers,
+            sm90_static_persistent_impl,
+            sm100_persistent_impl,
+        )
+
+        fakes = [fake_like(tensor) for tensor in self.operands(32, 32, 32)]
+        if self.arch == HOPPER:
+            kernel = sm90_static_persistent_impl.Sm90StaticPersistentGemmKernel
+            return build(self.arch, kernel(cutlass.Float32, self.tile, self.cluster), *fakes, 2, stream())
+        static = operator_helpers.PersistentTileSchedulerType.STATIC_PERSISTENT
+        kernel = sm100_persistent_impl.PersistentDenseGemmKernel(
+            cutlass.Float32, self.paired, self.tile, self.cluster, self.tma_store, static, lambda x: x
+        )
+        return build(self.arch, kernel, *fakes, stream(), 2)
+
+    def call(self, launch, simulator, a, b, out):
+        launch(a, b, out)
+
+
+@dataclass(frozen=True)
+class Quack(Gemm):
+    """quack's GEMM with its dynamic scheduler: atomics on Hopper, cluster launch control on Blackwell."""
+
+    pingpong: bool = False
+
+    def compile(self):
+        from quack import gemm
+
+        dtype, out_dtype = DSL_TYPES[self.dtype], DSL_TYPES[self.out_dtype]
+        capability = (9, 0) if self.arch == HOPPER else (10, 0)
+        with mock.patch.object(cute, "compile", lambda *arguments, options: build(self.arch, *arguments)):
+            return gemm._compile_gemm.__wrapped__(
+                *(dtype, dtype, out_dtype, None, *self.majors, None, self.tile, (*self.cluster, 1)),
+                pingpong=self.pingpong,
+                **dict.fromkeys(("persistent", "is_dynamic_persistent"), True),
+                **dict.fromkeys(("rowvec_dtype", "colvec_dtype", "concat_layout", "num_warps"), None),
+                **dict.fromkeys(("colvec_ndim", "alpha_mode", "beta_mode", "sr_seed_mode"), 0),
+                **dict.fromkeys(("varlen_m", "varlen_k", "gather_A", "use_tma_gather"), False),
+                **dict.fromkeys(("add_to_output", "has_batch_idx_permute"), False),
+                device_capacity=capability,
+                rounding_mode=gemm.RoundingMode.RN,
+            )
+
+    def call(self, launch, simulator, a, b, out):
+        from quack import gemm
+
+        counter = torch.zeros(1, dtype=torch.int32)
+        simulator.expose(counter)
+        epilogue = gemm.GemmDefaultEpiMixin.EpilogueArguments(add_to_output=None, rounding_mode=None)
+        scheduler = gemm.make_scheduler_args(2, 8, counter if self.arch == HOPPER else None)
+        launch(a, b.mT, out, None, epilogue, scheduler, None, None, None)
+
+
+@functools.cache
+def compiled(gemm):
+    return gemm.compile()
+
+
+ON_HOPPER = Cutlass(HOPPER, bfloat16, "kkn", (128, 256), (2, 1), bfloat16)
+ON_BLACKWELL = Cutlass(BLACKWELL, bfloat16, "kkn", (256, 128), (2, 1), bfloat16, paired=True)
+PUBLISHED = [
+    ON_HOPPER,
+    Cutlass(HOPPER, float16, "mnm", (128, 128), (1, 2), float16),
+    Cutlass(HOPPER, e4m3, "kkn", (64, 64)),
+    Quack(HOPPER, bfloat16, "mnn", (128, 96), (2, 1), bfloat16, pingpong=True),
+    Quack(HOPPER, bfloat16, "knn", (64, 48)),
+    ON_BLACKWELL,
+    Cutlass(BLACKWELL, float16, "mnm", (128, 128), (2, 2), float16),
+    Cutlass(BLACKWELL, bfloat16, "knn", (64, 96), out_dtype=bfloat16),
+    Cutlass(BLACKWELL, bfloat16, "mkm", (128, 128), (2, 2), bfloat16, paired=True),
+    Cutlass(BLACKWELL, e5m2, "mnn", (256, 64), (2, 1), paired=True),
+    Cutlass(BLACKWELL, float32, "kkn", (64, 64)),
+    Cutlass(BLACKWELL, float32, "mnn", (256, 128), (2, 1), paired=True),
+    Quack(BLACKWELL, bfloat16, "mkn", (128, 128), (2, 1), bfloat16),
+    Quack(BLACKWELL, e4m3, "kkn", (256, 256), (2, 1), bfloat16),
+]
+
+
+@pytest.mark.parametrize("gemm", PUBLISHED, ids=str)
+def test_published_gemm_is_exact(gemm):
+    gemm.check()
+
+
+def test_published_gemm_with_plain_stores_is_exact_on_whole_tiles_and_caught_on_others():
+    gemm = Cutlass(BLACKWELL, e4m3, "kkn", (128, 64), tma_store=False)
+    gemm.check(shape=(256, 192, 400))
+    with pytest.raises(sim.MemoryAccessError, match="outside every exposed tensor"):
+        gemm.check(shape=(144, 192, 400))  # Its documentation rules out partial tiles.
+
+
+@pytest.mark.parametrize("gemm", [ON_HOPPER, ON_BLACKWELL], ids=str)
+def test_the_order_of_events_does_not_matter(gemm):
+    for seed in range(1, 4):
+        gemm.check(seed=seed, resident_clusters=seed)
+
+
+@pytest.mark.parametrize("gemm", [ON_HOPPER, ON_BLACKWELL], ids=str)
+def test_256_cubed_takes_under_three_seconds(gemm):
+    compiled(gemm)
+    start = time.process_time()
+    (launch,) = gemm.check(shape=(256, 256, 256)).launches
+    assert time.process_time() - start < 3
+    assert launch.cluster == (2, 1, 1)
+
+
+EXPECT_BYTES = r"(mbarrier\.arrive\.expect_tx\S*\s+\S+ \[[^]]*\]), [^;]*;"
+PLANTED = {
+    "no proxy fence": (r"fence\.proxy\.async[^;]*;", "", sim.ProxyFenceError, "TMA store reads"),
+    "no mbarrier waits": (
+        r"mbarrier\.try_wait\S*\s+([^,]*),[^;]*;",
+        r"mov.pred \1, 1;",
+        sim.SimulationError,
+        None,
+    ),
+    "no named barriers": (r"bar\.sync\s+[1-9]\d*, (128|256);", "", sim.RaceError, "shared offset"),
+    "no wait for stores": (r"cp\.async\.bulk\.wait_group[^;]*;", "", sim.RaceError, "still read"),
+    "too many bytes": (EXPECT_BYTES, r"\1, 200000;", sim.DeadlockError, r"and [1-9]\d* bytes to come"),
+    "too few bytes": (EXPECT_BYTES, r"\1, 16;", sim.SimulationError, None),
+}
+
+
+@pytest.mark.parametrize("gemm", [ON_HOPPER, ON_BLACKWELL], ids=str)
+@pytest.mark.parametrize("fault", PLANTED)
+def test_a_fault_planted_in_a_published_gemm_is_caught(gemm, fault):
+    pattern, replacement, error, message = PLANTED[fault]
+    ptx, count = re.subn(pattern, replacement, compiled(gemm).ptx)
+    assert count
+    with pytest.raises(error, match=message):
+        gemm.check(dataclasses.replace(compiled(gemm), ptx=ptx))
+
+
+def test_an_accumulator_that_is_never_cleared_gives_nan():
+    binary = compiled(ON_BLACKWELL)
+    ptx = re.sub(r"(tcgen05\.mma[^;]*), [^,;]*;", r"\1, 1;", binary.ptx)
+    a, b, out = ON_BLACKWELL.operands(256, 128, 64)
+    dataclasses.replace(binary, ptx=ptx).load()(a, b, out.zero_())
+    assert out.isnan().all()
