@@ -147,8 +147,8 @@ def link(exported: bytes, symbol: str) -> tuple[ctypes.CDLL, Callable[..., Any]]
         source, library = Path(folder, "launcher.o"), Path(folder, "launcher.so")
         source.write_bytes(exported)
         mock = Path(__file__).with_name("driver.c")
-        command = [*_c_compiler(), "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", library, source, mock]
-        result = subprocess.run(command, capture_output=True, text=True)
+        command = [*_c_compiler(), "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o"]
+        result = subprocess.run([*command, library, source, mock], capture_output=True, text=True)
         if result.returncode:
             raise SimulationError(f"could not link the launcher to the mock driver:\n{result.stderr}")
         try:

@@ -55,7 +55,7 @@ class _Region:
     def __init__(self, extents: list[Extent]) -> None:
         self.start, self.end = extents[0].start, max(extent.end for extent in extents)
         size = self.end - self.start
-        self.data = np.frombuffer((ctypes.c_uint8 * size).from_address(self.start), np.uint8)
+        self.data = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(self.start)), np.uint8)
         self.owned: Array | None = None
         if any(extent.has_gaps for extent in extents):
             self.owned = np.zeros(size, np.uint8)

@@ -11,7 +11,9 @@ ALLOCATE = "tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [smem], 32; 
 FREE = "tcgen05.dealloc.cta_group::1.sync.aligned.b32 r9, 32;"
 TMEM_LOAD = "tcgen05.ld.sync.aligned.32x32b.x1.b32 {{r0}}, [r9+{}];"
 # 128x16 in fp16, with both operands at shared offset 2048.
-UMMA = "@first_thread tcgen05.mma.cta_group::1.kind::f16 [r9], 0x4000404000000080, 0x4000404000000080, 0x8040010, 0;"
+UMMA = """
+    @first_thread tcgen05.mma.cta_group::1.kind::f16
+        [r9], 0x4000404000000080, 0x4000404000000080, 0x8040010, 0;"""
 WGMMA = """
     wgmma.fence.sync.aligned;
     wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {r0, r1, r2, r3},

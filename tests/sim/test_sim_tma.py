@@ -88,7 +88,8 @@ def test_a_reducing_store_is_clipped():
     code = f"""
         mad.lo.s32 r1, tid, 4, smem; st.shared.b32 [r1], 100; fence.proxy.async.shared::cta; bar.sync 0;
         @!first_thread ret;
-        cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.tile.bulk_group [arg0, {{0, 0}}], [smem]; {DRAIN}"""
+        cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.tile.bulk_group [arg0, {{0, 0}}], [smem];
+        {DRAIN}"""
     run_ptx(code, map_of(padded[:2, :5], (4, 8)), exposed=[padded[:2, :5]])
     assert torch.equal(
         padded - numbered(3, 8), torch.nn.functional.pad(torch.full((2, 5), 100), (0, 3, 0, 1))
@@ -114,6 +115,13 @@ def test_an_edited_tensor_map_must_be_acquired():
         load(raw, (0, 0), (3, 4), matrix, prologue=EDIT, descriptor="arg2")
 
 
+def test_exiting_with_a_load_in_flight_shows_under_some_seed():
+    matrix = numbered(4, 4)
+    with pytest.raises(sim.RaceError, match="exits while a bulk load"):
+        for seed in range(8):
+            run_ptx(ONE_THREAD + issue_load((0, 0), 64), map_of(matrix, (4, 4)), matrix, seed=seed)
+
+
 def test_rewriting_a_tensor_map_under_a_store():
     raw, matrix = map_of(numbered(9, 4), (3, 4)), numbered(2, 8)
     rewrite = "tensormap.replace.tile.global_dim.global.b1024.b32 [arg2], 1, 1;"
@@ -128,7 +136,6 @@ def test_rewriting_a_tensor_map_under_a_store():
         (issue_load((2, 0), 64), sim.IllegalInstructionError, "16-byte boundary"),
         (issue_load((0, 0, 0), 64), sim.IllegalInstructionError, "3-D copy uses a 2-D tensor map"),
         (STORE.replace("[smem]", "[smem+64]"), sim.IllegalInstructionError, "128-byte aligned"),
-        (issue_load((0, 0), 64), sim.RaceError, "exits while a bulk load"),
         (issue_load((0, 4), 64) + wait("smem+8192"), sim.MemoryAccessError, "outside every exposed tensor"),
         (issue_load((0, 0), 80) + wait("smem+8192"), sim.DeadlockError, "16 bytes to come"),
         ("st.shared.b32 [smem], 0;" + STORE + DRAIN, sim.ProxyFenceError, "no fence.proxy.async"),

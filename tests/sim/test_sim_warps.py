@@ -113,7 +113,9 @@ def test_generic_addresses_reach_local_and_remote_shared_memory():
 
 
 def test_narrow_loads_extend():
-    code = "st.shared.b16 [smem], 0x80FF; ld.shared.s8 r1, [smem]; ld.shared.u8 r2, [smem+1]; mul.lo.s32 r0, r1, r2;"
+    code = """
+        st.shared.b16 [smem], 0x80FF; ld.shared.s8 r1, [smem]; ld.shared.u8 r2, [smem+1];
+        mul.lo.s32 r0, r1, r2;"""
     assert per_thread(code) == [-128] * 32
 
 
@@ -141,7 +143,8 @@ def test_stmatrix_lays_out_fragments_as_rows(transposed):
         "cp.async.commit_group; cp.async.commit_group; cp.async.wait_group 1;",
         "cp.async.wait_all;",
         f"cp.async.mbarrier.arrive.noinc.shared.b64 [smem+512]; {wait('smem+512')}",
-        f"cp.async.mbarrier.arrive.shared.b64 [smem+512]; mbarrier.arrive.shared.b64 _, [smem+512]; {wait('smem+512')}",
+        "cp.async.mbarrier.arrive.shared.b64 [smem+512]; mbarrier.arrive.shared.b64 _, [smem+512];"
+        + wait("smem+512"),
     ],
 )
 def test_cp_async_reads_only_the_source_size_and_fills_the_rest(completion):

@@ -86,7 +86,7 @@ REDUCTIONS: dict[str, Function] = {
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
 }
-_ATOMICS = REDUCTIONS | {
+_ATOMICS: dict[str, Function] = REDUCTIONS | {
     "exch": lambda old, new: new,
     "cas": lambda old, key, new: np.where(old == key, new, old),
 }

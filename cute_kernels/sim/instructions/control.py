@@ -140,8 +140,8 @@ def _printf(warp: Warp, template: int, arguments: int) -> None:
 
 
 def _c_string(warp: Warp, address: int) -> str:
-    characters = (read_scalar(warp, None, at, 1) for at in itertools.count(address))
-    return b"".join(itertools.takewhile(any, characters)).decode()
+    characters = (read_scalar(warp, None, at, 1)[0] for at in itertools.count(address))
+    return bytes(itertools.takewhile(bool, characters)).decode()
 
 
 @instruction("clusterlaunchcontrol.try_cancel.async")

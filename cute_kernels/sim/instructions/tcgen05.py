@@ -188,7 +188,7 @@ class _Shape:
         a, b = (_INPUTS[kind].get(descriptor >> first & 7) for first in (7, 10))
         if not a or not b or descriptor & 0xE080007F != 0x10:
             raise UnsupportedError(
-                f"instruction descriptor {descriptor:#x} is not a dense product of 8- to 32-bit inputs in fp32"
+                f"instruction descriptor {descriptor:#x} is not simulated: only dense products in fp32 are"
             )
         m, n = (descriptor >> 24 & 31) * 16, (descriptor >> 17 & 63) * 8
         if m >> paired not in (64, 128) or not 0 < n <= 256 or n % (16 if paired else 8):
