@@ -10,12 +10,17 @@ from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
 from ..schedulers import Traced
 from .feed import Slab
+from .fragments import THREADS
 from .geometry import Scanned
 from .memory import Mapped, Strided
 from .params import Params, Workspace
 from .spec import Axis, Matrix, Spec
 from .store import Staging
 from .terms import FAKE_STRIDED
+
+SMEM_BYTES = 227 * 1024
+_BOOKKEEPING_BYTES = 1024  # barriers and the job queue
+_MOST_STAGES = 12
 
 
 class Kernel(Traced, ABC):
@@ -30,12 +35,8 @@ class Kernel(Traced, ABC):
 
     @property
     @abstractmethod
-    def most_stages(self) -> int:
-        """How many stages fit in shared memory."""
-
-    @property
-    @abstractmethod
-    def threads(self) -> int: ...
+    def consumers(self) -> int:
+        """The warpgroups that run epilogues."""
 
     @property
     @abstractmethod
@@ -47,6 +48,30 @@ class Kernel(Traced, ABC):
     @abstractmethod
     def body(self, params: Params) -> None:
         """The device code."""
+
+    @property
+    def threads(self) -> int:
+        return THREADS * (1 + self.consumers)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.slab("m").bytes + self.slab("n").bytes
+
+    @property
+    def most_stages(self) -> int:
+        """How many stages fit in shared memory."""
+        left = self._free_bytes - 2 * self.consumers * self.staging.bytes
+        return min(_MOST_STAGES, left // self.stage_bytes)
+
+    @property
+    def _free_bytes(self) -> int:
+        return SMEM_BYTES - _BOOKKEEPING_BYTES - self.spec.geometry.smem_bytes
+
+    @property
+    def _buffers(self) -> int:
+        """Staging buffers of each consumer: what the stages leave, up to one for each subtile."""
+        left = self._free_bytes - self.spec.stages * self.stage_bytes
+        return max(2, min(len(self.staging.shape.subtiles), left // self.consumers // self.staging.bytes))
 
 
 def fake_arguments(spec: Spec) -> tuple[Any, ...]:

@@ -63,10 +63,6 @@ class Spec(Traced):
         rows, columns = self.mma_axes
         return self.extent(rows), self.extent(columns)
 
-    @property
-    def stage_bytes(self) -> int:
-        return (self.tile[0] + self.tile[1]) * ROW_BYTES
-
     def operand(self, axis: Axis) -> Matrix:
         return self.a if axis == "m" else self.b
 

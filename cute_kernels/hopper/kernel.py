@@ -20,9 +20,6 @@ from ..schedulers import Traced
 from . import wgmma
 from .mainloop import Mainloop, PromotingMainloop
 
-SMEM_BYTES = 227 * 1024
-_BOOKKEEPING_BYTES = 1024  # barriers and the job queue
-_MOST_STAGES = 12
 _MOST_ACCUMULATORS = 208  # of a thread's 240 registers
 
 
@@ -39,10 +36,6 @@ class Hopper(Kernel):
         return 2 if self.spec.pingpong else self.sharers
 
     @property
-    def threads(self) -> int:
-        return THREADS * (1 + self.consumers)
-
-    @property
     def accumulators(self) -> int:
         """Registers that a consumer thread's sums take."""
         rows, columns = self.spec.mma_tile
@@ -54,13 +47,6 @@ class Hopper(Kernel):
         widest = 64 if self.spec.d.size == 2 and self.accumulators <= 128 else 32
         width = math.gcd(self.spec.cut(self.spec.mma_axes[1]).size, widest)
         return Staging(self.spec, Shape(rows // self.sharers, columns, wgmma.ROWS, width))
-
-    @property
-    def most_stages(self) -> int:
-        return min(
-            _MOST_STAGES,
-            (self._free_bytes - 2 * self.consumers * self.staging.bytes) // self.spec.stage_bytes,
-        )
 
     def objection(self) -> str | None:
         rows, columns = self.spec.mma_tile
@@ -96,16 +82,6 @@ class Hopper(Kernel):
                 producer.queue
             )
         leave_together(self.spec.ctas)
-
-    @property
-    def _free_bytes(self) -> int:
-        return SMEM_BYTES - _BOOKKEEPING_BYTES - self.spec.geometry.smem_bytes
-
-    @property
-    def _buffers(self) -> int:
-        """Staging buffers of each consumer: what the stages leave, up to one for each subtile."""
-        left = self._free_bytes - self.spec.stages * self.spec.stage_bytes
-        return max(2, min(len(self.staging.shape.subtiles), left // self.consumers // self.staging.bytes))
 
     def _set_registers(self, producing: bool) -> None:
         """Move registers from the producer to two consumers, if the even share of 168 is short."""
