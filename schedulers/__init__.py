@@ -1,9 +1,11 @@
 """Who computes what. Spaces say which tiles exist, and schedulers deal them to the workers."""
 
+from .check import check
 from .dense import Dense, block_of
 from .dynamic import Dynamic
 from .grouped import Grouped
 from .persistent import Persistent
+from .plan import ContractError, Plan, Product, plan
 from .protocol import (
     TILE_CHARGE,
     Block,
@@ -26,6 +28,7 @@ from .tiling import Cut, Tiling
 __all__ = [
     "TILE_CHARGE",
     "Block",
+    "ContractError",
     "Counts",
     "Cut",
     "Dense",
@@ -34,6 +37,8 @@ __all__ = [
     "Grouped",
     "Offsets",
     "Persistent",
+    "Plan",
+    "Product",
     "Queue",
     "Raster",
     "Scheduler",
@@ -48,4 +53,6 @@ __all__ = [
     "Work",
     "Worker",
     "block_of",
+    "check",
+    "plan",
 ]

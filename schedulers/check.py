@@ -1,0 +1,135 @@
+"""Verifies a scheduler's contract on edge and random problems, and shrinks one that fails."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from .plan import ContractError, Launch, Product, checked, plans
+from .protocol import Scheduler, require_positive
+from .rules import violations
+from .tiling import Cut, Tiling
+
+Form = Literal["dense", "m", "n", "k", "counts"]
+
+_M, _N, _K = 128, 128, 64
+# Between them, these have each way to cut an axis: plain, from an aligned origin, and evenly.
+_TILINGS: dict[Form, Tiling] = {
+    "dense": Tiling.of(_M, _N, _K),
+    "m": Tiling(Cut(_M, granule=16), Cut(_N), Cut(_K)),
+    "n": Tiling(Cut(_M), Cut(_N, align=8), Cut(_K)),
+    "k": Tiling(Cut(_M), Cut(_N), Cut(_K, align=8)),
+    "counts": Tiling.of(_M, _N, _K),
+}
+_WORKERS = (1, 2, 3, 4, 5, 7, 8, 16, 33, 66, 74, 114, 132, 148)
+_EDGE_SIZES = ((), (0,), (1,), (0, 0, 0), (0, 129, 0), (64, 64), (1, 0, 2000, 3), (1,) * 40)
+
+
+class _Failure(NamedTuple):
+    launch: Launch
+    rule: str
+
+
+def check(scheduler: Scheduler, problems: int = 100, seed: int = 0) -> None:
+    """Run a scheduler on the edge cases of every geometry, and on `problems` random ones of each.
+
+    Raises `ContractError` with the broken rule, and a call to `plan` with a smallest problem that breaks one.
+    """
+    require_positive("problems", problems, example=100)
+    for form, cuts in _TILINGS.items():
+        tiling = replace(cuts, raster=checked(scheduler).raster)
+        rng = random.Random(f"{form} {seed}")
+        launches = [*_edge_launches(form), *(random_launch(form, rng) for _ in range(problems))]
+        if failure := _first_failure(scheduler, launches, tiling):
+            while smaller := _first_failure(scheduler, _smaller(failure.launch), tiling):
+                failure = smaller
+            product, workers = failure.launch
+            raise ContractError(
+                f"{scheduler} breaks the contract: {failure.rule}\n"
+                f"A smallest failing problem: plan({scheduler}, {product}, workers={workers}, tiling={tiling})"
+            )
+
+
+def random_launch(form: Form, rng: random.Random) -> Launch:
+    """Up to a few hundred tiles, with sizes that are often empty, skewed or on a tile's edge."""
+    groups = rng.choice((1, 1, 2, 3, 4, 8, 20, 150))
+    across = 12 if groups == 1 else 4 if groups <= 8 else 1
+    m, n, k = _extent(rng, _M, across), _extent(rng, _N, across), _extent(rng, _K, rng.choice((3, 20, 200)))
+    step, longest = (_K, 300) if form == "k" else (_M, 4)
+    sizes = [_extent(rng, step, rng.choice((1, 2, longest))) * (rng.random() > 0.2) for _ in range(groups)]
+    product = _product(form, m, n, k, sizes)
+    if product.sizes and rng.random() < 0.2:
+        wild = (-1, 0, rng.randint(0, sum(sizes)), 2**31, -(2**40), 2**40)
+        product = _with_sizes(product, [rng.choice(wild) if rng.random() < 0.2 else x for x in product.sizes])
+    return Launch(product, rng.choice(_WORKERS))
+
+
+def _extent(rng: random.Random, step: int, most: int) -> int:
+    return rng.randint(1, most) * step - rng.choice((0, 0, 1, step - 1, rng.randrange(step)))
+
+
+def _edge_launches(form: Form) -> Iterator[Launch]:
+    shapes = (1, 1, 1), (1, 1, 0), (0, 0, 1), (_M, _N, 2 * _K), (2 * _M + 1, _N + 1, 33 * _K + 1)
+    for shape, sizes, workers in itertools.product(shapes, _EDGE_SIZES, (1, 2, 7)):
+        yield Launch(_product(form, *shape, sizes), workers)
+
+
+def _product(form: Form, m: int, n: int, k: int, sizes: Sequence[int]) -> Product:
+    if form == "dense":
+        return Product(m, n, k, batch=len(sizes))
+    if form == "counts":
+        return Product(max(sizes, default=m), n, k, counts=sizes)
+    m, n, k = ({"m": m, "n": n, "k": k} | {form: sum(sizes)}).values()
+    return Product(m, n, k, offs=list(itertools.accumulate(sizes)), axis=form)
+
+
+def _with_sizes(product: Product, sizes: Sequence[int]) -> Product:
+    return replace(product, counts=sizes) if product.offs is None else replace(product, offs=sizes)
+
+
+def _first_failure(scheduler: Scheduler, launches: Sequence[Launch], tiling: Tiling) -> _Failure | None:
+    with contextlib.closing(plans(scheduler, launches, tiling)) as results:
+        for launch in launches:
+            try:
+                rule = next(violations(next(results)), None)
+            except ContractError as error:
+                rule = str(error)
+            if rule:
+                return _Failure(launch, rule)
+    return None
+
+
+def _smaller(launch: Launch) -> list[Launch]:
+    """Launches that are simpler in one respect, the boldest first."""
+    product, workers = launch
+    products = [_with_sizes(product, sizes) for sizes in _fewer_groups(product)]
+    for name, step in (("batch", 1), ("m", _M), ("n", _N), ("k", _K)):
+        least = 1 if name == "batch" and product.sizes is not None else 0
+        values: list = [value for value in _below(getattr(product, name), step) if value >= least]
+        products += [replace(product, **{name: value}) for value in values]
+    products += [_with_sizes(product, sizes) for sizes in _smaller_groups(product)]
+    fewer_workers = [Launch(product, count) for count in _below(workers, 1) if count]
+    return fewer_workers + [Launch(simpler, workers) for simpler in products]
+
+
+def _below(value: int, step: int) -> list[int]:
+    """Candidates from 0 up to `value`. The last is `value - 1`, so shrinking ends at a true minimum."""
+    opening = (value - 1) // step * step + 1  # the least with as many tiles
+    candidates = {0, 1, value // 2, value * 3 // 4, opening - step, opening, value - 1}
+    return [0] if value < 0 else sorted(x for x in candidates if 0 <= x < value)
+
+
+def _fewer_groups(product: Product) -> Iterator[list[int]]:
+    sizes = list(product.sizes or ())
+    for run in sorted({len(sizes) // 2, len(sizes) // 8, 1} - {0}, reverse=True):
+        for first in range(0, len(sizes), run):
+            yield sizes[:first] + sizes[first + run :]
+
+
+def _smaller_groups(product: Product) -> Iterator[list[int]]:
+    sizes = list(product.sizes or ())
+    for index, size in enumerate(sizes):
+        for value in _below(size, _K if product.geometry == "k" else _M):
+            yield [*sizes[:index], value, *sizes[index + 1 :]]

@@ -1,0 +1,207 @@
+"""Runs a scheduler's real source on the CPU, and returns the work records that it pushes."""
+
+import contextlib
+import dataclasses
+import heapq
+import mmap
+import signal
+from collections import Counter
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from . import child, host
+from .dense import Dense
+from .host import Stop, Word
+from .protocol import TILE_CHARGE, Scheduler, Tile, Work, require_positive
+from .tiling import Tiling
+
+_MOST_RECORDS = 2**22  # of one worker
+_PATIENCE = 1.0  # CPU seconds for one worker, whose records take well under a microsecond each
+_K_COUNT = host.work_of(list(range(host.RECORD_WORDS))).k_count  # its place in a flat record
+_STOPS = {
+    Stop.TILE: "asks for space.tile({asked}), and the space has {limit} tiles",
+    Stop.FIND: "asks for space.find({asked}), and the space's cost is {limit}",
+    Stop.GROUP: "asks for space.group({asked}), and the space has {limit} groups",
+    Stop.PUSHES: "pushes without end: over {limit} records",
+    Stop.TICKETS: "draws more tickets than the {limit} that it announces",
+    -signal.SIGPROF: "never ends",
+    -signal.SIGFPE: "divides by zero",
+}
+
+
+class ContractError(AssertionError):
+    """A scheduler broke its contract. The message names the rule and the problem."""
+
+
+@dataclass(frozen=True, repr=False)
+class Product:
+    """The sizes of (m, k) @ (k, n): one product, a `batch`, groups that cut `axis` at `offs`, or a batch with
+    `counts` live rows. `offs` and `counts` are read as the kernel reads them, wild values included."""
+
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    offs: Sequence[int] | None = None
+    axis: Literal["m", "n", "k"] = "m"
+    counts: Sequence[int] | None = None
+    space: type[Dense] = Dense
+
+    def __post_init__(self) -> None:
+        if not all(0 <= extent < 2**31 for extent in (self.m, self.n, self.k, self.batch)):
+            raise ValueError(f"m, n, k and batch must be from 0 to 2**31 - 1, unlike those of {self}")
+        if self.axis not in ("m", "n", "k"):
+            raise ValueError(f"axis must be 'm', 'n' or 'k', not {self.axis!r}")
+        if (self.offs is not None) + (self.counts is not None) + (self.batch != 1 or self.space != Dense) > 1:
+            raise ValueError("offs and counts go with neither each other, nor batch, nor space")
+        for name in ("offs", "counts"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, tuple(map(int, getattr(self, name))))
+
+    def __repr__(self) -> str:
+        given = [(field.name, getattr(self, field.name), field.default) for field in dataclasses.fields(self)]
+        shown = (f"{name}={getattr(x, '__name__', repr(x))}" for name, x, default in given if x != default)
+        return f"Product({', '.join(shown)})"
+
+    @property
+    def sizes(self) -> Sequence[int] | None:
+        return self.counts if self.offs is None else self.offs
+
+    @property
+    def groups(self) -> int:
+        return self.batch if self.sizes is None else len(self.sizes)
+
+    @property
+    def geometry(self) -> host.Geometry:
+        return self.axis if self.offs is not None else self.space if self.counts is None else "counts"
+
+
+class Launch(NamedTuple):
+    product: Product
+    workers: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Who computes what in one launch. Its tiles and records hold plain ints."""
+
+    scheduler: Scheduler
+    tiles: list[Tile]  # of the space, in its order
+    work: list[list[Work]]  # of each worker, in the order pushed
+    drawn: int  # tickets, by all workers
+    draws: int  # as the scheduler announced them
+
+    @property
+    def loads(self) -> list[int]:
+        """Each worker's cost, in K steps."""
+        return [sum(work.k_count + TILE_CHARGE for work in records) for records in self.work]
+
+    @property
+    def waves(self) -> float:
+        return len(self.tiles) / len(self.work)
+
+    @property
+    def balance(self) -> float:
+        """The mean load over the greatest: 1 if all workers finish together."""
+        loads = self.loads
+        return sum(loads) / (len(loads) * max(loads)) if any(loads) else 1.0
+
+    @property
+    def split_tiles(self) -> int:
+        fragments = Counter(work.tile.position for records in self.work for work in records)
+        return sum(count > 1 for count in fragments.values())
+
+
+def plan(scheduler: Scheduler, product: Product, workers: int, tiling: Tiling | None = None) -> Plan:
+    """What `workers` clusters would compute. Each ticket goes to the worker with the least work so far.
+
+    `tiling` defaults to tiles of 128 x 128 x 64 in the scheduler's raster order. One compile serves all sizes
+    and worker counts. A scheduler that cannot run to its end raises `ContractError`; `check` finds the rest.
+    """
+    require_positive("workers", workers, example=132)
+    tiling = tiling or dataclasses.replace(Tiling.of(128, 128, 64), raster=checked(scheduler).raster)
+    (result,) = plans(scheduler, [Launch(product, workers)], tiling)
+    return result
+
+
+def plans(scheduler: Scheduler, launches: Sequence[Launch], tiling: Tiling) -> Generator[Plan, None, None]:
+    """`plan` for many launches, in one child process."""
+    words = np.frombuffer(mmap.mmap(-1, 4 * len(Word)), np.int32)  # shared, so it outlives the child
+    programs = [host.Program(checked(scheduler), tiling, launch.product.geometry) for launch in launches]
+    runs = [_Run(program, launch, words) for program, launch in zip(programs, launches, strict=True)]
+    try:
+        with contextlib.closing(child.in_child(run.execute() for run in runs)) as results:
+            for tiles, work, drawn, draws in results:
+                records = [list(map(host.work_of, rows.tolist())) for rows in (tiles, *work)]
+                yield Plan(scheduler, [whole.tile for whole in records[0]], records[1:], drawn, draws)
+    except child.ChildEndedError as end:
+        who = f"worker {words[Word.WORKER]}" if words[Word.WORKER] >= 0 else "the space"
+        what = _STOPS.get(end.status, f"crashes with status {end.status}")
+        raise ContractError(
+            f"{who} {what.format(asked=words[Word.ASKED], limit=words[Word.LIMIT])}"
+        ) from None
+
+
+def checked(scheduler: Scheduler) -> Scheduler:
+    if not isinstance(scheduler, Scheduler):
+        raise TypeError(f"scheduler must be an instance of a Scheduler, such as StreamK(), not {scheduler!r}")
+    if not getattr(getattr(scheduler, "__dataclass_params__", None), "frozen", False):
+        raise TypeError(f"scheduler {type(scheduler).__name__} must be declared with @dataclass(frozen=True)")
+    return scheduler
+
+
+class _Run:
+    """One launch. A compiled worker cannot pause for a ticket, so it is run afresh after each that it gets."""
+
+    def __init__(self, program: host.Program, launch: Launch, words: np.ndarray) -> None:
+        self._function = host.compiled(program)
+        self._product, self._workers = launch
+        self._words = words
+        self._sizes = np.array(self._product.sizes or (), np.int64)
+        self._records = np.empty((0, host.RECORD_WORDS), np.int32)
+
+    def execute(self) -> tuple[np.ndarray, list[np.ndarray], int, int]:
+        """The flat records of the space's tiles and of each worker, and the tickets drawn and announced."""
+        product, words = self._product, self._words
+        words[:] = 0
+        words[: Word.WORKER] = product.m, product.n, product.k, product.groups
+        self._call(host.MEASURE)
+        if not (0 <= words[Word.TILES] <= _MOST_RECORDS and words[Word.COST] >= 0):
+            raise ValueError(f"the product is too large: a plan has at most {_MOST_RECORDS} tiles")
+        room = min(2 * int(words[Word.COST]) + 64, _MOST_RECORDS)  # a record holds a step or a tile
+        self._records = np.empty((room, host.RECORD_WORDS), np.int32)
+        tiles = self._call(host.LIST).copy()
+        work, drawn = self._deal()
+        return tiles, work, drawn, int(words[Word.DRAWS])
+
+    def _deal(self) -> tuple[list[np.ndarray], int]:
+        words, drawn = self._words, 0
+        tickets: list[list[int]] = [[] for _ in range(self._workers)]
+        work = {}
+        waiting = [(-1, 0, worker) for worker in range(self._workers)]  # by load, then by tickets held
+        while waiting:
+            load, _, worker = heapq.heappop(waiting)
+            if load >= 0:
+                if drawn == words[Word.DRAWS]:
+                    raise ContractError(f"worker {worker} " + _STOPS[Stop.TICKETS].format(limit=drawn))
+                tickets[worker].append(drawn)
+                drawn += 1
+            records = self._call(worker, tickets[worker])
+            if words[Word.DRAWN] > len(tickets[worker]):
+                load = int((records[: words[Word.SETTLED], _K_COUNT] + TILE_CHARGE).sum())
+                heapq.heappush(waiting, (max(load, 0), len(tickets[worker]), worker))
+            else:
+                work[worker] = records.copy()
+        return [work[worker] for worker in range(self._workers)], drawn
+
+    def _call(self, worker: int, tickets: Sequence[int] = ()) -> np.ndarray:
+        words, dealt = self._words, np.array(tickets, np.int32)
+        words[Word.WORKER : Word.TILES] = worker, self._workers, len(self._records), len(dealt)
+        words[Word.PUSHED] = words[Word.DRAWN] = 0
+        child.allow(_PATIENCE + 2e-6 * len(self._records))
+        self._function(*(array.ctypes.data for array in (words, self._sizes, dealt, self._records)))
+        child.allow(0)
+        return self._records[: words[Word.PUSHED]]
