@@ -1,10 +1,11 @@
 """Which kernel runs on which architecture."""
 
+from .blackwell import Blackwell
 from .device.launcher import Kernel
 from .device.spec import Spec
 from .hopper import Hopper
 
-KERNELS: dict[str, type[Kernel]] = {"sm_90a": Hopper}
+KERNELS: dict[str, type[Kernel]] = {"sm_90a": Hopper, "sm_100a": Blackwell, "sm_103a": Blackwell}
 
 
 def require_supported(arch: str, name: str | None = None) -> None:

@@ -21,7 +21,9 @@ _MENU = {
         (64, 64, False),
         (64, 16, False),
     ],
+    "sm_100a": [(128, columns, False) for columns in (256, 192, 128, 64, 32, 16)] + [(64, 64, False)],
 }
+_MENU["sm_103a"] = _MENU["sm_100a"]
 
 
 @dataclass(frozen=True)

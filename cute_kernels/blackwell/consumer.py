@@ -1,0 +1,126 @@
+"""The epilogue warpgroups: they take sums out of TMEM, and give them to the epilogue."""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32
+
+from ..device.block_scales import StepScales
+from ..device.epilogue import Epilogue
+from ..device.fragments import Crew, Frame, Subtile
+from ..device.params import Params
+from ..device.queue import Job, JobQueue
+from ..device.ring import Cursor
+from ..schedulers import Traced
+from . import tcgen05
+from .tcgen05 import Mma
+from .tmem import LANE, Tmem
+
+
+class Reader(Traced):
+    """A crew's place in the ring of accumulators."""
+
+    def __init__(self, mma: Mma, tmem: Tmem, crew: Crew) -> None:
+        self.crew = crew
+        self._mma = mma
+        self._tmem = tmem
+        self._start = tmem.locate() + crew.warp * 32 * LANE  # a warp can reach only its own 32 lanes
+        self._buffer = Cursor(tmem.ring)
+
+    def acquire(self) -> None:
+        self._buffer.wait_full()
+        tcgen05.fence_after_sync()
+
+    def read(self, subtile: Subtile) -> list[Float32]:
+        """A band of 128 rows fills the warp's lanes with two strips, and one of 64 puts one in the first 16."""
+        shape = self.crew.shape
+        band = self.crew.part + subtile.row // shape.height
+        first = self._start + self._tmem.offset(self._buffer.slot, band) + subtile.column
+        return tcgen05.load([first + 16 * strip * LANE for strip in range(shape.strips)], shape.width)
+
+    def release(self) -> None:
+        tcgen05.fence_before_sync()
+        cute.arch.sync_warp()  # one lane frees the accumulator for all
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(self._buffer.empty, self._mma.leader if self._mma.paired else None)
+        self._buffer.advance()
+
+
+class TmemSums(Traced):
+    """A job's sums where the MMA left them. One without steps has none, and TMEM holds some other job's."""
+
+    def __init__(self, reader: Reader, written: Boolean) -> None:
+        self._reader = reader
+        self._written = written
+
+    @cute.jit
+    def read(self, subtile: cutlass.Constexpr[Subtile]) -> list[Float32]:
+        values = [Float32(0)] * len(self._reader.crew.shape.elements)
+        if self._written:
+            values = self._reader.read(subtile)
+        return values
+
+
+class Consumer(Traced):
+    """Runs the epilogue straight from TMEM, while the MMA warp fills the next accumulator."""
+
+    def __init__(self, params: Params, reader: Reader, epilogue: Epilogue) -> None:
+        self.params = params
+        self.reader = reader
+        self.epilogue = epilogue
+
+    @cute.jit
+    def run(self, queue: JobQueue) -> None:
+        cute.arch.griddepcontrol_wait()
+        job = queue.pop()
+        while job.peers > 0:
+            self.consume(job)
+            job = queue.pop()
+        self.epilogue.close()
+
+    @cute.jit
+    def consume(self, job: Job) -> None:
+        written = job.steps > 0
+        if written:
+            self.reader.acquire()
+        self.epilogue.run(job, TmemSums(self.reader, written))
+        if written:
+            self.reader.release()
+
+
+class RegisterSums(Traced):
+    """A crew's sums in its registers, which start at zero."""
+
+    def __init__(self, crew: Crew) -> None:
+        count = len(crew.shape.elements)
+        self._values = {subtile: cute.make_rmem_tensor(count, Float32) for subtile in crew.shape.subtiles}
+        for values in self._values.values():
+            values.fill(0.0)
+
+    def add(self, subtile: Subtile, product: list[Float32], factors: list[Float32]) -> None:
+        for i, (x, factor) in enumerate(zip(product, factors, strict=True)):
+            self._values[subtile][i] += x * factor
+
+    def read(self, subtile: Subtile) -> list[Float32]:
+        values = self._values[subtile]
+        return [values[i] for i in range(cute.size(values))]
+
+
+class ScalingConsumer(Consumer):
+    """For fp32 block scales, which the tensor cores cannot apply: it scales and adds each step's product."""
+
+    @cute.jit
+    def consume(self, job: Job) -> None:
+        sums = RegisterSums(self.reader.crew)
+        for step in cutlass.range(job.steps, unroll=1):
+            self._add_step(self.epilogue.frame(job), step, sums)
+        self.epilogue.run(job, sums)
+
+    def _add_step(self, frame: Frame, step: Int32, sums: RegisterSums) -> None:
+        scales = StepScales(frame, self.params.block_scales, step)
+        subtiles = frame.crew.shape.subtiles
+        self.reader.acquire()
+        for subtile in subtiles:
+            product = self.reader.read(subtile)
+            if subtile == subtiles[-1]:
+                self.reader.release()
+            sums.add(subtile, product, scales.factors(subtile))

@@ -1,0 +1,111 @@
+"""The tensor cores' instructions. The MMA is written as PTX because the DSL's atoms fix N when they compile."""
+
+from dataclasses import dataclass
+
+import cutlass.cute as cute
+from cutlass import BFloat16, Boolean, Float8E4M3FN, Float8E5M2, Float16, Float32, Int32, TFloat32
+from cutlass.cute.nvgpu import tcgen05
+
+from ..device import ptx
+from ..device.feed import Slab
+from ..device.queue import Job
+from ..device.spec import GRANULE, Spec
+from ..schedulers import Traced
+from ..schedulers.tiling import most
+
+_KINDS = {1: "f8f6f4", 2: "f16", 4: "tf32"}  # by bytes per element
+_FORMATS = {Float16: 0, BFloat16: 1, TFloat32: 2, Float8E4M3FN: 0, Float8E5M2: 1}
+_FP32_SUMS = 1 << 4
+_SWIZZLE_MODES = {128: 2, 64: 4, 32: 6}
+_DESCRIPTOR_VERSION = 1 << 14
+
+
+@dataclass(frozen=True)
+class Mma(Traced):
+    """The instruction that a kernel multiplies with, on `ctas` CTAs: one, or a pair of neighbouring ranks.
+
+    It gives each of them `height` rows of sums, so a taller tile takes one instruction for each of its bands.
+    """
+
+    spec: Spec
+    ctas: int
+
+    @property
+    def height(self) -> int:
+        return 64 if self.spec.mma_tile[0] % 128 else 128
+
+    @property
+    def bands(self) -> int:
+        return self.spec.mma_tile[0] // self.height
+
+    @property
+    def paired(self) -> bool:
+        return self.ctas == 2
+
+    @property
+    def leader(self) -> Int32:
+        """The rank of the CTA that issues this CTA's MMAs."""
+        return cute.arch.block_idx_in_cluster() & -self.ctas
+
+    def width(self, job: Job) -> Int32:
+        """The instruction's N, which follows the size of a ragged tile."""
+        axis = self.spec.mma_axes[1]
+        if not self.spec.cut(axis).granule:
+            return Int32(self.spec.extent(axis))
+        span = getattr(job, axis)
+        return (most(span.end - span.begin, 1) + (GRANULE - 1)) & -GRANULE
+
+    def step(
+        self, sums: Int32, a: Slab, a_start: Int32, b: Slab, b_start: Int32, width: Int32, adds: Boolean
+    ) -> None:
+        """Start one K step of one band, which adds to the TMEM at `sums` or overwrites it. One thread calls it."""
+        name = f"tcgen05.mma.cta_group::{self.ctas}.kind::{_KINDS[a.size]}"
+        shape = self._instruction_descriptor(a, b) | (width >> 3 << 17)
+        for k in range(4):
+            ptx.asm(
+                f"{{.reg .b64 a, b; mov.b64 a, {{$1, $2}}; mov.b64 b, {{$3, $4}}; {name} [$0], a, b, $5, $6;}}",
+                sums,
+                *_matrix_descriptor(a, a_start, k),
+                *_matrix_descriptor(b, b_start, k),
+                shape,
+                Boolean(True if k else adds),
+            )
+
+    def commit(self, barrier: cute.Pointer, ctas: Int32 | int | None) -> None:
+        """Arrive once this thread's MMAs have finished: in each CTA of the mask `ctas`, or else in this one."""
+        tcgen05.commit(barrier, ctas, tcgen05.CtaGroup.TWO if self.paired else tcgen05.CtaGroup.ONE)
+
+    def _instruction_descriptor(self, a: Slab, b: Slab) -> int:
+        """All of it but N."""
+        a_format, b_format = (_FORMATS[self.spec.operand(slab.axis).dtype] for slab in (a, b))
+        transposes = (not a.k_major) << 15 | (not b.k_major) << 16
+        return _FP32_SUMS | a_format << 7 | b_format << 10 | transposes | self.ctas * self.height >> 4 << 24
+
+
+def _matrix_descriptor(slab: Slab, start: Int32, k: int) -> tuple[Int32, Int32]:
+    """The two words that describe the `k`-th quarter of a slab."""
+    leading, stride, quarter = slab.strides
+    low = ((start >> 4) & 0x3FFF) + (k * quarter >> 4 | leading >> 4 << 16)
+    return low, Int32(stride >> 4 | _DESCRIPTOR_VERSION) | Int32(_SWIZZLE_MODES[slab.line * slab.size]) << 29
+
+
+def load(strips: list[Int32], width: int) -> list[Float32]:
+    """A thread's part of `width` columns of the 16 TMEM lanes at each address. A whole warp calls it."""
+    each = width // 2
+    count = each * len(strips)
+    lines = [
+        f"tcgen05.ld.sync.aligned.16x256b.x{width // 8}.b32 {ptx.registers(i * each, each)}, [${count + i}];"
+        for i in range(len(strips))
+    ]
+    # The wait shares the statement, so that the compiler cannot move a use of the values before it.
+    return ptx.asm("\n".join([*lines, "tcgen05.wait::ld.sync.aligned;"]), *strips, returns=[Float32] * count)
+
+
+def fence_before_sync() -> None:
+    """Order this thread's earlier tcgen05 instructions before a barrier that it arrives at."""
+    ptx.asm("tcgen05.fence::before_thread_sync;")
+
+
+def fence_after_sync() -> None:
+    """Order this thread's later tcgen05 instructions after a barrier that it has passed."""
+    ptx.asm("tcgen05.fence::after_thread_sync;")

@@ -1,0 +1,54 @@
+"""Tensor memory (TMEM): a ring of accumulators that the MMA warp fills and the epilogue warps drain."""
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+from cutlass.memory import SmemAllocator
+
+from ..device.fragments import THREADS
+from ..device.ring import Ring
+from ..schedulers import Traced
+from . import tcgen05
+from .tcgen05 import Mma
+
+COLUMNS = 512
+LANE = 1 << 16  # an address holds its lane above its column
+_ALLOCATED = 3  # a named barrier; the crews have 1 and 2
+
+
+class Tmem(Traced):
+    """Up to `buffers` accumulators, each a tile's bands side by side, which `crews` warpgroups read.
+
+    In a pair, only the leader's empty barriers are used, and the warps of both CTAs arrive at them.
+    """
+
+    def __init__(self, smem: SmemAllocator, mma: Mma, buffers: int, crews: int) -> None:
+        self._mma = mma
+        self._crews = crews
+        self._band_columns = mma.spec.mma_tile[1]
+        each = mma.bands * self._band_columns
+        self.ring = Ring(smem, min(buffers, COLUMNS // each), fills=1, drains=4 * crews * mma.ctas)
+        self._columns = max(32, 1 << (self.ring.depth * each - 1).bit_length())
+        self._holder = smem.allocate_array(Int32, 1)
+
+    def allocate(self) -> None:
+        """One warp of each CTA calls it, once the whole cluster is running."""
+        cute.arch.alloc_tmem(self._columns, self._holder, is_two_cta=self._mma.paired)
+        cute.arch.relinquish_tmem_alloc_permit(is_two_cta=self._mma.paired)
+
+    def locate(self) -> Int32:
+        """The allocation's address. The warp that made it and every crew call it together."""
+        tcgen05.fence_before_sync()
+        cute.arch.barrier(barrier_id=_ALLOCATED, number_of_threads=32 + self._crews * THREADS)
+        tcgen05.fence_after_sync()
+        return cute.arch.make_warp_uniform(Int32(self._pointer().toint()))
+
+    def offset(self, buffer: Int32, band: Int32 | int) -> Int32:
+        return (buffer * self._mma.bands + band) * self._band_columns
+
+    def free(self) -> None:
+        """The warp that allocated calls it, after a barrier that every user of the pair's TMEM has reached."""
+        tcgen05.fence_after_sync()
+        cute.arch.dealloc_tmem(self._pointer(), self._columns, is_two_cta=self._mma.paired)
+
+    def _pointer(self) -> cute.Pointer:
+        return cute.arch.retrieve_tmem_ptr(Float32, 16, self._holder)
