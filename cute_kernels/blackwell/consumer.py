@@ -2,16 +2,17 @@
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32
 
-from ..device.block_scales import StepScales
 from ..device.epilogue import Epilogue
-from ..device.fragments import Crew, Frame, Subtile
+from ..device.fragments import Crew, Subtile
 from ..device.params import Params
 from ..device.queue import Job, JobQueue
 from ..device.ring import Cursor
+from ..device.terms import Values
 from ..schedulers import Traced
 from . import tcgen05
+from .scales import ScaleStream
 from .tcgen05 import Mma
 from .tmem import LANE, Tmem
 
@@ -31,7 +32,7 @@ class Reader(Traced):
         tcgen05.fence_after_sync()
 
     def read(self, subtile: Subtile) -> list[Float32]:
-        """A band of 128 rows fills the warp's lanes with two strips, and one of 64 puts one in the first 16."""
+        """A band of 128 rows has two strips in the warp's lanes. One of 64 has one, in the first 16."""
         shape = self.crew.shape
         band = self.crew.part + subtile.row // shape.height
         first = self._start + self._tmem.offset(self._buffer.slot, band) + subtile.column
@@ -111,16 +112,16 @@ class ScalingConsumer(Consumer):
     @cute.jit
     def consume(self, job: Job) -> None:
         sums = RegisterSums(self.reader.crew)
+        scales = ScaleStream(self.epilogue.frame(job), self.params.block_scales)
         for step in cutlass.range(job.steps, unroll=1):
-            self._add_step(self.epilogue.frame(job), step, sums)
+            self._add_step(sums, scales.take(step))
         self.epilogue.run(job, sums)
 
-    def _add_step(self, frame: Frame, step: Int32, sums: RegisterSums) -> None:
-        scales = StepScales(frame, self.params.block_scales, step)
-        subtiles = frame.crew.shape.subtiles
+    def _add_step(self, sums: RegisterSums, factors: Values) -> None:
+        subtiles = self.reader.crew.shape.subtiles
         self.reader.acquire()
         for subtile in subtiles:
             product = self.reader.read(subtile)
             if subtile == subtiles[-1]:
                 self.reader.release()
-            sums.add(subtile, product, scales.factors(subtile))
+            sums.add(subtile, product, factors(subtile))

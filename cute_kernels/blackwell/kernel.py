@@ -36,7 +36,7 @@ class Blackwell(Kernel):
 
     @property
     def mma(self) -> Mma:
-        """Neighbours along the MMA's M form pairs, if TMA alone fills their stages and the columns halve well."""
+        """Neighbours along the MMA's M pair up, if TMA alone fills the stages and the columns halve well."""
         spec, (rows, columns) = self.spec, self.spec.mma_tile
         pairs = spec.partners(spec.mma_axes[0]) > 1 and rows % 128 == 0 and columns % 32 == 0
         return Mma(spec, ctas=2 if pairs and loader_for(spec) is Loader else 1)
@@ -81,7 +81,7 @@ class Blackwell(Kernel):
             self._set_registers(producing=True)
             if warp == MMA_WARP:
                 tmem.allocate()
-                cute.arch.griddepcontrol_launch_dependents()  # not before: the next launch could take the TMEM
+                cute.arch.griddepcontrol_launch_dependents()  # only now: they too want TMEM
                 self._mainloop(loader, tmem).run(producer.queue)
             else:
                 producer.run(warp)
@@ -135,7 +135,7 @@ class Blackwell(Kernel):
 
     @cute.jit
     def _await_stages(self, warp: Int32, loader: Loader) -> None:
-        """A commit's arrivals are asynchronous, and no barrier of threads waits for them. The load warp does."""
+        """A commit arrives asynchronously, and the CTA must outlive that. The load warp sees to it."""
         if warp == LOAD_WARP:
             for _ in cutlass.range(self.spec.stages, unroll=1):
                 loader.cursor.wait_empty()

@@ -1,9 +1,9 @@
-"""The tensor cores' instructions. The MMA is written as PTX because the DSL's atoms fix N when they compile."""
+"""The tensor cores' instructions. The MMA is written as PTX, as the DSL's atoms fix N at compile time."""
 
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import BFloat16, Boolean, Float8E4M3FN, Float8E5M2, Float16, Float32, Int32, TFloat32
+from cutlass import BFloat16, Boolean, Float8E4M3FN, Float8E5M2, Float16, Float32, Int32, Int64, TFloat32
 from cutlass.cute.nvgpu import tcgen05
 
 from ..device import ptx
@@ -58,21 +58,15 @@ class Mma(Traced):
     def step(
         self, sums: Int32, a: Slab, a_start: Int32, b: Slab, b_start: Int32, width: Int32, adds: Boolean
     ) -> None:
-        """Start one K step of one band, which adds to the TMEM at `sums` or overwrites it. One thread calls it."""
+        """Start one K step of one band, adding to the TMEM at `sums` or overwriting it. One thread calls."""
         name = f"tcgen05.mma.cta_group::{self.ctas}.kind::{_KINDS[a.size]}"
         shape = self._instruction_descriptor(a, b) | (width >> 3 << 17)
         for k in range(4):
-            ptx.asm(
-                f"{{.reg .b64 a, b; mov.b64 a, {{$1, $2}}; mov.b64 b, {{$3, $4}}; {name} [$0], a, b, $5, $6;}}",
-                sums,
-                *_matrix_descriptor(a, a_start, k),
-                *_matrix_descriptor(b, b_start, k),
-                shape,
-                Boolean(True if k else adds),
-            )
+            operands = _matrix_descriptor(a, a_start, k), _matrix_descriptor(b, b_start, k)
+            ptx.asm(f"{name} [$0], $1, $2, $3, $4;", sums, *operands, shape, Boolean(True if k else adds))
 
     def commit(self, barrier: cute.Pointer, ctas: Int32 | int | None) -> None:
-        """Arrive once this thread's MMAs have finished: in each CTA of the mask `ctas`, or else in this one."""
+        """Arrive once this thread's MMAs are done: in each CTA of the mask `ctas`, or else in this one."""
         tcgen05.commit(barrier, ctas, tcgen05.CtaGroup.TWO if self.paired else tcgen05.CtaGroup.ONE)
 
     def _instruction_descriptor(self, a: Slab, b: Slab) -> int:
@@ -82,11 +76,12 @@ class Mma(Traced):
         return _FP32_SUMS | a_format << 7 | b_format << 10 | transposes | self.ctas * self.height >> 4 << 24
 
 
-def _matrix_descriptor(slab: Slab, start: Int32, k: int) -> tuple[Int32, Int32]:
-    """The two words that describe the `k`-th quarter of a slab."""
-    leading, stride, quarter = slab.strides
-    low = ((start >> 4) & 0x3FFF) + (k * quarter >> 4 | leading >> 4 << 16)
-    return low, Int32(stride >> 4 | _DESCRIPTOR_VERSION) | Int32(_SWIZZLE_MODES[slab.line * slab.size]) << 29
+def _matrix_descriptor(slab: Slab, start: Int32, k: int) -> Int64:
+    """Describes the `k`-th quarter of a slab. A K-major one has no leading stride, and puts 1 there."""
+    leading, stride, quarter = (field >> 4 for field in slab.strides)
+    low = ((start >> 4) & 0x3FFF) + (k * quarter | max(leading, 1) << 16)
+    high = stride | _DESCRIPTOR_VERSION | _SWIZZLE_MODES[slab.line * slab.size] << 29
+    return ptx.asm(f"mov.b64 $0, {{$1, {high}}};", low, returns=[Int64], pure=True)[0]
 
 
 def load(strips: list[Int32], width: int) -> list[Float32]:

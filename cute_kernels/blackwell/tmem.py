@@ -46,7 +46,7 @@ class Tmem(Traced):
         return (buffer * self._mma.bands + band) * self._band_columns
 
     def free(self) -> None:
-        """The warp that allocated calls it, after a barrier that every user of the pair's TMEM has reached."""
+        """The warp that allocated calls it, after a barrier with every user of the pair's TMEM."""
         tcgen05.fence_after_sync()
         cute.arch.dealloc_tmem(self._pointer(), self._columns, is_two_cta=self._mma.paired)
 
