@@ -15,11 +15,12 @@ from .memory import SHARED_START, Extent, GlobalMemory
 from .ptx import Variable
 from .warp import Step, Warp
 
-# The chance that a warp or an asynchronous operation moves in a round. A slow one falls far behind.
+# How often a warp or an asynchronous operation moves, relative to the others. A slow one falls far behind.
 _PACES = (1.0, 1.0, 0.5, 0.1)
+_FASTEST_CHANCE = 0.9  # Of moving in a round.
 _LONGEST_TURN = 400
-# Warps that take this many turns and write nothing are spinning on something that will not happen.
-_IDLE_TURNS = 20_000
+# Warps that run for this many rounds and write nothing are spinning on something that will not happen.
+_IDLE_ROUNDS = 10_000
 
 
 class Queue:
@@ -39,7 +40,7 @@ class Queue:
         complete, issuer = self.operations.popleft()
         if not self.operations:
             self.machine.queues.remove(self)
-        self.machine.idle_turns = 0
+        self.machine.idle_rounds = 0
         try:
             complete()
         except SimulationError as error:
@@ -54,7 +55,7 @@ class Machine:
         self.launch, self.steps, self.sm_count, self.random = launch, steps, sm_count, rng
         self.queues: list[Queue] = []
         self.warps: list[Warp] = []
-        self.idle_turns = 0
+        self.idle_rounds = 0
         self.edited_tensor_maps: collections.Counter[int] = collections.Counter()
         corners = (range(0, n, size) for n, size in zip(launch.grid, launch.cluster, strict=True))
         self.unstarted = list(itertools.product(*corners))
@@ -99,9 +100,17 @@ class Machine:
 
     def retire(self, warp: Warp) -> None:
         self.warps.remove(warp)
-        self.idle_turns = 0
+        self.idle_rounds = 0
         if not warp.cta.cluster.warps:
             self._start_cluster(warp.cta.cluster.slot)
+
+    def cancel_cluster(self) -> tuple[int, ...] | None:
+        """Take over a cluster that has not started: the first in the grid, which kernels rely on."""
+        if not self.unstarted:
+            return None
+        origin = min(self.unstarted, key=lambda origin: origin[::-1])
+        self.unstarted.remove(origin)
+        return origin
 
     def _start_cluster(self, slot: int) -> None:
         if self.unstarted:
@@ -109,13 +118,12 @@ class Machine:
 
     def _round(self) -> None:
         ready: list[Warp | Queue] = [*filter(Warp.can_run, self.warps), *self.queues]
-        if not ready or self.idle_turns > _IDLE_TURNS:
+        if not ready or self.idle_rounds > _IDLE_ROUNDS:
             raise DeadlockError(self._describe_deadlock())
-        threshold = self.random.random
-        fastest = max(actor.pace for actor in ready)
-        chosen = [actor for actor in ready if threshold() * fastest < actor.pace * 0.9]
+        scale = max(actor.pace for actor in ready) / _FASTEST_CHANCE
+        chosen = [actor for actor in ready if self.random.random() * scale < actor.pace]
         self.random.shuffle(chosen)
-        self.idle_turns += len(chosen)
+        self.idle_rounds += 1
         for actor in chosen:
             actor.advance()
 

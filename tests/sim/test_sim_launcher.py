@@ -16,7 +16,7 @@ from cute_kernels.sim import driver, tensor_map
 def scale_kernel(x, factor, address):
     i = cute.arch.block_idx()[0] * 32 + cute.arch.thread_idx()[0]
     bias = cute.make_tensor(
-        cute.make_ptr(cutlass.Float32, address, cute.AddressSpace.gmem), cute.make_layout(1)
+        cute.make_ptr(cutlass.Float32, address, cutlass.AddressSpace.gmem), cute.make_layout(1)
     )
     if i < x.shape[0]:
         x[i] = x[i] * factor + bias[0]
@@ -94,6 +94,7 @@ def test_a_bad_option_is_named(options):
 @cute.kernel
 def prefetch_kernel(inline, encoded: cutlass.GridConstant[driver_maps.TensorMap]):
     cpasync.prefetch_descriptor(inline)
+    cute.arch.inline_ptx("prefetch.tensormap [{$r0}];", read_only_args=[encoded.get_ptr().toint()])
 
 
 @cute.jit

@@ -84,6 +84,7 @@ class Quack(Gemm):
     """quack's GEMM with its dynamic scheduler: atomics on Hopper, cluster launch control on Blackwell."""
 
     pingpong: bool = False
+    gathers: bool = False
 
     def compile(self):
         from quack import gemm
@@ -97,20 +98,24 @@ class Quack(Gemm):
                 **dict.fromkeys(("persistent", "is_dynamic_persistent"), True),
                 **dict.fromkeys(("rowvec_dtype", "colvec_dtype", "concat_layout", "num_warps"), None),
                 **dict.fromkeys(("colvec_ndim", "alpha_mode", "beta_mode", "sr_seed_mode"), 0),
-                **dict.fromkeys(("varlen_m", "varlen_k", "gather_A", "use_tma_gather"), False),
-                **dict.fromkeys(("add_to_output", "has_batch_idx_permute"), False),
+                **dict.fromkeys(("varlen_m", "gather_A"), self.gathers),
+                **dict.fromkeys(
+                    ("varlen_k", "use_tma_gather", "add_to_output", "has_batch_idx_permute"), False
+                ),
                 device_capacity=capability,
                 rounding_mode=gemm.RoundingMode.RN,
             )
 
-    def call(self, launch, simulator, a, b, out):
+    def call(self, launch, simulator, a, b, out, offsets=None, rows=None):
         from quack import gemm
 
         counter = torch.zeros(1, dtype=torch.int32)
         simulator.expose(counter)
         epilogue = gemm.GemmDefaultEpiMixin.EpilogueArguments(add_to_output=None, rounding_mode=None)
         scheduler = gemm.make_scheduler_args(2, 8, counter if self.arch == HOPPER else None)
-        launch(a, b.mT, out, None, epilogue, scheduler, None, None, None)
+        launch(
+            a, b.mT, out, None, epilogue, scheduler, gemm.make_varlen_args(offsets, None, rows), None, None
+        )
 
 
 @functools.cache
@@ -131,6 +136,7 @@ PUBLISHED = [
     Cutlass(BLACKWELL, bfloat16, "knn", (64, 96), out_dtype=bfloat16),
     Cutlass(BLACKWELL, bfloat16, "mkm", (128, 128), (2, 2), bfloat16, paired=True),
     Cutlass(BLACKWELL, e5m2, "mnn", (256, 64), (2, 1), paired=True),
+    Cutlass(BLACKWELL, e4m3, "kkn", (64, 128), (1, 2), bfloat16),
     Cutlass(BLACKWELL, float32, "kkn", (64, 64)),
     Cutlass(BLACKWELL, float32, "mnn", (256, 128), (2, 1), paired=True),
     Quack(BLACKWELL, bfloat16, "mkn", (128, 128), (2, 1), bfloat16),
@@ -141,6 +147,24 @@ PUBLISHED = [
 @pytest.mark.parametrize("gemm", PUBLISHED, ids=str)
 def test_published_gemm_is_exact(gemm):
     gemm.check()
+
+
+@pytest.mark.parametrize("arch", [HOPPER, BLACKWELL])
+def test_published_gemm_of_gathered_ragged_rows_is_exact(arch):
+    gemm, simulator = Quack(arch, bfloat16, "kkn", (128, 128), gathers=True), sim.Simulator(arch)
+    a, b = (
+        small_integers(90, 200, dtype=bfloat16),
+        small_integers(3, 200, 136, dtype=bfloat16, transposed=True),
+    )
+    offsets, rows = (
+        torch.tensor([0, 5, 5, 150], dtype=torch.int32),
+        torch.arange(150, dtype=torch.int32) * 7 % 90,
+    )
+    out = torch.full((150, 136), torch.nan)
+    gemm.call(compiled(gemm).load(simulator), simulator, a, b, out, offsets, rows)
+    assert torch.equal(
+        out, torch.cat([a[rows[:5]].float() @ b[0].float(), a[rows[5:]].float() @ b[2].float()])
+    )
 
 
 def test_published_gemm_with_plain_stores_is_exact_on_whole_tiles_and_caught_on_others():

@@ -96,6 +96,21 @@ def test_a_reducing_store_is_clipped():
     )
 
 
+def test_a_bulk_copy_between_the_ctas_of_a_cluster():
+    out, meet = torch.zeros(1, dtype=torch.int32), "barrier.cluster.arrive; barrier.cluster.wait;"
+    code = f"""
+        {ONE_THREAD} add.s32 r1, rank, 7; st.shared.b32 [smem+20], r1; fence.proxy.async; {meet}
+        @first_cta bra receive;
+        mapa.shared::cluster.u32 r2, smem, 0;
+        cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [r2+64], [smem], 32, [r2+8192];
+        bra done;
+        receive: mbarrier.arrive.expect_tx.shared.b64 _, [smem+8192], 32; {wait("smem+8192")}
+        ld.shared.b32 r0, [smem+84]; st.global.b32 [arg0], r0;
+        done: {meet}"""
+    run_ptx(code, out, grid=2, cluster=2)
+    assert out.item() == 8
+
+
 # Copies the parameter to shared memory, points it at two rows of argument 3, and publishes it in arg2.
 EDIT = f"""
     {"".join(f"ld.b64 d1, [arg0+{n}]; st.shared.b64 [smem+{4096 + n}], d1;" for n in range(0, 128, 8))}

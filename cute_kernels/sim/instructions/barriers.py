@@ -35,7 +35,7 @@ def named_barrier(op: Instruction) -> Step:
         if vote:
             vote(warp, meeting)
         warp.cta.settle()
-        warp.machine.idle_turns = 0
+        warp.machine.idle_rounds = 0
         if kind == "arrive" or meeting.released:
             return YIELD
         return Wait(

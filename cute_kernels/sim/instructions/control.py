@@ -151,13 +151,14 @@ def cancel_cluster(op: Instruction) -> Step:
 
     def issue(warp: Warp) -> None:
         chunks, signal = np.array([(response.scalar(warp) & OFFSET_MASK) // CHUNK]), barrier.scalar(warp)
-        ctas, unstarted = warp.cta.cluster.ctas if to_all else [warp.cta], warp.machine.unstarted
+        ctas = warp.cta.cluster.ctas if to_all else [warp.cta]
         for cta in ctas:
             cta.running().shared.begin_write(chunks, "try_cancel")
 
         def complete() -> None:
             # The response is opaque. Ours is the index of the first CTA, then a flag.
-            words = [*unstarted.pop(), 1] if unstarted else [2**32 - 1] * 3 + [0]
+            origin = warp.machine.cancel_cluster()
+            words = [*origin, 1] if origin else [2**32 - 1] * 3 + [0]
             for cta in ctas:
                 cta.shared.end_write(chunks, np.array(words, np.uint32).view(np.uint8))
                 cta.mbarrier(signal).update(bytes_due=-CHUNK)

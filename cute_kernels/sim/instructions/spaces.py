@@ -134,4 +134,4 @@ def read_rows(warp: Warp, space: Space, addresses: Array, width: int) -> Array:
 def write_rows(warp: Warp, space: Space, addresses: Array, data: Array) -> None:
     for memory, rows, offsets in _split(warp, space, addresses):
         memory.write(offsets, data[rows])
-    warp.machine.idle_turns = 0
+    warp.machine.idle_rounds = 0

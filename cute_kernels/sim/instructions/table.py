@@ -166,7 +166,7 @@ def signalling(action: Callable[[Warp], None]) -> Step:
 
     def run(warp: Warp) -> Wait:
         warp.each_lane(action)
-        warp.machine.idle_turns = 0
+        warp.machine.idle_rounds = 0
         return YIELD
 
     return run
