@@ -17,7 +17,7 @@ DTYPES = {
     torch.int32: cutlass.Int32,
     torch.int64: cutlass.Int64,
 }
-_MAX_STRIDE_BYTES = 2**36  # TMA's limit is 2**40; a clipped descriptor starts 256 strides before its tensor
+_MAX_STRIDE_BYTES = 2**34  # what a clipped descriptor allows; TMA's own limit is 2**40
 
 Copy = Callable[[Tensor], Tensor]
 

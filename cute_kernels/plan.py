@@ -11,7 +11,8 @@ from .call import Call
 from .choice import Choice, choose
 from .config import Config
 from .device import launcher
-from .device.fixup import CREWS
+from .device.fixup import TALLY_BYTES
+from .device.gather import Gathered
 from .device.geometry import Geometry, Masked, Ragged, Uniform
 from .options import Options, read_options
 from .problem import Problem
@@ -50,7 +51,7 @@ class Kernel:
         self._launch = target.kernel(
             launcher.launch, lambda: (chips.kernel_for(spec), *launcher.fake_arguments(spec)), spec
         )
-        counters = -(-choice.slots * spec.ctas * CREWS * 4 // 256) * 256
+        counters = -(-choice.slots * spec.ctas * TALLY_BYTES // 256) * 256
         partials = choice.slots * spec.ctas * spec.tile[0] * spec.tile[1] * 4
         self._partials_at = _TICKET_BYTES + counters
         self._zero_bytes = self._partials_at + partials * spec.scheduler.atomic
@@ -116,7 +117,7 @@ class Plan:
             call.a if self._copy_a is None else self._copy_a(call.a),
             call.b if self._copy_b is None else self._copy_b(call.b),
             out,
-            sizes,
+            sizes if call.gather is None else (sizes, call.gather),
             tuple([argument(call, address) for argument in self._options.arguments]) or None,
             tuple([argument(call, address) for argument in self._options.block_scales]) or None,
             zero_blanks=call.out is None,
@@ -165,6 +166,8 @@ def _geometry(call: Call, shape: Shape, config: Config) -> Geometry:
     if config.space is not None:
         raise ValueError("config.space is for dense and batched products: leave it out with offs or counts")
     dtype, entries = layouts.DTYPES[sizes.dtype], 128 if shape.groups <= 1024 else 2048
+    if call.gather is not None:
+        return Gathered(dtype, entries, "m", layouts.DTYPES[call.gather.dtype])
     return Masked(dtype, entries) if shape.ragged is None else Ragged(dtype, entries, shape.ragged)
 
 

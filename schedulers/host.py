@@ -11,19 +11,18 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
-from .dense import Dense, block_of
+from .dense import block_of
 from .grouped import Grouped
+from .product import Geometry
 from .protocol import Block, Group, Scheduler, Space, Span, Tile, Traced, Work
-from .sizes import Counts, Offsets
+from .sizes import Counts, Offsets, Sizes
 from .tiling import Tiling
 
 COMPILING = threading.RLock()  # the DSL aborts the process if two threads compile at once
-RECORD_WORDS = 15
+RECORD_WORDS = 16
 MEASURE, LIST = -1, -2  # in place of a worker's index: only size the space, or push each of its tiles
 
 _TABLE_ENTRIES = 128
-
-Geometry = type[Dense] | Literal["m", "n", "k", "counts"]
 
 
 class Word(enum.IntEnum):
@@ -124,6 +123,17 @@ class _Queue(Traced):
         self._words.put(Word.PUSHED, pushed + 1)
 
 
+class _Shapes(Sizes):
+    """Products of any shapes, as (m, n, k) one after another."""
+
+    def __init__(self, address: Int64, groups: Int32) -> None:
+        self.groups = groups
+        self._extents = _array(Int64, address, 3 * groups)
+
+    def block(self, group: Int32, edge: Int32) -> Block:
+        return block_of(*(self._extents[3 * group + axis] for axis in range(3)))
+
+
 class _Guarded(Space):
     """A space that stops the run at a lookup out of range."""
 
@@ -167,10 +177,13 @@ def _space(program: Program, words: _Words, address: Int64, worker: _Worker) -> 
     whole, groups = block_of(*map(words.get, (Word.M, Word.N, Word.K))), words.get(Word.GROUPS)
     if not isinstance(program.geometry, str):
         return program.geometry(program.tiling, whole, groups)
-    values = _array(Int64, address, groups)
-    sizes = (
-        Counts(values, whole) if program.geometry == "counts" else Offsets(values, program.geometry, whole)
-    )
+    sizes: Sizes
+    if program.geometry == "shapes":
+        sizes = _Shapes(address, groups)
+    elif program.geometry == "counts":
+        sizes = Counts(_array(Int64, address, groups), whole)
+    else:
+        sizes = Offsets(_array(Int64, address, groups), program.geometry, whole)
     return Grouped(program.tiling, sizes, cute.make_rmem_tensor((3, _TABLE_ENTRIES), Int32), worker)
 
 

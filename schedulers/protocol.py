@@ -61,6 +61,7 @@ class Work(NamedTuple):
     """The K steps `[k_begin, k_begin + k_count)` of a tile.
 
     A tile cut into `peers` fragments ranks them in K order and owns the slots `[slot, slot + peers)`.
+    `final` is a hint that the worker has nothing to do afterwards, so it may stay and share the summing.
     """
 
     tile: Tile
@@ -69,10 +70,11 @@ class Work(NamedTuple):
     slot: Int32
     rank: Int32
     peers: Int32
+    final: Int32 = 0
 
     @staticmethod
     def whole(tile: Tile) -> "Work":
-        return Work(tile, Int32(0), tile.depth, Int32(0), Int32(0), Int32(1))
+        return Work(tile, Int32(0), tile.depth, Int32(0), Int32(0), Int32(1), Int32(0))
 
 
 @dataclass(frozen=True)

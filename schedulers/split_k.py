@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
+from cutlass import Int32
 
 from .protocol import Queue, Scheduler, Space, Work, Worker, require_positive
 from .tiling import div, least, most
@@ -37,4 +38,5 @@ class SplitK(Scheduler):
             if rank < peers:
                 begin = rank * each + least(rank, spare)
                 end = (rank + 1) * each + least(rank + 1, spare)
-                queue.push(Work(tile, begin, end - begin, index * self.splits, rank, peers))
+                final = Int32(space.tiles * self.splits <= worker.count)
+                queue.push(Work(tile, begin, end - begin, index * self.splits, rank, peers, final))

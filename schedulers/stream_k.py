@@ -84,5 +84,6 @@ def _push_share(space: Space, first: Int32, worker: Worker, queue: Queue) -> Non
         if team <= closer:  # or else this share holds only the tile's charge
             steps = least(high - start, tile.depth) - (begin - start)
             slot = 2 * (member * teams + opener)
-            queue.push(Work(tile, begin - start, steps, slot, team - opener, closer - opener + 1))
+            final = Int32(start + tile.depth + TILE_CHARGE >= high)
+            queue.push(Work(tile, begin - start, steps, slot, team - opener, closer - opener + 1, final))
         index, begin = index + size, start + tile.depth + TILE_CHARGE

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32
+from cutlass import Float32, Int32
 
 from ..schedulers import Traced
 from .activations import Activation
-from .fixup import AtomicFixup, Fixup
+from .fixup import EVERYTHING, AtomicFixup, Fixup
 from .fragments import Accumulator, Crew, Frame, Subtile
 from .params import Params
 from .queue import Job
@@ -38,35 +37,28 @@ class Epilogue(Traced):
     def frame(self, job: Job) -> Frame:
         return Frame(self._spec, self._crew, job, self._params.n)
 
-    @cute.jit
     def run(self, job: Job, accumulator: Accumulator) -> None:
         frame = self.frame(job)
-        if self._completes_tile(frame, accumulator):
-            self._finish(frame, accumulator)
+        if self._fixup is None:
+            self._finish(frame, accumulator, Int32(EVERYTHING))
+        else:
+            self._finish(frame, accumulator, self._fixup.arrive(frame, accumulator))
+            self._fixup.leave(frame)
 
     def close(self) -> None:
         self._store.close()
 
-    def _completes_tile(self, frame: Frame, accumulator: Accumulator) -> Boolean:
-        return Boolean(True) if self._fixup is None else self._fixup.arrive(frame, accumulator)
-
-    def _finish(self, frame: Frame, accumulator: Accumulator) -> None:
-        terms = zip(self._spec.formula.terms, self._params.terms, strict=True)
-        steps = [term.prepare(argument, frame) for term, argument in terms]
-        for subtile in self._crew.shape.subtiles:
-            if subtile.column < self._spec.cut(self._spec.mma_axes[1]).size:
-                self._emit(frame, accumulator, steps, subtile)
-
     @cute.jit
-    def _emit(
-        self,
-        frame: Frame,
-        accumulator: Accumulator,
-        steps: cutlass.Constexpr[list[Step]],
-        subtile: cutlass.Constexpr[Subtile],
-    ) -> None:
-        if frame.live(subtile):
-            self._store.put(frame, subtile, self._result(frame, accumulator, steps, subtile))
+    def _finish(self, frame: Frame, accumulator: Accumulator, duty: Int32) -> None:
+        if duty != 0:
+            steps = self._prepare(frame)
+            for subtile in frame.results:
+                if frame.live(subtile) & frame.among(subtile, duty):
+                    self._store.put(frame, subtile, self._result(frame, accumulator, steps, subtile))
+
+    def _prepare(self, frame: Frame) -> list[Step]:
+        terms = zip(self._spec.formula.terms, self._params.terms, strict=True)
+        return [term.prepare(argument, frame) for term, argument in terms]
 
     def _result(
         self, frame: Frame, accumulator: Accumulator, steps: list[Step], subtile: Subtile

@@ -1,24 +1,35 @@
-"""Joins the fragments of a split tile. The last to arrive sums them, so nobody waits and nothing can deadlock."""
+"""Joins the fragments of a split tile, in a way that no residency can deadlock.
+
+A fragment leaves its partial sums in the workspace and counts itself in. The last to arrive finishes the
+tile. One SM reads slowly, though, so a fragment whose worker has nothing else to do claims some of the
+subtiles, and waits a bounded time to finish those itself. If the time runs out, it gives them back.
+"""
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
+from cutlass.memory import SmemAllocator
 
 from ..schedulers import Traced
+from ..schedulers.tiling import choose, least
 from . import ptx
 from .fragments import THREADS, Accumulator, Crew, Frame, Subtile
 from .params import Workspace
 from .spec import Spec
 
-CREWS = 2  # the most that share a tile; each has a counter of its own
+CREWS = 2  # the most that share a tile
+TALLY_BYTES = 8 * CREWS  # for each slot of each CTA
+EVERYTHING = 0xFFFF  # a set of subtiles, a bit each, which wraps around after 16
+
+# A tile's tally is one Int64 that holds the claimed subtiles, and how many fragments have arrived and left.
+_ARRIVED, _LEFT, _COUNT_MASK = 16, 40, (1 << 24) - 1
+_PATIENCE = 40  # reads of the tally, each about half a microsecond
 _CHUNK = 16 * THREADS  # bytes that a crew moves with one instruction
-_IN_FLIGHT = (
-    128  # the most registers that accumulators and loaded partials may take before peers go one by one
-)
+_SPARE_REGISTERS = 192  # for accumulators and the partials in flight
 
 
 class Fixup(Traced):
-    """Each fragment has a slot, and the sum runs in rank order, so its bits never change."""
+    """Each fragment has a slot, and sums run in rank order, so their bits never depend on who makes them."""
 
     def __init__(self, spec: Spec, crew: Crew, workspace: Workspace) -> None:
         self.spec = spec
@@ -26,99 +37,143 @@ class Fixup(Traced):
         self.workspace = workspace
         self.cta = cute.arch.block_idx_in_cluster() if spec.ctas > 1 else Int32(0)
         self.values = len(crew.shape.elements)
+        notes = SmemAllocator().allocate_array(Int32, CREWS)
+        self._note = ptx.address_of(notes) + 4 * (crew.barrier & 1)
 
     @cute.jit
-    def arrive(self, frame: Frame, accumulator: Accumulator) -> Boolean:
-        """Leave this fragment for the last one, or return true if it is the last."""
-        last = Boolean(True)
+    def arrive(self, frame: Frame, accumulator: Accumulator) -> Int32:
+        """Count this fragment in, and return the set of subtiles that it is to finish."""
+        duty = Int32(EVERYTHING)
         if frame.job.peers > 1:
-            last = Boolean(False)
-            if cutlass.const_expr(self._worth_peeking):
-                last = self._count(frame, "ld.acquire.gpu.global.b32 $0, [$1];")
-            if not last:
+            claims, waiting = self._claims(frame), Boolean(True)
+            unsaved = ~claims
+            while waiting:  # a second time only to give the claims back
                 for subtile in self.crew.shape.subtiles:
-                    if frame.live(subtile):
-                        self._leave(frame, subtile, accumulator.read(subtile))
+                    if frame.live(subtile) & self._must_save(frame, subtile, unsaved):
+                        self._save(frame, subtile, accumulator.read(subtile))
                 self.crew.sync()  # so that one thread's release covers everyone's stores
-                last = self._count(frame, "atom.acq_rel.gpu.global.add.u32 $0, [$1], 1;")
-            if last & (self.crew.thread == 0):
-                ptx.store(self._counter(frame), Int32(0))
-        return last
+                if self.crew.thread == 0:
+                    ptx.store(self._note, self._negotiate(frame, claims, unsaved == claims))
+                self.crew.sync()
+                (duty,) = ptx.load(self._note, Int32)
+                waiting, unsaved = duty < 0, claims
+        return duty
+
+    @cute.jit
+    def leave(self, frame: Frame) -> None:
+        """Count this fragment out, once its duty is done. The last to leave zeroes the tally."""
+        if (frame.job.peers > 1) & (self.crew.thread == 0) & (self._claims(frame) != 0):
+            self._tally(frame, Int64(1 << _LEFT), order="relaxed")
 
     @cute.jit
     def total(self, frame: Frame, subtile: cutlass.Constexpr[Subtile], own: list[Float32]) -> list[Float32]:
-        """The tile's sums, for the last fragment. The accumulators stay read-only: adding into them spills."""
+        """The tile's sums. The accumulators stay read-only: adding into them spills."""
         sums = own
         if frame.job.peers > 1:
             sums = self._gather(frame, subtile, own)
         return sums
 
-    @property
-    def _worth_peeking(self) -> bool:
-        """Learning that it is already last saves a large fragment its store, but costs a round trip."""
-        return self.crew.shape.rows * self.crew.shape.columns // THREADS > 32
+    def _claims(self, frame: Frame) -> Int32:
+        """Every `peers`-th subtile, for a fragment that ends its worker's work."""
+        job, count = frame.job, min(len(frame.results), 16)
+        claims = Int32(0)
+        for i in range(count if count > 1 else 0):
+            claims |= Int32(1) << least(job.rank + i * least(job.peers, 16), 16)
+        return choose(job.final != 0, claims & ((1 << count) - 1), 0)
 
-    def _leave(self, frame: Frame, subtile: Subtile, values: list[Float32]) -> None:
+    @cute.jit
+    def _negotiate(self, frame: Frame, claims: Int32, giving_back: Boolean) -> Int32:
+        """One thread's part. Returns the duty, or -1 if the others have not come in time."""
+        peers, duty = frame.job.peers, claims
+        if giving_back:
+            if _arrived(self._tally(frame, -Int64(claims))) < peers:  # or else the last has counted on them
+                duty = Int32(0)
+        else:
+            tally = self._tally(frame, Int64(claims + (1 << _ARRIVED)) + (Int64(claims == 0) << _LEFT))
+            if _arrived(tally) == peers:
+                duty = (~Int32(tally) & EVERYTHING) | claims
+            elif claims != 0:
+                tries = Int32(0)
+                while (_arrived(tally) < peers) & (tries < _PATIENCE):
+                    (tally,) = ptx.asm(
+                        "ld.acquire.gpu.global.b64 $0, [$1];", self._place(frame), returns=[Int64]
+                    )
+                    tries += 1
+                duty = choose(_arrived(tally) == peers, claims, -1)
+        return duty
+
+    @cute.jit
+    def _tally(self, frame: Frame, change: Int64, order: cutlass.Constexpr[str] = "acq_rel") -> Int64:
+        """Add to the tally, and return its new value."""
+        place = self._place(frame)
+        tally = (
+            ptx.asm(f"atom.{order}.gpu.global.add.u64 $0, [$1], $2;", place, change, returns=[Int64])[0]
+            + change
+        )
+        if Int32(tally >> _LEFT) == frame.job.peers:
+            ptx.asm("st.relaxed.gpu.global.b64 [$0], 0;", place)
+        return tally
+
+    def _must_save(self, frame: Frame, subtile: Subtile, unsaved: Int32) -> Boolean:
+        return frame.among(subtile, unsaved)
+
+    def _save(self, frame: Frame, subtile: Subtile, values: list[Float32]) -> None:
         address = self._partial(frame.job.slot + frame.job.rank, subtile)
         for i in range(0, self.values, 4):
             ptx.store(address + i // 4 * _CHUNK, *values[i : i + 4])
 
     @cute.jit
     def _gather(self, frame: Frame, subtile: cutlass.Constexpr[Subtile], own: list[Float32]) -> list[Float32]:
-        held = self.crew.shape.rows * self.crew.shape.columns // THREADS
-        batch = max(1, min(8, (_IN_FLIGHT - held) // self.values))
         sums = [Float32(0)] * self.values
-        for first in cutlass.range(0, frame.job.peers, batch, unroll=1):
-            for i in cutlass.range_constexpr(batch):
-                partial = self._fetch(frame, subtile, first + i, own)
-                sums = [x + y for x, y in zip(sums, partial, strict=True)]
+        for first in cutlass.range(0, frame.job.peers, self._batch, unroll=1):
+            sums = self._add_batch(frame, subtile, first, own, sums)
         return sums
+
+    def _add_batch(
+        self, frame: Frame, subtile: Subtile, first: Int32, own: list[Float32], sums: list[Float32]
+    ) -> list[Float32]:
+        for partial in [self._fetch(frame, subtile, first + i, own) for i in range(self._batch)]:
+            sums = [x + y for x, y in zip(sums, partial, strict=True)]
+        return sums
+
+    @property
+    def _batch(self) -> int:
+        """How many partials of a subtile are loaded at once."""
+        held = self.crew.shape.rows * self.crew.shape.columns // THREADS
+        return max(1, min(96, _SPARE_REGISTERS - held) // self.values // (1 + self.spec.formula.gated))
 
     def _fetch(self, frame: Frame, subtile: Subtile, rank: Int32, own: list[Float32]) -> list[Float32]:
         """A rank's partial: this fragment's from its registers, and zeros for a rank past the last."""
         job = frame.job
-        address, other, mine = self._partial(job.slot + rank, subtile), rank < job.peers, rank == job.rank
+        address, mine = self._partial(job.slot + rank, subtile), rank == job.rank
+        other = (rank < job.peers) & (rank != job.rank)
         select = "".join(f"selp.f32 ${i}, ${7 + i}, 0f00000000, $6;" for i in range(4))
         text = select + "@$5 ld.global.cg.v4.f32 {$0, $1, $2, $3}, [$4];"
         values = []
         for i in range(0, self.values, 4):
-            place = address + i // 4 * _CHUNK
-            values += ptx.asm(
-                text, place, other & (rank != job.rank), mine, *own[i : i + 4], returns=[Float32] * 4
-            )
+            operands = address + i // 4 * _CHUNK, other, mine, *own[i : i + 4]
+            values += ptx.asm(text, *operands, returns=[Float32] * 4)
         return values
 
-    def _count(self, frame: Frame, instruction: str) -> Boolean:
-        """Run an instruction on the tile's counter in one thread. True for all if every other fragment is in."""
-        first = self.crew.thread == 0
-        (seen,) = ptx.asm(f"mov.b32 $0, -1; @$2 {instruction}", self._counter(frame), first, returns=[Int32])
-        return ptx.barrier_any(self.crew.barrier, THREADS, seen == frame.job.peers - 1)
-
-    def _counter(self, frame: Frame) -> Int64:
-        return self.workspace.counters + 4 * Int64(
-            (frame.job.slot * self.spec.ctas + self.cta) * CREWS + self.crew.part
-        )
+    def _place(self, frame: Frame) -> Int64:
+        tile = Int64(frame.job.slot * self.spec.ctas + self.cta) * TALLY_BYTES
+        return self.workspace.counters + tile + Int64(8 * self.crew.part)
 
     def _partial(self, slot: Int32, subtile: Subtile) -> Int64:
         shape = self.crew.shape
         tile = Int64(slot * self.spec.ctas + self.cta) * (4 * self.spec.tile[0] * self.spec.tile[1])
         thread = self.crew.part * (4 * shape.rows * shape.columns) + 16 * self.crew.thread
-        return (
-            self.workspace.partials
-            + tile
-            + Int64(thread)
-            + shape.subtiles.index(subtile) * (4 * self.values * THREADS)
-        )
+        within = shape.subtiles.index(subtile) * (4 * self.values * THREADS)
+        return self.workspace.partials + tile + Int64(thread) + within
 
 
 class AtomicFixup(Fixup):
-    """Fragments add into the tile's first slot as they arrive. The last takes the sum and leaves zeros."""
+    """Fragments add into the tile's first slot as they arrive. Whoever takes a sum leaves zeros."""
 
-    @property
-    def _worth_peeking(self) -> bool:
-        return False
+    def _must_save(self, frame: Frame, subtile: Subtile, unsaved: Int32) -> Boolean:
+        return unsaved < 0  # everything, and at the first call
 
-    def _leave(self, frame: Frame, subtile: Subtile, values: list[Float32]) -> None:
+    def _save(self, frame: Frame, subtile: Subtile, values: list[Float32]) -> None:
         address = self._partial(frame.job.slot, subtile)
         for i in range(0, self.values, 4):
             text = "red.relaxed.gpu.global.add.v4.f32 [$0], {$1, $2, $3, $4};"
@@ -132,3 +187,7 @@ class AtomicFixup(Fixup):
         for address in addresses:
             ptx.store(address, *[Float32(0)] * 4)
         return sums
+
+
+def _arrived(tally: Int64) -> Int32:
+    return Int32(tally >> _ARRIVED) & _COUNT_MASK

@@ -126,6 +126,17 @@ class Frame(Traced):
             (index < span.end) & (index >= span.begin) if self.spec.cut(axis).align > 1 else index < span.end
         )
 
+    @property
+    def results(self) -> list[Subtile]:
+        """The subtiles of the output: of a gated tile, the first half."""
+        columns = self.spec.cut(self.spec.mma_axes[1]).size
+        return [subtile for subtile in self.crew.shape.subtiles if subtile.column < columns]
+
+    def among(self, subtile: Subtile, chosen: Int32) -> Boolean:
+        """Whether the result that a subtile goes into is in a set with a bit for each, modulo 16."""
+        result = Subtile(subtile.row, subtile.column % self.spec.cut(self.spec.mma_axes[1]).size)
+        return (chosen & (1 << self.results.index(result) % 16)) != 0
+
     def live(self, subtile: Subtile) -> Boolean:
         """Whether any of a subtile belongs to the job."""
         return (self.start(subtile, "m") < self.job.m.end) & (self.start(subtile, "n") < self.job.n.end)

@@ -1,7 +1,7 @@
 """The geometries of the public calls. Each builds its space, and knows which output belongs to no group."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import cutlass
 import cutlass.cute as cute
@@ -11,10 +11,12 @@ from cutlass.memory import SmemAllocator
 from ..schedulers import Counts, Dense, Grouped, Offsets, Sizes, Space, Tiling, Traced, Worker, block_of
 from ..schedulers.tiling import most
 from .blanks import zero_runs
+from .memory import fake_tensor
 from .params import Params
 from .spec import Axis
 
 if TYPE_CHECKING:
+    from .loader import Loader
     from .spec import Spec
 
 
@@ -29,6 +31,19 @@ class Geometry(Traced):
     @property
     def smem_bytes(self) -> int:
         return 0
+
+    @property
+    def loader(self) -> "type[Loader] | None":
+        """Its own way to fill the stages, if it needs one."""
+        return None
+
+    def fake_sizes(self) -> Any:
+        """An argument like the one that describes its groups at launch."""
+        return None
+
+    def complete(self, params: Params, a: cute.Tensor) -> Params:
+        """Adjust what the kernel is passed. Runs in the launcher."""
+        return params
 
     def allocate(self, smem: SmemAllocator) -> cute.Tensor | None:
         """Shared memory for `space`."""
@@ -62,6 +77,9 @@ class Scanned(Geometry):
     @property
     def smem_bytes(self) -> int:
         return 3 * 4 * self.entries
+
+    def fake_sizes(self) -> Any:
+        return fake_tensor(self.dtype, 1)
 
     def allocate(self, smem: SmemAllocator) -> cute.Tensor:
         return smem.allocate_tensor(Int32, cute.make_layout((3, self.entries), stride=(self.entries, 1)))

@@ -5,16 +5,15 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64, Numeric
-from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+from cutlass import Int32, Int64
+from cutlass.cute.runtime import make_fake_stream
 
 from ..schedulers import Traced
 from .feed import Slab
 from .fragments import THREADS
-from .geometry import Scanned
-from .memory import Mapped, Strided
+from .memory import Mapped, Strided, fake_tensor
 from .params import Params, Workspace
-from .spec import Axis, Matrix, Spec
+from .spec import Axis, Spec
 from .store import Staging
 from .terms import FAKE_STRIDED
 
@@ -76,22 +75,13 @@ class Kernel(Traced, ABC):
 
 def fake_arguments(spec: Spec) -> tuple[Any, ...]:
     """Arguments to compile `launch` with. Every extent and stride is symbolic."""
-
-    def tensor(dtype: type[Numeric], rank: int) -> cute.Tensor:
-        shape, strides = (tuple(symbol() for _ in range(rank)) for symbol in (cute.sym_int, cute.sym_int64))
-        return make_fake_tensor(dtype, shape, strides)
-
-    def matrix(x: Matrix) -> cute.Tensor:
-        return tensor(x.dtype, 2 + x.batched)
-
-    sizes = tensor(spec.geometry.dtype, 1) if isinstance(spec.geometry, Scanned) else None
     terms = tuple(term.fake for term in spec.formula.terms) or None  # the DSL takes no empty tuple
     block_scales = (FAKE_STRIDED, FAKE_STRIDED) if spec.summation == "block-scaled" else None
     workspace = Workspace(*[Int64(0)] * 3)
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)
     return (
-        *map(matrix, (spec.a, spec.b, spec.d)),
-        sizes,
+        *(fake_tensor(x.dtype, 2 + x.batched) for x in (spec.a, spec.b, spec.d)),
+        spec.geometry.fake_sizes(),
         terms,
         block_scales,
         workspace,
@@ -107,7 +97,7 @@ def launch(
     a: cute.Tensor,
     b: cute.Tensor,
     d: cute.Tensor,
-    sizes: cute.Tensor | None,
+    sizes: Any,
     terms: tuple | None,
     block_scales: tuple | None,
     workspace: Workspace,
@@ -136,14 +126,14 @@ def _describe(
     a: cute.Tensor,
     b: cute.Tensor,
     d: cute.Tensor,
-    sizes: cute.Tensor | None,
+    sizes: Any,
     terms: tuple[Any, ...] | None,
     block_scales: tuple[Strided, ...] | None,
     workspace: Workspace,
     zero_blanks: Int32,
 ) -> Params:
     spec, ragged = kernel.spec, kernel.spec.geometry.ragged
-    return Params(
+    params = Params(
         m=Int32(d.shape[-2]),
         n=Int32(d.shape[-1]),
         k=Int32(a.shape[-1]),
@@ -158,3 +148,4 @@ def _describe(
         block_scales=block_scales or (),
         workspace=workspace,
     )
+    return spec.geometry.complete(params, a)

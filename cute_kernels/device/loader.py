@@ -31,16 +31,22 @@ class Stages(Traced):
 class Loader(Traced):
     """Streams each job's K steps into the stages. `drains` arrivals free a stage."""
 
+    mapped: tuple[Axis, ...] = ("m", "n")  # the operands that come by TMA
+    assistants = 0  # further warps that run `assist`, and arrive once at each full stage
+
     def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, stages: Stages, drains: int) -> None:
         self.spec = spec
+        self.params = params
         self.stages = stages
-        self.ring = Ring(smem, spec.stages, fills=1, drains=drains)
+        self.ring = Ring(smem, spec.stages, fills=1 + self.assistants, drains=drains)
         self.cursor = Cursor(self.ring)
+        self._sources = [params.a if axis == "m" else params.b for axis in self.mapped]
         self.feeds = [
-            Feed(stages.slabs["m"], params.a, params.n),
-            Feed(stages.slabs["n"], params.b, params.n),
+            Feed(stages.slabs[axis], x, params.n) for axis, x in zip(self.mapped, self._sources, strict=True)
         ]
-        self._sources = (params.a, params.b)
+
+    def assist(self, queue: JobQueue) -> None:
+        """The spare warp's part in loading."""
 
     @cute.jit
     def run(self, queue: JobQueue) -> None:
@@ -60,7 +66,9 @@ class Loader(Traced):
     def fill(self, job: Job, k: Int32) -> None:
         """Fill the cursor's stage with the step at `k`."""
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(self.cursor.full, self.stages.bytes)
+            cute.arch.mbarrier_arrive_and_expect_tx(
+                self.cursor.full, sum(feed.slab.bytes for feed in self.feeds)
+            )
             for feed in self.feeds:
                 feed.load(job, k, self.target(feed), ptx.address_of(self.cursor.full))
 
@@ -102,4 +110,4 @@ class MaskingLoader(Loader):
 
 
 def loader_for(spec: Spec) -> type[Loader]:
-    return MaskingLoader if spec.cut("k").align > 1 else Loader
+    return spec.geometry.loader or (MaskingLoader if spec.cut("k").align > 1 else Loader)

@@ -7,15 +7,23 @@ from typing import Any, NamedTuple, Self
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int16, Int32, Int64
+from cutlass.cute.runtime import make_fake_tensor
 from cutlass.experimental.cuda import tensor_map
 
 from ..schedulers.tiling import least, most
 from . import ptx
 from .spec import Axis, Matrix
 
-_WINDOW = 256  # TMA's largest box
+_WINDOW = 1 << 30
+_WRAP = 1 << 30  # a stride, in TMA's units of 16 bytes, that overflows 64 bits when taken _WINDOW times
 _NOWHERE = 1 << 40  # stands in for the address of an empty tensor, which is never read
 _SWIZZLES = {16: "none", 32: "s32b", 64: "s64b", 128: "s128b"}
+
+
+def fake_tensor(dtype: type[cutlass.Numeric], rank: int) -> cute.Tensor:
+    """An argument to compile with, whose extents and strides are all symbolic."""
+    shape, strides = (tuple(symbol() for _ in range(rank)) for symbol in (cute.sym_int, cute.sym_int64))
+    return make_fake_tensor(dtype, shape, strides)
 
 
 class Strided(NamedTuple):
@@ -34,6 +42,14 @@ class Strided(NamedTuple):
 
     def at(self, group: Int32, row: Int32 | int = 0, column: Int32 | int = 0) -> Int64:
         return self.address + Int64(group) * self.group + Int64(row) * self.row + Int64(column) * self.column
+
+
+class Rows(NamedTuple):
+    """The rows `indices` of a matrix that has `count`."""
+
+    matrix: Strided
+    count: Int32
+    indices: cute.Tensor
 
 
 class Descriptor:
@@ -61,8 +77,9 @@ class Mapped:
     """A matrix, or a batch of them, as TMA sees it: boxes of (inner, outer) elements.
 
     A `clipped` one can end anywhere on its outer axis, so one descriptor serves every group. That axis is
-    a window of fixed extent which lies just before the origin, and a further axis of the same stride
-    slides it, until the window's own bound falls on the wanted end. (The idea is Triton's.)
+    a window of fixed extent. One further axis moves the window back to end at the origin, by overflowing
+    the address, and another slides it on until its own bound is the wanted end. (The idea is Triton's.)
+    Moving the base address back instead would save an axis, but TMA faults on an unmapped base.
     """
 
     descriptor: Descriptor
@@ -89,8 +106,12 @@ class Mapped:
 
         slow = [(extents[outer], units[outer])]
         if clipped:
-            address -= 16 * _WINDOW * units[outer]
-            slow = [(Int32(_WINDOW), units[outer]), (extents[outer] + 1, units[outer])]
+            stride = units[outer]
+            slow = [
+                (Int32(_WINDOW), stride),
+                (extents[outer] + 1, stride),
+                (Int32(_WINDOW + 1), _WRAP - stride),
+            ]
         if matrix.batched:
             slow.append((extents[0], units[0]))
         value = tensor_map.create_tensor_map_tiled(
@@ -107,8 +128,8 @@ class Mapped:
     def box(self, group: Int32, inner: Int32, outer: Int32, outer_end: Int32) -> "Box":
         coordinates = [inner, outer]
         if self.clipped:
-            end = least(outer_end, outer + _WINDOW)
-            coordinates = [inner, outer - end + _WINDOW, end]
+            end = outer + least(outer_end - outer, _WINDOW)
+            coordinates = [inner, outer - end + _WINDOW, end, Int32(_WINDOW)]
         return Box(self.descriptor.address, [*coordinates, group] if self.batched else coordinates)
 
     def prefetch(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
-from .memory import Mapped, Strided
+from .memory import Mapped, Rows, Strided
 
 
 class Workspace(NamedTuple):
@@ -23,7 +23,7 @@ class Params:
     n: Int32  # of the output, so half of B's where the activation is gated
     k: Int32
     groups: Int32
-    a: Mapped
+    a: Mapped | Rows
     b: Mapped
     d: Mapped | None
     out: Strided

@@ -1,4 +1,4 @@
-"""The producer warpgroup: one warp schedules, one loads, and one zeroes what belongs to no group."""
+"""The producer warpgroup: one warp schedules, one loads, and a spare one does what else there is."""
 
 import cutlass.cute as cute
 from cutlass import Int32
@@ -18,7 +18,7 @@ class Producer(Traced):
     """`readers` is how many warps of other warpgroups pop the queue."""
 
     def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, loader: Loader, readers: int) -> None:
-        self.queue = JobQueue(smem, spec, readers + 1)
+        self.queue = JobQueue(smem, spec, readers + 1 + loader.assistants)
         self._spec = spec
         self._params = params
         self._loader = loader
@@ -31,9 +31,11 @@ class Producer(Traced):
             self._loader.run(self.queue)
         elif warp == SCHEDULE_WARP:
             self._schedule()
-        elif (warp == SPARE_WARP) & (self._params.zero_blanks != 0):
+        elif warp == SPARE_WARP:
             cute.arch.griddepcontrol_wait()
-            self._spec.geometry.zero_blanks(self._spec, self._params)
+            self._loader.assist(self.queue)
+            if self._params.zero_blanks != 0:
+                self._spec.geometry.zero_blanks(self._spec, self._params)
 
     def _schedule(self) -> None:
         spec = self._spec

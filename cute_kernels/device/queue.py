@@ -12,7 +12,7 @@ from . import ptx
 from .ring import Cursor, Ring
 from .spec import Spec
 
-_WORDS = 12  # a job, padded to three 16-byte accesses
+_WORDS = 12  # a job, in three 16-byte accesses
 
 
 class Job(NamedTuple):
@@ -26,6 +26,7 @@ class Job(NamedTuple):
     slot: Int32
     rank: Int32
     peers: Int32  # zero in the job that ends the launch
+    final: Int32
 
 
 class JobQueue(Traced):
@@ -43,7 +44,7 @@ class JobQueue(Traced):
         m = spec.cut("m").pieces(block.m, row, of=spec.cluster[0])
         n = spec.cut("n").pieces(block.n, column, of=spec.cluster[1])
         k = spec.cut("k").pieces(block.k, work.k_begin, work.k_count)
-        self._put([work.tile.group, *m, *n, *k, work.k_count, work.slot, work.rank, work.peers, 0])
+        self._put([work.tile.group, *m, *n, *k, work.k_count, work.slot, work.rank, work.peers, work.final])
 
     def close(self) -> None:
         self._put([0] * _WORDS)
@@ -55,7 +56,7 @@ class JobQueue(Traced):
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self._cursor.empty)
         self._cursor.advance()
-        return Job(w[0], Span(w[1], w[2]), Span(w[3], w[4]), Span(w[5], w[6]), *w[7:11])
+        return Job(w[0], Span(w[1], w[2]), Span(w[3], w[4]), Span(w[5], w[6]), *w[7:])
 
     def _put(self, words: list[Int32 | int]) -> None:
         self._cursor.wait_empty()

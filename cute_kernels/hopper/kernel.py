@@ -44,7 +44,7 @@ class Hopper(Kernel):
     @property
     def staging(self) -> Staging:
         rows, columns = self.spec.mma_tile
-        widest = 64 if self.spec.d.size == 2 and self.accumulators <= 128 else 32
+        widest = 64 if self.spec.d.size == 2 and self.accumulators <= 128 and not self.spec.splits else 32
         width = math.gcd(self.spec.cut(self.spec.mma_axes[1]).size, widest)
         return Staging(self.spec, Shape(rows // self.sharers, columns, wgmma.ROWS, width))
 
