@@ -34,8 +34,8 @@ def draw(run: Run) -> str:
     legend = f"Bars: geometric mean. Dots: cases. Peers: {', '.join(run.peers)}."
     shapes = [
         f'<rect width="{WIDTH}" height="{floor + BOTTOM}" rx="6" fill="white"/>',
-        _text(20, 26, f"Speed-up over the fastest peer on {run.setup['gpu']}", size=16),
-        _text(20, 48, legend, colour=FAINT),
+        text(20, 26, f"Speed-up over the fastest peer on {run.setup['gpu']}", size=16),
+        text(20, 48, legend, colour=FAINT),
         *_grid(axis, floor),
     ]
     for index, score in enumerate(scores):
@@ -51,19 +51,19 @@ def _grid(axis: Axis, floor: float) -> Iterator[str]:
         if axis.low <= tick <= axis.high:
             x, colour = axis.x(tick), INK if tick == 1 else GRID
             yield f'<line x1="{x}" x2="{x}" y1="{TOP}" y2="{floor}" stroke="{colour}"/>'
-            yield _text(x, floor + 14, f"{tick:g}", anchor="middle", colour=FAINT, size=12)
+            yield text(x, floor + 14, f"{tick:g}", anchor="middle", colour=FAINT, size=12)
 
 
 def _row(axis: Axis, y: float, label: str, score: FamilyScore) -> Iterator[str]:
     start, end = sorted([axis.x(1), axis.x(score.mean)])
     fill = AHEAD if score.mean >= 1 else BEHIND
-    yield _text(LEFT - 12, y, label, anchor="end")
+    yield text(LEFT - 12, y, label, anchor="end")
     yield f'<rect x="{start}" y="{y - 9}" width="{end - start:.1f}" height="18" fill="{fill}"/>'
     for speedup in score.speedups:
         yield f'<circle cx="{axis.x(speedup)}" cy="{y}" r="3" fill="{INK}" fill-opacity="0.55"/>'
-    yield _text(WIDTH - 20, y, f"{score.mean:.2f}x", anchor="end")
+    yield text(WIDTH - 20, y, f"{score.mean:.2f}x", anchor="end")
 
 
-def _text(x: float, y: float, words: str, anchor: str = "start", colour: str = INK, size: int = 13) -> str:
+def text(x: float, y: float, words: str, anchor: str = "start", colour: str = INK, size: int = 13) -> str:
     style = f'text-anchor="{anchor}" fill="{colour}" font-size="{size}"'
     return f'<text x="{x}" y="{y + size // 3}" {style}>{escape(words)}</text>'

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 COMMANDS = {
     "run": "benchmark",
     "report": "report",
+    "plan": "plan",
+    "crowded": "crowded",
     "host": "host_time",
     "tune": "tune",
     "warm": "warm",

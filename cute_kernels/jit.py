@@ -3,7 +3,6 @@
 import logging
 import platform
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,11 +14,11 @@ import tvm_ffi
 
 from . import cache, fingerprint
 from .cache import Binary
+from .schedulers.host import COMPILING
 
 SYMBOL = "launch"
 
 _log = logging.getLogger("cute_kernels")
-_compiling = threading.RLock()  # the DSL aborts the process if two threads compile at once
 _binaries: dict[str, Binary] = {}
 
 
@@ -40,7 +39,7 @@ def build(
 
 def link(binary: Binary, loader: Callable[[Path], Callable[..., None]]) -> Callable[..., None]:
     """Hand a binary's object file to a loader that wants a path."""
-    with _compiling, tempfile.TemporaryDirectory() as folder:
+    with COMPILING, tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "launcher.o")
         path.write_bytes(binary.launcher)
         return loader(path)
@@ -49,7 +48,7 @@ def link(binary: Binary, loader: Callable[[Path], Callable[..., None]]) -> Calla
 def _compile_once(
     key: str, arch: str, function: Callable[..., None], arguments: Callable[[], tuple[Any, ...]]
 ) -> Binary:
-    with _compiling, cache.building(key):
+    with COMPILING, cache.building(key):
         binary = _binaries.get(key) or cache.read(key)
         if binary is None:
             started = time.perf_counter()

@@ -5,7 +5,8 @@ from .dense import Dense, block_of
 from .dynamic import Dynamic
 from .grouped import Grouped
 from .persistent import Persistent
-from .plan import ContractError, Plan, Product, plan
+from .plan import ContractError, Plan, plan
+from .product import Product
 from .protocol import (
     TILE_CHARGE,
     Block,

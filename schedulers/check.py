@@ -5,14 +5,15 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from .plan import ContractError, Launch, Product, checked, plans
+from .plan import ContractError, Launch, checked, plans
+from .product import Product
 from .protocol import Scheduler, require_positive
 from .rules import violations
 from .tiling import Cut, Tiling
 
-Form = Literal["dense", "m", "n", "k", "counts"]
+Form = Literal["dense", "m", "n", "k", "counts", "shapes"]
 
 _M, _N, _K = 128, 128, 64
 # Between them, these have each way to cut an axis: plain, from an aligned origin, and evenly.
@@ -22,6 +23,7 @@ _TILINGS: dict[Form, Tiling] = {
     "n": Tiling(Cut(_M), Cut(_N, align=8), Cut(_K)),
     "k": Tiling(Cut(_M), Cut(_N), Cut(_K, align=8)),
     "counts": Tiling.of(_M, _N, _K),
+    "shapes": Tiling.of(_M, _N, _K),
 }
 _WORKERS = (1, 2, 3, 4, 5, 7, 8, 16, 33, 66, 74, 114, 132, 148)
 _EDGE_SIZES = ((), (0,), (1,), (0, 0, 0), (0, 129, 0), (64, 64), (1, 0, 2000, 3), (1,) * 40)
@@ -48,7 +50,7 @@ def check(scheduler: Scheduler, problems: int = 100, seed: int = 0) -> None:
             product, workers = failure.launch
             raise ContractError(
                 f"{scheduler} breaks the contract: {failure.rule}\n"
-                f"A smallest failing problem: plan({scheduler}, {product}, workers={workers}, tiling={tiling})"
+                f"Smallest failing call: plan({scheduler}, {product}, workers={workers}, tiling={tiling})"
             )
 
 
@@ -57,12 +59,18 @@ def random_launch(form: Form, rng: random.Random) -> Launch:
     groups = rng.choice((1, 1, 2, 3, 4, 8, 20, 150))
     across = 12 if groups == 1 else 4 if groups <= 8 else 1
     m, n, k = _extent(rng, _M, across), _extent(rng, _N, across), _extent(rng, _K, rng.choice((3, 20, 200)))
+    if form == "shapes":
+        shapes = [
+            (_extent(rng, _M, across), _extent(rng, _N, across), _extent(rng, _K, 50)) for _ in range(groups)
+        ]
+        emptied: list[Any] = [[extent * (rng.random() > 0.1) for extent in shape] for shape in shapes]
+        return Launch(Product(shapes=emptied), rng.choice(_WORKERS))
     step, longest = (_K, 300) if form == "k" else (_M, 4)
     sizes = [_extent(rng, step, rng.choice((1, 2, longest))) * (rng.random() > 0.2) for _ in range(groups)]
     product = _product(form, m, n, k, sizes)
     if product.sizes and rng.random() < 0.2:
         wild = (-1, 0, rng.randint(0, sum(sizes)), 2**31, -(2**40), 2**40)
-        product = _with_sizes(product, [rng.choice(wild) if rng.random() < 0.2 else x for x in product.sizes])
+        product = product.with_sizes([rng.choice(wild) if rng.random() < 0.2 else x for x in product.sizes])
     return Launch(product, rng.choice(_WORKERS))
 
 
@@ -79,14 +87,12 @@ def _edge_launches(form: Form) -> Iterator[Launch]:
 def _product(form: Form, m: int, n: int, k: int, sizes: Sequence[int]) -> Product:
     if form == "dense":
         return Product(m, n, k, batch=len(sizes))
+    if form == "shapes":
+        return Product(shapes=[(m, n, k), *((m, size, size) for size in sizes)])
     if form == "counts":
         return Product(max(sizes, default=m), n, k, counts=sizes)
     m, n, k = ({"m": m, "n": n, "k": k} | {form: sum(sizes)}).values()
     return Product(m, n, k, offs=list(itertools.accumulate(sizes)), axis=form)
-
-
-def _with_sizes(product: Product, sizes: Sequence[int]) -> Product:
-    return replace(product, counts=sizes) if product.offs is None else replace(product, offs=sizes)
 
 
 def _first_failure(scheduler: Scheduler, launches: Sequence[Launch], tiling: Tiling) -> _Failure | None:
@@ -104,12 +110,12 @@ def _first_failure(scheduler: Scheduler, launches: Sequence[Launch], tiling: Til
 def _smaller(launch: Launch) -> list[Launch]:
     """Launches that are simpler in one respect, the boldest first."""
     product, workers = launch
-    products = [_with_sizes(product, sizes) for sizes in _fewer_groups(product)]
+    products = [product.with_sizes(sizes) for sizes in _fewer_groups(product)]
     for name, step in (("batch", 1), ("m", _M), ("n", _N), ("k", _K)):
-        least = 1 if name == "batch" and product.sizes is not None else 0
-        values: list = [value for value in _below(getattr(product, name), step) if value >= least]
-        products += [replace(product, **{name: value}) for value in values]
-    products += [_with_sizes(product, sizes) for sizes in _smaller_groups(product)]
+        if name != "batch" or product.sizes is None:
+            changes: list[Any] = [{name: value} for value in _below(getattr(product, name), step)]
+            products += [replace(product, **change) for change in changes]
+    products += [product.with_sizes(sizes) for sizes in _smaller_groups(product)]
     fewer_workers = [Launch(product, count) for count in _below(workers, 1) if count]
     return fewer_workers + [Launch(simpler, workers) for simpler in products]
 
@@ -121,15 +127,26 @@ def _below(value: int, step: int) -> list[int]:
     return [0] if value < 0 else sorted(x for x in candidates if 0 <= x < value)
 
 
-def _fewer_groups(product: Product) -> Iterator[list[int]]:
+def _fewer_groups(product: Product) -> Iterator[list[Any]]:
     sizes = list(product.sizes or ())
     for run in sorted({len(sizes) // 2, len(sizes) // 8, 1} - {0}, reverse=True):
         for first in range(0, len(sizes), run):
             yield sizes[:first] + sizes[first + run :]
 
 
-def _smaller_groups(product: Product) -> Iterator[list[int]]:
+def _smaller_groups(product: Product) -> Iterator[list[Any]]:
     sizes = list(product.sizes or ())
     for index, size in enumerate(sizes):
-        for value in _below(size, _K if product.geometry == "k" else _M):
+        smaller = (
+            _smaller_shapes(*size) if product.shapes else _below(size, _K if product.axis == "k" else _M)
+        )
+        for value in smaller:
             yield [*sizes[:index], value, *sizes[index + 1 :]]
+
+
+def _smaller_shapes(m: int, n: int, k: int) -> list[tuple[int, int, int]]:
+    return (
+        [(x, n, k) for x in _below(m, _M)]
+        + [(m, x, k) for x in _below(n, _N)]
+        + [(m, n, x) for x in _below(k, _K)]
+    )

@@ -8,13 +8,13 @@ import signal
 from collections import Counter
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from . import child, host
-from .dense import Dense
 from .host import Stop, Word
+from .product import Product
 from .protocol import TILE_CHARGE, Scheduler, Tile, Work, require_positive
 from .tiling import Tiling
 
@@ -34,49 +34,6 @@ _STOPS = {
 
 class ContractError(AssertionError):
     """A scheduler broke its contract. The message names the rule and the problem."""
-
-
-@dataclass(frozen=True, repr=False)
-class Product:
-    """The sizes of (m, k) @ (k, n): one product, a `batch`, groups that cut `axis` at `offs`, or a batch with
-    `counts` live rows. `offs` and `counts` are read as the kernel reads them, wild values included."""
-
-    m: int
-    n: int
-    k: int
-    batch: int = 1
-    offs: Sequence[int] | None = None
-    axis: Literal["m", "n", "k"] = "m"
-    counts: Sequence[int] | None = None
-    space: type[Dense] = Dense
-
-    def __post_init__(self) -> None:
-        if not all(0 <= extent < 2**31 for extent in (self.m, self.n, self.k, self.batch)):
-            raise ValueError(f"m, n, k and batch must be from 0 to 2**31 - 1, unlike those of {self}")
-        if self.axis not in ("m", "n", "k"):
-            raise ValueError(f"axis must be 'm', 'n' or 'k', not {self.axis!r}")
-        if (self.offs is not None) + (self.counts is not None) + (self.batch != 1 or self.space != Dense) > 1:
-            raise ValueError("offs and counts go with neither each other, nor batch, nor space")
-        for name in ("offs", "counts"):
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, tuple(map(int, getattr(self, name))))
-
-    def __repr__(self) -> str:
-        given = [(field.name, getattr(self, field.name), field.default) for field in dataclasses.fields(self)]
-        shown = (f"{name}={getattr(x, '__name__', repr(x))}" for name, x, default in given if x != default)
-        return f"Product({', '.join(shown)})"
-
-    @property
-    def sizes(self) -> Sequence[int] | None:
-        return self.counts if self.offs is None else self.offs
-
-    @property
-    def groups(self) -> int:
-        return self.batch if self.sizes is None else len(self.sizes)
-
-    @property
-    def geometry(self) -> host.Geometry:
-        return self.axis if self.offs is not None else self.space if self.counts is None else "counts"
 
 
 class Launch(NamedTuple):
@@ -121,6 +78,8 @@ def plan(scheduler: Scheduler, product: Product, workers: int, tiling: Tiling | 
     `tiling` defaults to tiles of 128 x 128 x 64 in the scheduler's raster order. One compile serves all sizes
     and worker counts. A scheduler that cannot run to its end raises `ContractError`; `check` finds the rest.
     """
+    if not isinstance(product, Product):
+        raise TypeError(f"product must be a Product, such as Product(4096, 4096, 1024), not {product!r}")
     require_positive("workers", workers, example=132)
     tiling = tiling or dataclasses.replace(Tiling.of(128, 128, 64), raster=checked(scheduler).raster)
     (result,) = plans(scheduler, [Launch(product, workers)], tiling)
@@ -140,9 +99,8 @@ def plans(scheduler: Scheduler, launches: Sequence[Launch], tiling: Tiling) -> G
     except child.ChildEndedError as end:
         who = f"worker {words[Word.WORKER]}" if words[Word.WORKER] >= 0 else "the space"
         what = _STOPS.get(end.status, f"crashes with status {end.status}")
-        raise ContractError(
-            f"{who} {what.format(asked=words[Word.ASKED], limit=words[Word.LIMIT])}"
-        ) from None
+        details = what.format(asked=words[Word.ASKED], limit=words[Word.LIMIT])
+        raise ContractError(f"{who} {details}") from None
 
 
 def checked(scheduler: Scheduler) -> Scheduler:
@@ -153,10 +111,25 @@ def checked(scheduler: Scheduler) -> Scheduler:
     return scheduler
 
 
+def _require_small(product: Product, tiling: Tiling) -> None:
+    """The space counts in Int32, which would wrap silently."""
+    cuts, tiles, cost = (tiling.m, tiling.n, tiling.k), 0, 0
+    for shape in product.extents():
+        rows, columns, depth = (
+            -(-(x + cut.align - 1) // cut.size) for x, cut in zip(shape, cuts, strict=True)
+        )
+        tiles, cost = tiles + rows * columns, cost + rows * columns * (depth + TILE_CHARGE)
+    if tiles > _MOST_RECORDS or cost >= 2**31:
+        raise ValueError(
+            f"the product is too large: a plan has up to {_MOST_RECORDS} tiles and 2**31 K steps"
+        )
+
+
 class _Run:
     """One launch. A compiled worker cannot pause for a ticket, so it is run afresh after each that it gets."""
 
     def __init__(self, program: host.Program, launch: Launch, words: np.ndarray) -> None:
+        _require_small(launch.product, program.tiling)
         self._function = host.compiled(program)
         self._product, self._workers = launch
         self._words = words
@@ -169,8 +142,6 @@ class _Run:
         words[:] = 0
         words[: Word.WORKER] = product.m, product.n, product.k, product.groups
         self._call(host.MEASURE)
-        if not (0 <= words[Word.TILES] <= _MOST_RECORDS and words[Word.COST] >= 0):
-            raise ValueError(f"the product is too large: a plan has at most {_MOST_RECORDS} tiles")
         room = min(2 * int(words[Word.COST]) + 64, _MOST_RECORDS)  # a record holds a step or a tile
         self._records = np.empty((room, host.RECORD_WORDS), np.int32)
         tiles = self._call(host.LIST).copy()

@@ -78,4 +78,4 @@ def _invariance(fragments: dict[Tile, list[Work]]) -> Iterator[str]:
     for tile, parts in fragments.items():
         cuts = [work.k_begin for work in parts]
         if seen.setdefault(tile.depth, cuts) != cuts:
-            yield f"batch_invariant: tiles of {tile.depth} K steps are cut at {seen[tile.depth]} and at {cuts}"
+            yield f"batch_invariant: tiles of depth {tile.depth} are cut at {seen[tile.depth]} and at {cuts}"

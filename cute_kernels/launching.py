@@ -1,0 +1,55 @@
+"""Launches an author's own kernel wherever the library's would run, through the same cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+from torch import Tensor
+
+from . import runtime
+from .layouts import DTYPES
+
+
+def launch(launcher: Callable[..., None], *arguments: Any) -> None:
+    """Compile a `@cute.jit` function that launches kernels, and call it: on the GPU, or in the simulator.
+
+    Tensors arrive as `cute.Tensor` of any shape and strides, ints as `Int32` and floats as `Float32`. Anything
+    else, such as a scheduler, is compiled in, and its parameter must be a `Constexpr`. The stream comes last.
+    """
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    if not tensors:
+        raise TypeError("arguments must include a tensor, whose device says where to launch")
+    for tensor in tensors:
+        if tensor.device != tensors[0].device:
+            raise ValueError(f"the tensors must share a device, not {tensors[0].device} and {tensor.device}")
+        if tensor.dtype not in DTYPES:
+            raise TypeError(f"a tensor must be one of {', '.join(map(str, DTYPES))}, not {tensor.dtype}")
+    target = runtime.target_of(tensors[0], "the first tensor")
+    signature = (launcher, *map(_kind, arguments))
+    if signature not in target.plans:
+        target.plans[signature] = target.kernel(
+            launcher,
+            lambda: (*map(_fake, arguments), make_fake_stream(use_tvm_ffi_env_stream=True)),
+            signature[1:],
+        )
+    target.plans[signature](*(x for x in arguments if _is_dynamic(x)))
+
+
+def _is_dynamic(value: Any) -> bool:
+    return isinstance(value, Tensor) or type(value) in (int, float)
+
+
+def _kind(value: Any) -> Any:
+    """What the compiled code depends on."""
+    if isinstance(value, Tensor):
+        return "tensor", str(value.dtype), value.ndim
+    return type(value) if _is_dynamic(value) else ("constant", value)
+
+
+def _fake(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        shape, strides = (tuple(symbol() for _ in value.shape) for symbol in (cute.sym_int, cute.sym_int64))
+        return make_fake_tensor(DTYPES[value.dtype], shape, strides)
+    return {int: Int32, float: Float32}[type(value)](0) if _is_dynamic(value) else value
