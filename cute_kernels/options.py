@@ -118,7 +118,7 @@ def _read_scales(call: Call, shape: Shape) -> tuple[list[tuple[Term, Argument]],
         )
         form = _match(name, scale, scalars + vectors + blocked)
         argument = _strided(name, scale, form)
-        if form in blocked:
+        if any(scale.shape == each.shape for each in blocked):  # even if it also reads as one value
             blocks[name] = argument
         if form in scalars or form in vectors:
             terms.append((Scale(Coefficient("group" if form in scalars else axis)), argument))
