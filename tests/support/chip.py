@@ -1,6 +1,10 @@
 """A GPU or a simulated one, and tensors on it that show any access outside them."""
 
+import contextlib
+
 import torch
+
+import cute_kernels as ck
 
 LAYOUTS = ("row", "column", "packed", "odd-row", "odd-column", "unaligned", "spread", "interleaved")
 """
@@ -31,6 +35,15 @@ class Chip:
     def size(self, full, small):
         """`full` on a GPU, and `small` in a simulator."""
         return small if self.simulated else full
+
+    @contextlib.contextmanager
+    def simulating(self, **options):
+        """Use a simulator with other options of `simulate`. A GPU stays as it is."""
+        if self.simulated:
+            with ck.sim.simulate(self.arch, **{"sm_count": self.sm_count} | options) as simulator:
+                yield simulator
+        else:
+            yield None
 
     def nans(self, *shape, dtype=torch.bfloat16, layout="row"):
         """An output."""

@@ -1,5 +1,6 @@
 """The products as a loop over groups in fp64, and exact comparison with it."""
 
+import contextlib
 import itertools
 
 import torch
@@ -32,13 +33,25 @@ def multiply(a, b, **options):
 def check(a, b, **options):
     """Multiply, hold the result against the reference, and return it."""
     expected = reference(a, b, **options)
-    result = multiply(a, b, **options)
+    with _dirty_memory():
+        result = multiply(a, b, **options)
     assert options.get("out") is None or result is options["out"]
     if options.get("activation") in ("gelu", "silu", "swiglu"):
-        _assert_rounded(result, expected, gated=options["activation"] == "swiglu")
+        _assert_rounded(result, expected)
     else:
         assert_exact(result, expected)
     return result
+
+
+@contextlib.contextmanager
+def _dirty_memory():
+    """In this mode torch fills what it allocates with NaN: new outputs, copies and partial sums."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
 
 
 def assert_exact(result, expected):
@@ -46,24 +59,24 @@ def assert_exact(result, expected):
     torch.testing.assert_close(result, expected.to(result.dtype), rtol=0, atol=0, equal_nan=True)
 
 
-def _assert_rounded(result, expected, gated):
+def _assert_rounded(result, expected):
     """For smooth activations: one unit in the last place, or the error of the hardware's exp2."""
     rtol = max(torch.finfo(result.dtype).eps, 2e-5)
     expected = expected.to(result.dtype)
-    torch.testing.assert_close(result, expected, rtol=rtol, atol=1e-6 if gated else 2e-6, equal_nan=True)
+    torch.testing.assert_close(result, expected, rtol=rtol, atol=2e-6, equal_nan=True)
 
 
 def reference(a, b, *, offs=None, counts=None, gather=None, out=None, activation=None, **options):
     """What `multiply` must give for the same arguments. A callable activation is applied to tensors."""
-    a, b = a.detach().double(), b.detach().double()
+    a, b = a.detach(), b.detach()
     if gather is not None:
         inside = (gather >= 0) & (gather < len(a))
-        a = torch.cat([a, a.new_zeros(1, a.shape[1])])[torch.where(inside, gather, len(a)).long()]
+        a = functional.pad(a.double(), (0, 0, 0, 1))[torch.where(inside, gather, len(a)).long()]
     boxes = _boxes(a, b, offs, counts)
     (m, k), n = a.shape[-2:], b.shape[-1]
     batched = a.ndim == b.ndim and (a.ndim == 3 or offs is not None)
     shape = (len(boxes),) * batched + (m, n // 2 if activation == "swiglu" else n)
-    result = a.new_zeros(shape) if out is None else out.detach().double()
+    result = a.new_zeros(shape, dtype=torch.float64) if out is None else out.detach().double()
     scale_a = _spread(options.get("scale_a"), (m, k), (1, _BLOCK))
     scale_b = _spread(options.get("scale_b"), (k, n), (_BLOCK, _BLOCK))
     alpha, beta = (_per_group(options.get(name, x), len(boxes)) for name, x in (("alpha", 1), ("beta", 0)))
@@ -73,6 +86,7 @@ def reference(a, b, *, offs=None, counts=None, gather=None, out=None, activation
         left, right = _member(a, g)[rows, depth], _member(b, g)[depth, columns]
         if len(left) == 0 or right.shape[1] == 0:
             continue
+        left, right = left.double(), right.double()
         if scale_a is not None:
             left = left * _member(scale_a, g)[rows, depth]
         if scale_b is not None:

@@ -1,0 +1,76 @@
+"""FP8 inputs, with each recipe of scales."""
+
+import math
+
+import pytest
+import torch
+from support import DEEP, Case, Size, check, pairwise
+
+import cute_kernels as ck
+
+FP8 = Case(dtype="e4m3")
+
+
+@pytest.mark.parametrize(
+    "case",
+    pairwise(
+        FP8,
+        scales=("tensor", "group", "rows", "block"),
+        geometry=("dense", "ragged-m", "ragged-k", "masked"),
+        dtype=("e4m3", "e5m2", "e4m3*e5m2", "e5m2*e4m3"),
+        form=("single", "pair-m", "pingpong", "swapped"),
+        extras=("packed", "odd-column"),
+    ),
+    ids=str,
+)
+def test_each_recipe(chip, case):
+    case.check(chip)
+
+
+@pytest.mark.parametrize(
+    ("geometry", "scales", "scheduler"),
+    [
+        ("ragged-m", "block", "stream-k"),
+        ("batched", "block", "split-k"),
+        ("ragged-k", "row", "atomic"),
+        ("ragged-n", "row", "stream-k"),
+    ],
+)
+def test_scales_come_before_the_epilogue_on_a_split_tile(chip, geometry, scales, scheduler):
+    case = Case(geometry, "e4m3", scales=scales, scheduler=scheduler, epilogue="own", out_dtype="fp32")
+    case.check(chip, DEEP)
+
+
+@pytest.mark.parametrize("tile_n", [48, 192])
+def test_tiles_that_straddle_partial_blocks(chip, tile_n):
+    case = Case(dtype="e4m3", scales="block", out_dtype="fp32")
+    for size in (Size(5, 392, 257), Size(1, 264, 100), Size(130, 8, 129)):
+        case.check(chip, size, config=case.config(chip, tile=(128, tile_n, 128)))
+
+
+def test_block_scales_with_swiglu(chip):
+    Case("ragged-m", "e4m3", scales="block", epilogue="swiglu").check(chip, Size(24, 256, 200, (5, 21)))
+
+
+def test_recipes_may_differ_between_the_operands(chip):
+    FP8.check(chip, Size(40, 48, 72), scale_a=chip.scales(40, 1), scale_b=chip.scales())
+    FP8.check(chip, Size(40, 48, 72), scale_b=chip.scales(1, 48))
+
+
+def test_fast_accumulation(chip):
+    Case("ragged-m", "e4m3", scales="rows", form="pair-m", fast_accum=True).check(chip)
+
+
+def test_a_group_without_k_is_zero_whatever_its_scale(chip):
+    arguments = Case("ragged-k", "e4m3", scales="group").arguments(chip, Size(24, 24, 48, (0, 16, 16, 48)))
+    arguments["scale_a"][0], arguments["scale_b"][2] = math.inf, math.nan
+    assert (check(**arguments)[::2] == 0).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_every_finite_value_is_read_exactly_and_the_result_is_bf16(chip, dtype):
+    values = torch.arange(256, dtype=torch.uint8).view(dtype).float().nan_to_num(0, 0, 0).view(256, 1)
+    a, b = chip.put(values * torch.eye(1, 16), dtype), chip.ones(16, 16, dtype=dtype, layout="column")
+    result = ck.gemm(a, b)
+    assert result.dtype == torch.bfloat16
+    assert torch.equal(result.float().cpu(), values.expand(256, 16))
