@@ -5,10 +5,13 @@ from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
 
+from . import dlpack, ops, plan
 from .call import Call
 from .config import Config
-from .plan import product
 from .schedulers import Scheduler
 
 
@@ -30,16 +33,18 @@ class Options(TypedDict, total=False):
 
 def gemm(a: Tensor, b: Tensor, **options: Unpack[Options]) -> Tensor:
     """`(M,K) @ (K,N)`, or batched `(L,M,K) @ (L,K,N)`. A transpose is a view: pass `w.mT`."""
-    return product(Call(a, b, False, None, None, None, **options))
+    return _product(Call(a, b, False, None, None, None, **options))
 
 
 def grouped_mm(
-    a: Tensor,
-    b: Tensor,
+    a: Any = None,
+    b: Any = None,
     *,
     offs: Tensor | None = None,
     counts: Tensor | None = None,
     gather: Tensor | None = None,
+    mat_a: Tensor | None = None,
+    mat_b: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
     """One product for each group, in one launch and with no host synchronisation.
@@ -54,5 +59,44 @@ def grouped_mm(
     ======= ======= ===================================== =======
 
     What belongs to no group is zero in a new output, and untouched in `out`.
+    `mat_a` and `mat_b` are the names that `torch.nn.functional.grouped_mm` has for `a` and `b`.
     """
-    return product(Call(a, b, True, offs, counts, gather, **options))
+    if mat_a is not None or mat_b is not None:
+        a, b = _either("a", a, mat_a), _either("b", b, mat_b)
+    if offs is not None and isinstance(b, Tensor) and b.ndim == 2 and isinstance(a, Tensor) and a.ndim == 2:
+        if a.shape[1] != b.shape[0]:  # as in torch, only one operand need be padded past the last offset
+            depth = min(a.shape[1], b.shape[0])
+            a, b = a[:, :depth], b[:depth]
+    return _product(Call(a, b, True, offs, counts, gather, **options))
+
+
+def _either(name: str, ours: Tensor | None, torchs: Tensor | None) -> Tensor | None:
+    if ours is not None and torchs is not None:
+        raise TypeError(f"{name} and mat_{name} are the same argument: pass one of them")
+    return torchs if ours is None else ours
+
+
+def _product(call: Call) -> Tensor:
+    """The common call, of plain tensors that nobody watches, goes straight to its plan."""
+    if ops.is_watched(*call) or _is_any_autocast_enabled():
+        return _with_care(call)
+    try:
+        out = plan.product(call)
+    except TypeError:  # looking for other libraries' arrays beforehand would slow every call
+        if not any(map(dlpack.is_foreign, call)):
+            raise
+    else:
+        if call.out is not None:
+            increment_version(out)  # so that autograd notices if it had saved the old values
+        return out
+    return _with_care(call)
+
+
+def _with_care(call: Call) -> Tensor:
+    if not is_dynamo_compiling() and any(map(dlpack.is_foreign, call)):
+        return dlpack.borrowing(call, _product)
+    if isinstance(call.a, Tensor) and isinstance(call.b, Tensor):
+        call = Call(ops.autocast(call.a), ops.autocast(call.b), *call[2:])
+    if call.out is not None and not ops.is_traced():
+        increment_version(call.out)
+    return ops.product(call)

@@ -33,7 +33,7 @@ class Shape:
 
 
 def read_shape(call: Call) -> Shape:
-    _check_tensors(call)
+    check_tensors(call)
     _check_input_types(call.a, call.b)
     a, b = call.a, call.b
     ranks = a.ndim, b.ndim
@@ -81,7 +81,7 @@ def read_output_type(call: Call, shape: tuple[int, ...]) -> torch.dtype:
     return dtype
 
 
-def _check_tensors(call: Call) -> None:
+def check_tensors(call: Call) -> None:
     for name in (*_TENSORS, "alpha", "beta"):
         value = getattr(call, name)
         if isinstance(value, Tensor):

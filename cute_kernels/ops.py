@@ -1,0 +1,167 @@
+"""The products as torch operators, for autograd and for tracing, and the way around them for other calls."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _any_requires_grad, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from . import gradients, knobs, plan
+from .call import Call
+from .options import ACTIVATIONS
+from .shapes import FP8, check_tensors
+
+_GROUPING = {name: f"Tensor? {name}=None" for name in ("offs", "counts", "gather")}
+_OPTIONS = {
+    **{
+        name: f"Tensor? {name}=None"
+        for name in ("c", "bias", "scale_a", "scale_b", "device_alpha", "device_beta")
+    },
+    "alpha": "float alpha=1.0",
+    "beta": "float beta=0.0",
+    "activation": "str? activation=None",
+    "out_dtype": "ScalarType? out_dtype=None",
+    "knobs": 'str knobs=""',
+}
+
+
+def is_traced() -> bool:
+    """Whether torch.compile or a dispatch mode, such as that of fake tensors, must see every operator."""
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0
+
+
+def is_watched(*arguments: Any) -> bool:
+    """Whether a tracer or autograd has to hear of a call with these arguments."""
+    return (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or (torch.is_grad_enabled() and _any_requires_grad(*arguments))
+        or forward_ad._current_level >= 0
+    )
+
+
+def product(call: Call) -> Tensor:
+    """A product that autograd and tracers can follow."""
+    return through_operator(call) if is_watched(*call) else plan.product(call)
+
+
+def through_operator(call: Call) -> Tensor:
+    _check_types(call)
+    tensors = [x for x in call if isinstance(x, Tensor)]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        gradients.require_offered(call)
+    refuse_tangents(*tensors)
+    operators = torch.ops.cute_kernels
+    if call.out is None:
+        return (operators.grouped_mm if call.grouped else operators.gemm)(*_arguments(call))
+    (operators.grouped_mm_out if call.grouped else operators.gemm_out)(call.out, *_arguments(call))
+    return call.out
+
+
+def refuse_tangents(*tensors: Tensor) -> None:
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise ValueError("forward-mode derivatives are not offered: use backward() or torch.autograd.grad")
+
+
+def autocast(x: Tensor) -> Tensor:
+    """An operand in the type that autocast asks for, if it is on."""
+    device = x.device.type
+    if x.dtype in (torch.float32, torch.float16, torch.bfloat16) and device in ("cuda", "cpu"):
+        if torch.is_autocast_enabled(device):
+            return x.to(torch.get_autocast_dtype(device))
+    return x
+
+
+def _check_types(call: Call) -> None:
+    """Name what the dispatcher would only refuse. The plan checks the rest."""
+    check_tensors(call)
+    for name, value in (("alpha", call.alpha), ("beta", call.beta)):
+        if not isinstance(value, (Tensor, float, numbers.Real, torch.SymFloat)):
+            raise TypeError(f"{name} must be a float or a float32 tensor, not {type(value).__name__}")
+    if not (call.activation is None or callable(call.activation) or isinstance(call.activation, str)):
+        raise ValueError(
+            f"activation must be one of {list(ACTIVATIONS)} or a @cute.jit function, not {call.activation!r}"
+        )
+
+
+def _arguments(call: Call) -> list[Any]:
+    """A call in the order of its operator's schema."""
+    device_alpha, alpha = (call.alpha, 1.0) if isinstance(call.alpha, Tensor) else (None, float(call.alpha))
+    device_beta, beta = (call.beta, 0.0) if isinstance(call.beta, Tensor) else (None, float(call.beta))
+    own, built_in = (call.activation, None) if callable(call.activation) else (None, call.activation)
+    return [
+        *(call.a, call.b),
+        *((call.offs, call.counts, call.gather) if call.grouped else ()),
+        *(call.c, call.bias, call.scale_a, call.scale_b, device_alpha, device_beta),
+        *(alpha, beta, built_in, call.out_dtype, knobs.name_of(own, call.scheduler, call.config)),
+    ]
+
+
+class _Operator:
+    """Registers `cute_kernels::NAME`, and `NAME_out`, which writes to its first argument."""
+
+    def __init__(self, name: str, grouped: bool) -> None:
+        parameters = {"a": "Tensor a", "b": "Tensor b"} | (_GROUPING if grouped else {}) | _OPTIONS
+        schema = ", ".join(parameters.values())
+        self._grouped = grouped
+        self._names = list(parameters)
+
+        name = f"cute_kernels::{name}"
+        new = torch.library.custom_op(name, self._run, mutates_args=(), schema=f"({schema}) -> Tensor")
+        new.register_fake(self._fake)
+        new.register_autograd(self._backward, setup_context=self._save)
+        into = torch.library.custom_op(
+            f"{name}_out", self._run_into, mutates_args=("out",), schema=f"(Tensor(a!) out, {schema}) -> ()"
+        )
+        into.register_fake(lambda *arguments: None)
+
+    def _call(self, arguments: Any, out: Tensor | None = None) -> Call:
+        given = dict(zip(self._names, arguments, strict=False))  # the dispatcher drops trailing defaults
+        own, scheduler, config = knobs.named(given.pop("knobs", ""))
+        for name in ("alpha", "beta"):
+            if (tensor := given.pop(f"device_{name}", None)) is not None:
+                given[name] = tensor
+        if own is not None:
+            given["activation"] = own
+        return Call(**given, grouped=self._grouped, out=out, scheduler=scheduler, config=config)
+
+    def _run(self, *arguments: Any) -> Tensor:
+        return plan.product(self._call(arguments))
+
+    def _run_into(self, out: Tensor, *arguments: Any) -> None:
+        plan.product(self._call(arguments, out))
+
+    def _fake(self, *arguments: Any) -> Tensor:
+        """Leaves validation to the launch, for every comparison here would pin a dynamic size."""
+        call = self._call(arguments)
+        a, b = call.a, call.b
+        m = a.shape[-2] if call.gather is None else call.gather.shape[0]
+        n = b.shape[-1] // 2 if call.activation == "swiglu" else b.shape[-1]
+        batch = () if a.ndim != b.ndim else a.shape[:-2] if call.offs is None else call.offs.shape
+        dtype = call.out_dtype or (torch.bfloat16 if a.dtype in FP8 else a.dtype)
+        return a.new_empty((*batch, m, n), dtype=dtype)
+
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        call = self._call(inputs)
+        gradients.require_offered(call)
+        tensors = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor)}
+        if call.activation == "relu":
+            tensors["out"] = output
+        ctx.save_for_backward(*tensors.values())
+        ctx.names = list(tensors)
+        ctx.call = call._replace(**dict.fromkeys(tensors))
+
+    def _backward(self, ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        saved = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+        out = saved.pop("out", None)
+        needs = dict(zip(self._names, ctx.needs_input_grad, strict=False))
+        wanted = [name for name in gradients.OFFERED if needs.get(name)]
+        found = gradients.Backward(ctx.call._replace(**saved), product).gradients(d_out, out, wanted)
+        return tuple(found.get(name) for name in needs)
+
+
+_Operator("gemm", grouped=False)
+_Operator("grouped_mm", grouped=True)
