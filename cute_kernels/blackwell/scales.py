@@ -17,7 +17,8 @@ class ScaleStream(Traced):
     """A job's scales. To keep few registers, each lane loads A's for one row in 32, and lanes trade them."""
 
     def __init__(self, frame: Frame, scales: tuple[Strided, ...]) -> None:
-        shape, job, (a, b) = frame.crew.shape, frame.job, scales
+        shape, job = frame.crew.shape, frame.job
+        a, b = (frame.spec.geometry.matrix(scale, job) for scale in scales)
         self._frame = frame
         self._run = {"m": 32 if frame.spec.swap_ab else shape.height}  # rows that one load of a warp serves
         self._run["n"] = math.gcd(BLOCK, shape.rows if frame.spec.swap_ab else frame.spec.cut("n").size)

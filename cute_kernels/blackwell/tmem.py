@@ -4,15 +4,13 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
 
-from ..device.fragments import THREADS
-from ..device.ring import Ring
+from ..device.ring import Cursor, Ring
 from ..schedulers import Traced
 from . import tcgen05
 from .tcgen05 import Mma
 
 COLUMNS = 512
 LANE = 1 << 16  # an address holds its lane above its column
-_ALLOCATED = 3  # a named barrier; the crews have 1 and 2
 
 
 class Tmem(Traced):
@@ -23,22 +21,27 @@ class Tmem(Traced):
 
     def __init__(self, smem: SmemAllocator, mma: Mma, buffers: int, crews: int) -> None:
         self._mma = mma
-        self._crews = crews
         self._band_columns = mma.spec.mma_tile[1]
         each = mma.bands * self._band_columns
         self.ring = Ring(smem, min(buffers, COLUMNS // each), fills=1, drains=4 * crews * mma.ctas)
         self._columns = max(32, 1 << (self.ring.depth * each - 1).bit_length())
         self._holder = smem.allocate_array(Int32, 1)
+        self._allocated = Ring(smem, 1, fills=mma.ctas, drains=1)
 
     def allocate(self) -> None:
         """One warp of each CTA calls it, once the whole cluster is running."""
         cute.arch.alloc_tmem(self._columns, self._holder, is_two_cta=self._mma.paired)
         cute.arch.relinquish_tmem_alloc_permit(is_two_cta=self._mma.paired)
+        tcgen05.fence_before_sync()
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(self._allocated.full)
+            if self._mma.paired:
+                cute.arch.mbarrier_arrive(self._allocated.full, cute.arch.block_idx_in_cluster() ^ 1)
 
     def locate(self) -> Int32:
-        """The allocation's address. The warp that made it and every crew call it together."""
-        tcgen05.fence_before_sync()
-        cute.arch.barrier(barrier_id=_ALLOCATED, number_of_threads=32 + self._crews * THREADS)
+        """Wait until each CTA of the MMA has its TMEM, and return this one's address."""
+        Cursor(self._allocated).wait_full()
         tcgen05.fence_after_sync()
         return cute.arch.make_warp_uniform(Int32(self._pointer().toint()))
 
