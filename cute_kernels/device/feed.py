@@ -114,6 +114,9 @@ class Feed(Traced):
         self._source = source
         self._columns = columns
 
+    def begin(self, job: Job) -> None:
+        """Get ready for a job's loads. The whole warp calls it."""
+
     def boxes(
         self, job: Job, k: Int32, part: Int32 | int, first_row: Int32 | int = 0
     ) -> list[tuple[Box, Int32]]:
@@ -131,7 +134,7 @@ class Feed(Traced):
 
     def load(self, job: Job, k: Int32, target: Int32, barrier: Int32) -> None:
         """Load this CTA's part for all sharers."""
-        part, mask = self._sharing()
+        part, mask = self.sharing()
         for box, offset in self.boxes(job, k, part):
             box.load(target + offset, barrier, mask)
 
@@ -141,7 +144,8 @@ class Feed(Traced):
             for box, offset in self.boxes(job, k, part):
                 box.load(target + offset, barrier)
 
-    def _sharing(self) -> tuple[Int32 | int, Int16 | None]:
+    def sharing(self) -> tuple[Int32 | int, Int16 | None]:
+        """Which part of the slab this CTA loads, and the mask of the CTAs that it loads for."""
         spec, axis = self.slab.spec, self.slab.axis
         if self.slab.sharers == 1:
             return 0, None
