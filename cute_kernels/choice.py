@@ -155,6 +155,9 @@ def _objection(spec: Spec, stages: int | None, sm_count: int) -> str | None:
 def _most_tiles(problem: Problem, spec: Spec) -> int:
     """An upper bound, whatever the sizes on the device."""
     shape, tiling = problem.shape, spec.tiling
+    if problem.members and shape.ragged is None:
+        rows, columns = tiling.m.size, tiling.n.size * spec.halves("n")
+        return sum(-(-m // rows) * -(-n // columns) for m, n, _ in problem.members)
 
     def count(axis: Axis) -> int:
         extent, cut = getattr(shape, axis) // spec.halves(axis), getattr(tiling, axis)

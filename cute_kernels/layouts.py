@@ -36,7 +36,7 @@ def read_operand(
     copy = None
     if dim is None:
         dim = dims[0] if tensor.stride(dims[0]) == 1 else min(dims, key=tensor.stride)
-        copy = _copier(dim)
+        copy = copier(dim)
     dtype = cutlass.TFloat32 if tensor.dtype == torch.float32 else DTYPES[tensor.dtype]
     return Matrix(dtype, axes[dim], tensor.ndim == 3), copy
 
@@ -68,7 +68,9 @@ def addressable(tensor: Tensor, dim: int) -> bool:
     )
 
 
-def _copier(dim: int) -> Copy:
+def copier(dim: int) -> Copy:
+    """Makes copies that TMA can address, with `dim` contiguous."""
+
     def copy(tensor: Tensor) -> Tensor:
         source = tensor.mT if dim == -2 else tensor
         extent, unit = source.shape[-1], 16 // tensor.element_size()

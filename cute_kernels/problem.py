@@ -1,5 +1,7 @@
 """What the host knows of a product before it chooses a kernel."""
 
+import statistics
+import zlib
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,6 +21,8 @@ class Problem:
     geometry: Geometry
     formula: Formula
     summation: Literal["direct", "promoted", "block-scaled"]
+    members: tuple[tuple[int, int, int], ...] = ()
+    """Each group's (m, n, k), where groups differ in all three. Only a guess if `shape` is ragged."""
 
     @property
     def step(self) -> int:
@@ -27,6 +31,8 @@ class Problem:
 
     def typical(self, axis: Axis, config: Config) -> float:
         """A group's extent on an axis, on average."""
+        if self.members:
+            return statistics.fmean(member["mnk".index(axis)] for member in self.members)
         extent = getattr(self.shape, axis)
         if axis != self.geometry.ragged:
             return extent
@@ -38,6 +44,8 @@ class Problem:
         """Its name in a tuning file."""
         shape = self.shape
         form = f"ragged-{shape.ragged}" if shape.ragged else "masked" if self.geometry.ragged else "dense"
+        if self.members:
+            form = f"{type(self.geometry).__name__}-{zlib.crc32(repr(self.members).encode()):08x}"
         matrices = [f"{x.dtype.__name__}:{x.minor}" for x in (self.a, self.b, self.d)]
         extras = [type(term).__name__ for term in self.formula.terms]
         if self.formula.activation is not None:

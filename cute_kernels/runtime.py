@@ -12,7 +12,7 @@ import torch
 
 from . import chips, jit
 from .cache import Binary
-from .workspace import Zeros
+from .workspace import Constants, Zeros
 
 if TYPE_CHECKING:
     from .choice import Choice
@@ -53,6 +53,11 @@ class Target(ABC):
     def scratch(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
+    @contextlib.contextmanager
+    def constant(self, values: torch.Tensor) -> Iterator[int]:
+        """The address of a CPU tensor's values, for a launch inside the block and any replay of it."""
+        yield self.address(values)
+
     def note(self, choice: "Choice") -> None:  # noqa: B027
         """Hear of a product that is about to be launched."""
 
@@ -67,6 +72,7 @@ class Gpu(Target):
             torch.device("cuda", index),
         )
         self._zeros = Zeros(index)
+        self._constants = Constants(index)
 
     def _load(self, build: Callable[[], Binary]) -> Callable[..., None]:
         return jit.link(
@@ -75,6 +81,14 @@ class Gpu(Target):
 
     def zeros(self, size: int) -> int:
         return self._zeros.address(size)
+
+    @contextlib.contextmanager
+    def constant(self, values: torch.Tensor) -> Iterator[int]:
+        if address := self._constants.capture(values):
+            yield address
+        else:
+            copy = values.pin_memory().to(self.device, non_blocking=True)
+            yield copy.data_ptr()
 
 
 class Simulated(Target):

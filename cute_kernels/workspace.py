@@ -25,16 +25,21 @@ def _call(function: Any, *arguments: Any) -> Any:
     return results
 
 
+def _at_once(function: Any, *arguments: Any) -> None:
+    """Run an asynchronous operation to its end, apart from every other stream and any capture."""
+    (stream,) = _call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+    _call(function, *arguments, stream)
+    _call(driver.cuStreamSynchronize, stream)
+    _call(driver.cuStreamDestroy, stream)
+
+
 class _Block:
     """Zeroed device memory. A semaphore says when a graph that held it is gone."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.address = int(_call(driver.cuMemAlloc, size)[0])
-        (stream,) = _call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        _call(driver.cuMemsetD8Async, self.address, 0, size, stream)
-        _call(driver.cuStreamSynchronize, stream)
-        _call(driver.cuStreamDestroy, stream)
+        _at_once(driver.cuMemsetD8Async, self.address, 0, size)
         self._released = (
             ctypes.c_uint64 * 8
         )()  # a sem_t, which the driver's threads can post without the GIL
@@ -114,3 +119,19 @@ class Zeros:
             _call(driver.cuCtxPopCurrent)
             _call(driver.cuDevicePrimaryCtxRelease, self._index)
             _call(driver.cuThreadExchangeStreamCaptureMode, mode)
+
+
+class Constants(Zeros):
+    """Blocks that hold values from the host for as long as a graph lives, so its replays copy nothing."""
+
+    def capture(self, values: torch.Tensor) -> int | None:
+        """The address of a contiguous CPU tensor's values, if the current stream is being captured."""
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        if not (stream and int(driver.cuStreamIsCapturing(stream)[1] or 0)):
+            return None
+        _, _, graph, *_ = _call(driver.cuStreamGetCaptureInfo, stream)
+        with self._lock, self._allocating():
+            block = self._take(values.nbytes)
+            _at_once(driver.cuMemcpyHtoDAsync, block.address, values.data_ptr(), values.nbytes)
+            block.release_with(graph)
+        return block.address

@@ -9,30 +9,33 @@ from ..device import ptx
 from ..device.block_scales import BLOCK
 from ..device.fragments import Frame, Subtile
 from ..device.memory import Strided
+from ..device.spec import Axis
 from ..device.terms import Values
 from ..schedulers import Traced
 
 
 class ScaleStream(Traced):
-    """A job's scales. To keep few registers, each lane loads A's for one row in 32, and lanes trade them."""
+    """A job's scales. To spare registers, each lane of a warp loads a different one, and they trade."""
 
     def __init__(self, frame: Frame, scales: tuple[Strided, ...]) -> None:
-        shape, job = frame.crew.shape, frame.job
-        a, b = (frame.spec.geometry.matrix(scale, job) for scale in scales)
+        spec, crew, group = frame.spec, frame.crew, frame.job.group
+        a, b = (spec.geometry.matrix(scale, frame.job) for scale in scales)
         self._frame = frame
-        self._run = {"m": 32 if frame.spec.swap_ab else shape.height}  # rows that one load of a warp serves
-        self._run["n"] = math.gcd(BLOCK, shape.rows if frame.spec.swap_ab else frame.spec.cut("n").size)
-        extent = dict(zip(frame.spec.mma_axes, (shape.rows, shape.columns), strict=True))
-        first_row = 0 if frame.spec.swap_ab else frame.crew.warp_row
-        self._lane = frame.corner("m") - first_row
+        # Tiles start at multiples of their size, so this many neighbours along n are sure to share a block.
+        self._run = math.gcd(BLOCK, crew.shape.rows if spec.swap_ab else spec.cut("n").size)
+        # How much of each axis one load serves, and which lane has the scale of a thread's first row of A.
+        self._reach = {"m": 32 if spec.swap_ab else crew.shape.height, "n": spec.cut("n").size}
+        first_row = 0 if spec.swap_ab else crew.warp_row
+        self._first_lane = frame.corner("m") - first_row
 
-        self._sources: dict[tuple[str, int], tuple[Int64, Int64, Boolean]] = {}
-        for offset in range(0, extent["m"], self._run["m"]):
-            index, inside = frame.locate("m", offset, first_row + frame.crew.lane)
-            self._sources["m", offset] = a.at(job.group, index), a.column, inside
-        for offset in range(0, extent["n"], self._run["n"]):
-            index, inside = frame.locate("n", offset, 0)
-            self._sources["n", offset] = b.at(job.group, 0, index >> 7), b.row, inside
+        extent = dict(zip(spec.mma_axes, (crew.shape.rows, crew.shape.columns), strict=True))
+        self._sources: dict[tuple[Axis, int], tuple[Int64, Int64, Boolean]] = {}
+        for offset in range(0, extent["m"], self._reach["m"]):
+            index, inside = frame.locate("m", offset, first_row + crew.lane)
+            self._sources["m", offset] = a.at(group, index), a.column, inside
+        for offset in range(0, extent["n"], self._reach["n"]):
+            index, inside = frame.locate("n", offset, crew.lane * self._run)
+            self._sources["n", offset] = b.at(group, 0, index >> 7), b.row, inside
         self._fetched = cute.make_rmem_tensor(len(self._sources), Float32)
         self._fetch(Int32(0))
 
@@ -41,15 +44,17 @@ class ScaleStream(Traced):
         held = {key: self._fetched[i] for i, key in enumerate(self._sources)}
         self._fetch(step + 1)
 
+        def trade(axis: Axis, offset: int) -> Float32:
+            place = offset % self._reach[axis]
+            lane = self._first_lane + place if axis == "m" else place // self._run
+            return cute.arch.shuffle_sync(held[axis, offset - place], lane)
+
         def factors(subtile: Subtile) -> list[Float32]:
-            ms, ns = (self._frame.offsets(subtile, axis) for axis in ("m", "n"))
-            keys = [(m, n - n % self._run["n"]) for m, n in zip(ms, ns, strict=True)]
-            a = {}
-            for m in sorted(set(ms)):
-                place = m % self._run["m"]
-                a[m] = cute.arch.shuffle_sync(held["m", m - place], self._lane + place)
-            products = {(m, n): a[m] * held["n", n] for m, n in sorted(set(keys))}
-            return [products[key] for key in keys]
+            ms = self._frame.offsets(subtile, "m")
+            ns = [n - n % self._run for n in self._frame.offsets(subtile, "n")]
+            a = {m: trade("m", m) for m in sorted(set(ms))}
+            b = {n: trade("n", n) for n in sorted(set(ns))}
+            return [a[m] * b[n] for m, n in zip(ms, ns, strict=True)]
 
         return factors
 

@@ -17,6 +17,7 @@ class StepScales(Traced):
 
     def __init__(self, frame: Frame, scales: tuple[Strided, ...], step: Int32) -> None:
         shape, job = frame.crew.shape, frame.job
+        a, b = (frame.spec.geometry.matrix(scale, job) for scale in scales)
         k_block = (job.k.begin >> 7) + step
         self._frame = frame
         # Tiles start at multiples of their size, so this many neighbours along n are sure to share a block.
@@ -24,12 +25,12 @@ class StepScales(Traced):
         self._a, self._b = {}, {}
         for offset in sorted({i for subtile in shape.subtiles for i in frame.offsets(subtile, "m")}):
             index, inside = frame.locate("m", offset, frame.corner("m"))
-            self._a[offset] = ptx.load_float(scales[0].at(job.group, index, k_block), Float32, inside)
+            self._a[offset] = ptx.load_float(a.at(job.group, index, k_block), Float32, inside)
         for run in sorted(
             {i // self._run for subtile in shape.subtiles for i in frame.offsets(subtile, "n")}
         ):
             index, inside = frame.locate("n", run * self._run, 0)
-            self._b[run] = ptx.load_float(scales[1].at(job.group, k_block, index >> 7), Float32, inside)
+            self._b[run] = ptx.load_float(b.at(job.group, k_block, index >> 7), Float32, inside)
 
     def factors(self, subtile: Subtile) -> list[Float32]:
         ms, ns = self._frame.offsets(subtile, "m"), self._frame.offsets(subtile, "n")

@@ -35,7 +35,7 @@ class Epilogue(Traced):
         self._fixup = fixup(spec, crew, params.workspace) if spec.splits else None
 
     def frame(self, job: Job) -> Frame:
-        return Frame(self._spec, self._crew, job, self._params.n)
+        return Frame(self._spec, self._crew, job, self._spec.geometry.columns(self._spec, self._params, job))
 
     def run(self, job: Job, accumulator: Accumulator) -> None:
         frame = self.frame(job)

@@ -11,13 +11,16 @@ from cutlass.memory import SmemAllocator
 from ..schedulers import Counts, Dense, Grouped, Offsets, Sizes, Space, Tiling, Traced, Worker, block_of
 from ..schedulers.tiling import most
 from .blanks import zero_runs
-from .memory import fake_tensor
+from .feed import Feed, Slab
+from .memory import Mapped, Strided, fake_tensor
 from .params import Params
+from .queue import Job
 from .spec import Axis
 
 if TYPE_CHECKING:
     from .loader import Loader
     from .spec import Spec
+    from .store import Store
 
 
 class Geometry(Traced):
@@ -36,6 +39,22 @@ class Geometry(Traced):
     def loader(self) -> "type[Loader] | None":
         """Its own way to fill the stages, if it needs one."""
         return None
+
+    @property
+    def store(self) -> "type[Store] | None":
+        """Its own way to write the output, if it needs one."""
+        return None
+
+    def feed(self, smem: SmemAllocator, slab: Slab, source: Mapped, params: Params) -> Feed:
+        return Feed(slab, source, params.n)
+
+    def columns(self, spec: "Spec", params: Params, job: Job) -> Int32:
+        """The N of the output that a job belongs to."""
+        return params.n
+
+    def matrix(self, argument: Strided, job: Job) -> Strided:
+        """Where a job finds its C, its bias, or scales that vary within a group."""
+        return argument
 
     def fake_sizes(self) -> Any:
         """An argument like the one that describes its groups at launch."""

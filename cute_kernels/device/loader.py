@@ -42,7 +42,8 @@ class Loader(Traced):
         self.cursor = Cursor(self.ring)
         self._sources = [params.a if axis == "m" else params.b for axis in self.mapped]
         self.feeds = [
-            Feed(stages.slabs[axis], x, params.n) for axis, x in zip(self.mapped, self._sources, strict=True)
+            spec.geometry.feed(smem, stages.slabs[axis], source, params)
+            for axis, source in zip(self.mapped, self._sources, strict=True)
         ]
 
     def assist(self, queue: JobQueue) -> None:
@@ -56,12 +57,17 @@ class Loader(Traced):
         job = queue.pop()
         cute.arch.griddepcontrol_wait()
         while job.peers > 0:
+            self.begin(job)
             origin = self.spec.cut("k").origin(job.k)
             for step in cutlass.range(job.steps, unroll=1):
                 self.cursor.wait_empty()
                 self.fill(job, origin + step * self.spec.tile[2])
                 self.cursor.advance()
             job = queue.pop()
+
+    def begin(self, job: Job) -> None:
+        for feed in self.feeds:
+            feed.begin(job)
 
     def fill(self, job: Job, k: Int32) -> None:
         """Fill the cursor's stage with the step at `k`."""

@@ -169,4 +169,4 @@ _UNITS = {2: Int16, 4: Int32}
 
 
 def store_for(spec: Spec) -> type[Store]:
-    return TmaStore if spec.d.tma else ThreadStore
+    return spec.geometry.store or (TmaStore if spec.d.tma else ThreadStore)

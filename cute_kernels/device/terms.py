@@ -53,9 +53,11 @@ class Coefficient:
             value = Float32(cutlass.select_(cutlass.Boolean(live), self.scalar(argument, frame), Float32(0)))
             return lambda _: [value] * len(shape.elements)
 
+        vector = frame.spec.geometry.matrix(argument, frame.job)
+
         def load(offset: int, thread_offset: cutlass.Int32) -> Float32:
             index, inside = frame.locate(axis, offset, thread_offset)
-            address = argument.at(frame.job.group, *((index, 0) if axis == "m" else (0, index)))
+            address = vector.at(frame.job.group, *((index, 0) if axis == "m" else (0, index)))
             return ptx.load_float(address, self.dtype, inside & live)
 
         if axis == frame.spec.mma_axes[0]:
@@ -119,7 +121,7 @@ class Source(Term):
         return self.beta.fake, FAKE_STRIDED
 
     def prepare(self, argument: Any, frame: Frame) -> Step:
-        beta, c = self.beta.scalar(argument[0], frame), argument[1]
+        beta, c = self.beta.scalar(argument[0], frame), frame.spec.geometry.matrix(argument[1], frame.job)
 
         def step(subtile: Subtile, values: list[Float32]) -> list[Float32]:
             ms, ns = frame.offsets(subtile, "m"), frame.offsets(subtile, "n")
