@@ -1,9 +1,27 @@
 """Dense and grouped GEMM for Hopper and Blackwell, with tile schedulers written apart from the kernel."""
 
-from . import schedulers, sim
+from . import integrations, moe, schedulers, sim
 from .api import gemm, grouped_mm
 from .config import Config
 from .launching import launch
+from .members import GroupedTensor, grouped_gemm
+from .quantize import quantize_blocks, quantize_row_blocks, quantize_rows, quantize_tensor
 from .runtime import dry_run
 
-__all__ = ["Config", "dry_run", "gemm", "grouped_mm", "launch", "schedulers", "sim"]
+__all__ = [
+    "Config",
+    "GroupedTensor",
+    "dry_run",
+    "gemm",
+    "grouped_gemm",
+    "grouped_mm",
+    "integrations",
+    "launch",
+    "moe",
+    "quantize_blocks",
+    "quantize_row_blocks",
+    "quantize_rows",
+    "quantize_tensor",
+    "schedulers",
+    "sim",
+]

@@ -1,0 +1,129 @@
+"""Groups that share nothing: each member has its own m, n and k, and its own matrices anywhere in memory.
+
+A table of Int64 words has a row for each member: m, n, k, a fault code, and then the address, the row
+stride and the column stride of each of its matrices.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass.cute as cute
+from cutlass import AddressSpace, Int32, Int64
+from cutlass.memory import SmemAllocator
+
+from ..schedulers import Block, Grouped, Sizes, Space, Tiling, Worker, block_of
+from .block_scales import BLOCK
+from .feed import Feed, Slab
+from .geometry import Scanned
+from .loader import Loader
+from .member_loads import DESCRIPTOR_BYTES, ElementLoader, MemberFeed
+from .member_store import MemberStore
+from .memory import Mapped, Strided
+from .params import Params
+from .queue import Job
+from .spec import Spec
+from .store import Store
+
+HEAD_WORDS, MATRIX_WORDS = 4, 3
+FAULT_WORD = 3
+
+
+class Role(NamedTuple):
+    """One of a member's matrices: the argument that it comes from, and its shape as keys of `extents`."""
+
+    name: str
+    rows: str
+    columns: str
+
+
+def extents(m: Any, n: Any, k: Any, gated: bool) -> dict[str, Any]:
+    """What a member's matrices measure, on the host or on the device."""
+    blocks = {"k_blocks": (k + BLOCK - 1) // BLOCK, "n_blocks": (n + BLOCK - 1) // BLOCK}
+    return {"one": 1, "m": m, "n": n, "k": k, "out_n": n // 2 if gated else n, **blocks}
+
+
+class Table(NamedTuple):
+    address: Int64
+    groups: Int32
+    descriptors: Int64  # scratch memory for the TMA descriptors that the CTAs make
+
+
+@dataclass(frozen=True)
+class Members(Scanned):
+    """Members whose table the host wrote, and whose A and B are all ones that TMA can address."""
+
+    roles: tuple[Role, ...]
+
+    @property
+    def row_words(self) -> int:
+        return HEAD_WORDS + MATRIX_WORDS * len(self.roles)
+
+    def offset(self, name: str) -> int:
+        """Where a matrix is described, in bytes from the start of a row."""
+        return 8 * (HEAD_WORDS + MATRIX_WORDS * [role.name for role in self.roles].index(name))
+
+    def fake_sizes(self) -> Table:
+        return Table(Int64(0), Int32(0), Int64(0))
+
+    @property
+    def smem_bytes(self) -> int:
+        return super().smem_bytes + 3 * DESCRIPTOR_BYTES  # one for each feed, and their alignment
+
+    def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
+        # No kernel writes this table, so the scan need not wait for the launch before this one.
+        return Grouped(tiling, self.sizes(params), table, worker)
+
+    def sizes(self, params: Params) -> Sizes:
+        return _Rows(self, params)
+
+    def feed(self, smem: SmemAllocator, slab: Slab, source: Mapped, params: Params) -> Feed:
+        return MemberFeed(smem, slab, source, params, self)
+
+    @property
+    def store(self) -> type[Store]:
+        return MemberStore
+
+    def columns(self, spec: Spec, params: Params, job: Job) -> Int32:
+        return self.shape(params, job.group)["n"] >> (spec.halves("n") - 1)
+
+    def matrix(self, argument: Strided, job: Job) -> Strided:
+        """Here an argument's address is that of the first row's words for it."""
+        return self._matrix_at(argument.address, job.group)
+
+    def named(self, name: str, params: Params, job: Job) -> Strided:
+        return self._matrix_at(params.sizes.address + self.offset(name), job.group)
+
+    def shape(self, params: Params, group: Int32) -> dict[str, Int32]:
+        return dict(zip("mnk", map(Int32, self._words(params.sizes.address, group)), strict=True))
+
+    def _matrix_at(self, first: Int64, group: Int32) -> Strided:
+        address, row, column = self._words(first, group)
+        return Strided(address, Int64(0), row, column)
+
+    def _words(self, first: Int64, group: Int32) -> list[Int64]:
+        """Three words of a group's row. They are plain loads, so those that nothing uses cost nothing."""
+        start = cute.make_ptr(Int64, first + Int64(group) * (8 * self.row_words), AddressSpace.gmem)
+        words = cute.make_tensor(start, cute.make_layout(3))
+        return [words[i] for i in range(3)]
+
+
+@dataclass(frozen=True)
+class DeviceMembers(Members):
+    """Members whose table a kernel wrote, so the host cannot vouch for their alignment."""
+
+    def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
+        return Scanned.space(self, tiling, params, table, worker)
+
+    @property
+    def loader(self) -> type[Loader]:
+        return ElementLoader
+
+
+class _Rows(Sizes):
+    def __init__(self, members: Members, params: Params) -> None:
+        self._members = members
+        self._params = params
+        self.groups = params.sizes.groups
+
+    def block(self, group: Int32, edge: Int32) -> Block:
+        return block_of(*self._members.shape(self._params, group).values())
