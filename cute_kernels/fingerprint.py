@@ -70,15 +70,27 @@ def _describe_code(code: Any, seen: set[int]) -> str:
             (code.__bases__, members, vars(code).get("__init__"), vars(code).get("__call__")), seen
         )
     function = inspect.unwrap(code)
-    if function not in _REFERENCES:  # read once: the DSL later swaps a function's code for its rewritten form
+    if function not in _REFERENCES:  # read once: the file may be edited while this process runs
+        written = getattr(function, "_original_code", function.__code__)  # the DSL swaps in a rewritten one
         _REFERENCES[function] = (
-            _source(function),
-            sorted(set(_names(function.__code__))),
+            _source(written),
+            sorted(set(_names(written))),
             function.__closure__ or (),
         )
     source, names, cells = _REFERENCES[function]
-    referred = {key: function.__globals__[key] for key in names if key in function.__globals__}
-    return source + _describe((referred, [cell.cell_contents for cell in cells], function.__defaults__), seen)
+    referred = list(_referred(function.__globals__, names, set()))
+    defaults = function.__defaults__, function.__kwdefaults__
+    return source + _describe((referred, [cell.cell_contents for cell in cells], defaults), seen)
+
+
+def _referred(scope: dict[str, Any], names: list[str], opened: set[int]) -> Iterator[tuple[str, Any]]:
+    """What the names may mean in a scope, or as attributes of the author's modules in it."""
+    opened.add(id(scope))
+    for name in filter(scope.__contains__, names):
+        value = scope[name]
+        yield name, value
+        if isinstance(value, types.ModuleType) and not _is_stable(value) and id(vars(value)) not in opened:
+            yield from _referred(vars(value), names, opened)
 
 
 _REFERENCES: dict[Any, tuple[str, list[str], tuple[types.CellType, ...]]] = {}
@@ -101,9 +113,9 @@ def _source(code: Any) -> str:
         source = inspect.getsource(code)
     except (OSError, TypeError):
         source = ""
-    if isinstance(code, types.FunctionType):  # lambdas may share a line, and generated functions have none
-        constants = [x for x in code.__code__.co_consts if not isinstance(x, types.CodeType)]
-        source += repr((code.__code__.co_code, code.__code__.co_names, constants))
+    if isinstance(code, types.CodeType):  # lambdas may share a line, and generated functions have none
+        constants = [x for x in code.co_consts if not isinstance(x, types.CodeType)]
+        source += _describe((code.co_code, code.co_names, constants), set())
     return source
 
 

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -22,8 +23,8 @@ SHIFT = 1
 
 
 @cute.jit
-def rotated(index, tiles):
-    return (index + SHIFT) % tiles
+def rotated(index, tiles, *, by=1):
+    return (index + SHIFT * by) % tiles
 
 
 @dataclass(frozen=True)
@@ -69,12 +70,25 @@ def planned(scheduler):
         ("return rotated(index, tiles)", "return tiles - 1 - rotated(index, tiles)"),
         ("index + SHIFT", "index + 2 * SHIFT"),
         ("SHIFT = 1", "SHIFT = 2"),
+        ("by=1", "by=2"),
         ("unroll: int = 1", "unroll: int = 2"),
     ],
-    ids=["run", "method", "helper", "constant", "field"],
+    ids=["run", "method", "helper", "constant", "default", "field"],
 )
 def test_an_edit_changes_the_key(load, prepare, old, new):
     assert jit.key_of(prepare(load(SOURCE))) != jit.key_of(prepare(load(SOURCE.replace(old, new))))
+
+
+def test_a_constant_that_a_helper_module_imports_changes_the_key(load, monkeypatch):
+    helpers = types.ModuleType("helpers")
+    helpers.helpers = helpers  # modules may refer to each other in a circle
+    monkeypatch.setitem(sys.modules, "helpers", helpers)
+    source = SOURCE.replace("SHIFT = 1", "import helpers").replace("+ SHIFT", "+ helpers.SHIFT")
+    keys = set()
+    for shift in 1, 2, 2:
+        helpers.SHIFT = shift
+        keys.add(jit.key_of(load(source)))
+    assert len(keys) == 2
 
 
 def test_planning_first_does_not_change_the_key(load):
