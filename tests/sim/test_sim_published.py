@@ -89,11 +89,11 @@ class Quack(Gemm):
     def compile(self):
         from quack import gemm
 
-        dtype, out_dtype = DSL_TYPES[self.dtype], DSL_TYPES[self.out_dtype]
+        dtypes = [DSL_TYPES[tensor.dtype] for tensor in self.operands(32, 32, 32)]
         capability = (9, 0) if self.arch == HOPPER else (10, 0)
         with mock.patch.object(cute, "compile", lambda *arguments, options: build(self.arch, *arguments)):
             return gemm._compile_gemm.__wrapped__(
-                *(dtype, dtype, out_dtype, None, *self.majors, None, self.tile, (*self.cluster, 1)),
+                *(*dtypes, None, *self.majors, None, self.tile, (*self.cluster, 1)),
                 pingpong=self.pingpong,
                 **dict.fromkeys(("persistent", "is_dynamic_persistent"), True),
                 **dict.fromkeys(("rowvec_dtype", "colvec_dtype", "concat_layout", "num_warps"), None),
@@ -138,9 +138,13 @@ PUBLISHED = [
     Cutlass(BLACKWELL, e5m2, "mnn", (256, 64), (2, 1), paired=True),
     Cutlass(BLACKWELL, e4m3, "kkn", (64, 128), (1, 2), bfloat16),
     Cutlass(BLACKWELL, float32, "kkn", (64, 64)),
+    Cutlass(BLACKWELL, float32, "knn", (128, 32)),
+    Cutlass(BLACKWELL, float32, "mkn", (128, 64), (2, 1), paired=True),
     Cutlass(BLACKWELL, float32, "mnn", (256, 128), (2, 1), paired=True),
     Quack(BLACKWELL, bfloat16, "mkn", (128, 128), (2, 1), bfloat16),
-    Quack(BLACKWELL, e4m3, "kkn", (256, 256), (2, 1), bfloat16),
+    Quack(BLACKWELL, e4m3, "knn", (128, 128), (2, 1), bfloat16),
+    Quack(BLACKWELL, bfloat16, "knn", (128, 16)),
+    Quack(BLACKWELL, bfloat16, "kkn", (256, 16), (2, 1)),
 ]
 
 
