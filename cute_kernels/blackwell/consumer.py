@@ -5,7 +5,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32
 
 from ..device.epilogue import Epilogue
-from ..device.fragments import Crew, Subtile
+from ..device.fragments import Crew, Frame, Subtile
 from ..device.params import Params
 from ..device.queue import Job, JobQueue
 from ..device.ring import Cursor
@@ -112,16 +112,16 @@ class ScalingConsumer(Consumer):
     @cute.jit
     def consume(self, job: Job) -> None:
         sums = RegisterSums(self.reader.crew)
-        scales = ScaleStream(self.epilogue.frame(job), self.params.block_scales)
+        frame = self.epilogue.frame(job)
+        scales = ScaleStream(frame, self.params.block_scales)
         for step in cutlass.range(job.steps, unroll=1):
-            self._add_step(sums, scales.take(step))
+            self._add_step(frame, sums, scales.take(step))
         self.epilogue.run(job, sums)
 
-    def _add_step(self, sums: RegisterSums, factors: Values) -> None:
-        subtiles = self.reader.crew.shape.subtiles
+    @cute.jit
+    def _add_step(self, frame: Frame, sums: RegisterSums, factors: cutlass.Constexpr[Values]) -> None:
         self.reader.acquire()
-        for subtile in subtiles:
-            product = self.reader.read(subtile)
-            if subtile == subtiles[-1]:
-                self.reader.release()
-            sums.add(subtile, product, factors(subtile))
+        for subtile in frame.crew.shape.subtiles:
+            if frame.live(subtile):  # the branch also keeps ptxas from loading all at once, which spills
+                sums.add(subtile, self.reader.read(subtile), factors(subtile))
+        self.reader.release()
