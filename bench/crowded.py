@@ -97,7 +97,7 @@ class CrowdedClock(timing.CudaClock):
 
 @cute.jit
 def hold(places: cute.Tensor, microseconds: Int32, stream: Any) -> None:
-    """Occupy an SM for each element of `places`, in pairs, so that the others can still form clusters of two."""
+    """Occupy an SM for each element of `places`: in pairs, so that the rest can form clusters of two."""
     _sit(places, microseconds).launch(
         grid=(places.shape[0], 1, 1), block=(1, 1, 1), cluster=(2, 1, 1), smem=HELD_BYTES, stream=stream
     )

@@ -45,9 +45,7 @@ class Panel:
 def draw(title: str, panels: Sequence[Panel], sm_count: int) -> str:
     width, height = LEFT + max(len(panels), 2) * (PANEL + GAP) - GAP + 20, TOP + HEIGHT + BOTTOM
     scale = PANEL / (max(panel.longest for panel in panels) or 1)
-    legend = (
-        "Each line is an SM's work, in order. Colour: group. Pale: a fragment of a split tile. Grey: idle."
-    )
+    legend = "A line is a cluster's work, in order. Colour: group. Pale: part of a split tile. Grey: idle."
     shapes = [
         f'<rect width="{width}" height="{height}" rx="6" fill="white"/>',
         text(20, 24, title, size=16),

@@ -15,7 +15,7 @@ from .layouts import DTYPES
 def launch(launcher: Callable[..., None], *arguments: Any) -> None:
     """Compile a `@cute.jit` function that launches kernels, and call it: on the GPU, or in the simulator.
 
-    Tensors arrive as `cute.Tensor` of any shape and strides, ints as `Int32` and floats as `Float32`. Anything
+    Tensors arrive as `cute.Tensor` of any shape and strides, ints as `Int32` and floats as `Float32`. All
     else, such as a scheduler, is compiled in, and its parameter must be a `Constexpr`. The stream comes last.
     """
     tensors = [x for x in arguments if isinstance(x, Tensor)]

@@ -120,13 +120,11 @@ def _require_small(product: Product, tiling: Tiling) -> None:
         )
         tiles, cost = tiles + rows * columns, cost + rows * columns * (depth + TILE_CHARGE)
     if tiles > _MOST_RECORDS or cost >= 2**31:
-        raise ValueError(
-            f"the product is too large: a plan has up to {_MOST_RECORDS} tiles and 2**31 K steps"
-        )
+        raise ValueError(f"the product is too large: the limits are {_MOST_RECORDS} tiles and 2**31 steps")
 
 
 class _Run:
-    """One launch. A compiled worker cannot pause for a ticket, so it is run afresh after each that it gets."""
+    """One launch. A compiled worker cannot pause for a ticket, so it runs afresh with each new one."""
 
     def __init__(self, program: host.Program, launch: Launch, words: np.ndarray) -> None:
         _require_small(launch.product, program.tiling)

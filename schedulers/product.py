@@ -13,7 +13,7 @@ Geometry = type[Dense] | Literal["m", "n", "k", "counts", "shapes"]
 
 @dataclass(frozen=True, repr=False)
 class Product:
-    """(m, k) @ (k, n) in any geometry. `offs` and `counts` are read as the kernel reads them, however wild."""
+    """(m, k) @ (k, n) in any geometry. `offs` and `counts` are read and clamped as the kernel does it."""
 
     m: int = 0
     n: int = 0

@@ -45,12 +45,8 @@ def test_plan_prints_and_draws_each_scheduler(tmp_path, capsys):
 
 
 def test_plan_counts_sms_that_get_no_worker_as_idle(capsys):
-    assert (
-        main(
-            f"plan --shape 128x128x64 --tile 128x128x64 --cluster 1x1 {FOUR_SMS} --scheduler Persistent".split()
-        )
-        == 0
-    )
+    one_tile = "--shape 128x128x64 --tile 128x128x64 --cluster 1x1"
+    assert main(f"plan {one_tile} {FOUR_SMS} --scheduler Persistent".split()) == 0
     assert rows_of(capsys.readouterr().out)["Persistent"][-2:] == ["100%", "25%"]
 
 

@@ -30,7 +30,7 @@ SKEWED = Product(512, 1024, 65536, offs=[13978, 18848, 58027, 65536], axis="k")
 
 @pytest.mark.parametrize("scheduler", [Persistent(), Dynamic(), SplitK(3), StreamK()], ids=repr)
 def test_it_keeps_the_contract(scheduler):
-    check(scheduler)
+    check(scheduler, problems=60)
 
 
 @pytest.mark.parametrize("scheduler", [Persistent(), Dynamic(), SplitK(3), StreamK()], ids=repr)

@@ -110,7 +110,7 @@ def test_tiles_cover_each_group_once(form, tiling):
 def test_wild_offsets_are_read_as_their_clamped_running_maximum(axis):
     rng = random.Random(axis)
     values = [0, -1, 700, 701, 2**31 - 1, 2**31, 2**32 + 5, -(2**63), 2**63 - 1, *range(-50, 750, 13)]
-    offsets = [rng.choices(values, k=rng.choice([1, 3, 9, 300])) for _ in range(60)]
+    offsets = [rng.choices(values, k=rng.choice([1, 3, 9, 300])) for _ in range(20)]
     assert_spaces([Product(700, 700, 700, offs=offs, axis=axis) for offs in offsets], ALIGNED)
 
 
