@@ -13,6 +13,7 @@ COMMANDS = {
     "plan": "plan",
     "crowded": "crowded",
     "host": "host_time",
+    "moe": "moe",
     "tune": "tune",
     "warm": "warm",
     "cache": "cache",

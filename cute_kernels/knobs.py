@@ -43,15 +43,20 @@ def named(name: str) -> Knobs:
     return _named[name]
 
 
+def pinned(value: Any) -> Any:
+    """A number as a constant of the graph, where `dynamic=True` would have made it a symbol."""
+    if torch.compiler.is_dynamo_compiling() and isinstance(value, (int, float)):
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value
+
+
 def _take_apart(value: Any) -> tuple[Any, ...]:
     """A tree of constants. Reading every field is what makes torch.compile guard on it."""
     if isinstance(value, tuple):
         return "tuple", tuple([_take_apart(item) for item in value])
-    if isinstance(value, (int, float)) and torch.compiler.is_dynamo_compiling():
-        return "leaf", torch.fx.experimental.symbolic_shapes.guard_scalar(value)
     names = _field_names(type(value)) if isinstance(value, (Scheduler, Config)) else None
     if names is None:
-        return "leaf", value
+        return "leaf", pinned(value)
     return "record", type(value), tuple([_take_apart(getattr(value, name)) for name in names.split()])
 
 

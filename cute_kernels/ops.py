@@ -89,8 +89,8 @@ def _check_types(call: Call) -> None:
 
 def _arguments(call: Call) -> list[Any]:
     """A call in the order of its operator's schema."""
-    device_alpha, alpha = (call.alpha, 1.0) if isinstance(call.alpha, Tensor) else (None, float(call.alpha))
-    device_beta, beta = (call.beta, 0.0) if isinstance(call.beta, Tensor) else (None, float(call.beta))
+    device_alpha, alpha = _coefficient(call.alpha)
+    device_beta, beta = _coefficient(call.beta)
     own, built_in = (call.activation, None) if callable(call.activation) else (None, call.activation)
     return [
         *(call.a, call.b),
@@ -98,6 +98,11 @@ def _arguments(call: Call) -> list[Any]:
         *(call.c, call.bias, call.scale_a, call.scale_b, device_alpha, device_beta),
         *(alpha, beta, built_in, call.out_dtype, knobs.name_of(own, call.scheduler, call.config)),
     ]
+
+
+def _coefficient(value: float | Tensor) -> tuple[Tensor | None, float]:
+    """The float counts only where there is no tensor."""
+    return (value, 0.0) if isinstance(value, Tensor) else (None, float(knobs.pinned(value)))
 
 
 class _Operator:

@@ -1,0 +1,116 @@
+"""The experts of a mixture-of-experts layer."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .. import ops, plan
+from ..call import Call
+from ..config import Config
+from ..shapes import MAX_EXTENT, OUTPUT_TYPES
+from . import glue, steps
+
+Activation = str | Callable[[Tensor], Tensor]
+
+_ELEMENTWISE: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.nn.functional.relu,
+    "gelu": torch.nn.functional.gelu,
+    "silu": torch.nn.functional.silu,
+}
+
+
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: Activation = "swiglu",
+    config: Config | None = None,
+) -> Tensor:
+    """`sum_j weights[t,j] * (activation(x[t] @ up[e] + up_bias[e]) @ down[e] + down_bias[e])`, e = `ids[t,j]`.
+
+    x is (tokens, hidden), and `ids` and `weights` are (tokens, top_k). `up` is (experts, hidden, width) and
+    `down` is (experts, width after the activation, hidden): pass weights that are stored (N, K) as `w.mT`.
+    An id outside `[0, experts)` adds nothing. `activation` is a built-in name, or a torch function of rows.
+    Both passes are reproducible, and neither synchronises with the host.
+    """
+    _check(x, ids, weights, up, down, activation)
+    if torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
+        x, up, down = ops.autocast(x), ops.autocast(up), ops.autocast(down)
+    offs, tokens, pairs, rows = glue.sort(ids, up.shape[0])
+
+    if isinstance(activation, str) and not _needs_gradient(x, weights, up, down, up_bias, down_bias):
+        product = ops.product if ops.is_traced() else plan.product
+        h = product(
+            Call(x, up, True, offs, gather=tokens, bias=up_bias, activation=activation, config=config)
+        )
+        return glue.combine(product(Call(h, down, True, offs, bias=down_bias, config=config)), rows, weights)
+
+    z = steps.Up.apply(x, up, up_bias, offs, tokens, rows, config)
+    if activation == "swiglu" and down_bias is None:
+        return steps.SwigluDown.apply(z, weights, down, offs, tokens, pairs, rows, config)
+    y = ops.product(Call(_activate(z, activation), down, True, offs, bias=down_bias, config=config))
+    return steps.Combine.apply(y, weights, pairs, rows)
+
+
+def _needs_gradient(*given: Tensor | None) -> bool:
+    tensors = [x for x in given if x is not None]
+    ops.refuse_tangents(*tensors)
+    return torch.is_grad_enabled() and any([x.requires_grad for x in tensors])
+
+
+def _activate(z: Tensor, activation: Activation) -> Tensor:
+    if activation == "swiglu":
+        gate, up = z.chunk(2, dim=1)
+        return torch.nn.functional.silu(gate) * up
+    function = _ELEMENTWISE[activation] if isinstance(activation, str) else activation
+    return function(z).to(z.dtype)
+
+
+def _check(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation) -> None:
+    """What the products cannot check for themselves, or would report under other names."""
+    for name, tensor, rank in (
+        ("x", x, 2),
+        ("ids", ids, 2),
+        ("weights", weights, 2),
+        ("up", up, 3),
+        ("down", down, 3),
+    ):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.ndim != rank:
+            raise ValueError(f"{name} must be {rank}-D, not of shape {tuple(tensor.shape)}")
+        if tensor.device != x.device:
+            raise ValueError(f"{name} is on {tensor.device} but x is on {x.device}: pass {name}.to(x.device)")
+        dtypes = (torch.int32, torch.int64) if name == "ids" else OUTPUT_TYPES
+        if tensor.dtype not in dtypes:
+            raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    if not callable(activation) and activation not in ("swiglu", *_ELEMENTWISE):
+        raise ValueError(
+            f"activation must be one of {['swiglu', *_ELEMENTWISE]} or a function of a tensor, not {activation!r}"
+        )
+    if ids.shape[0] != x.shape[0] or weights.shape != ids.shape:
+        raise ValueError(
+            f"ids and weights must both be ({x.shape[0]}, top_k), not {tuple(ids.shape)} and {tuple(weights.shape)}"
+        )
+    if ids.numel() > MAX_EXTENT:
+        raise ValueError(f"ids holds {ids.numel()} choices, and the limit is {MAX_EXTENT}: split the tokens")
+    _check_widths(x.shape[1], up.shape, down.shape, activation)
+
+
+def _check_widths(hidden: int, up: torch.Size, down: torch.Size, activation: Activation) -> None:
+    if up[1] != hidden or up[0] != down[0]:
+        raise ValueError(
+            f"up must be ({down[0]}, {hidden}, width) to match down and x, not {tuple(up)};"
+            " pass weights that are stored (N, K) as w.mT"
+        )
+    if isinstance(activation, str) and up[2] != down[1] * (2 if activation == "swiglu" else 1):
+        raise ValueError(
+            f"up is {tuple(up)} and down is {tuple(down)}, but with {activation!r} up must have"
+            f" {'twice ' * (activation == 'swiglu')}as many columns as down has rows"
+        )

@@ -1,0 +1,193 @@
+"""The experts layer and its small kernels."""
+
+import pytest
+import torch
+from support import assert_exact
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn import functional
+
+import cute_kernels as ck
+from cute_kernels.moe import glue
+
+hopper_only = pytest.mark.parametrize("simulated", ["sm_90a"], indirect=True)
+
+
+def swiglu(z):
+    gate, up = z.chunk(2, -1)
+    return functional.silu(gate) * up
+
+
+def loop(x, ids, weights, up, down, up_bias=None, down_bias=None, activation="swiglu"):
+    function = {"swiglu": swiglu, "gelu": functional.gelu}.get(activation, activation)
+    out = x.new_zeros(len(x), down.shape[2])
+    for e in range(len(up)):
+        tokens, choices = torch.where(ids == e)
+        z = x[tokens] @ up[e] + (0 if up_bias is None else up_bias[e])
+        y = function(z) @ down[e] + (0 if down_bias is None else down_bias[e])
+        out = out.index_add(0, tokens, y * weights[tokens, choices, None])
+    return out
+
+
+def inputs(chip, tokens=None, hidden=None, inner=None, gated=True, bias=False, dtype=torch.bfloat16):
+    """Some ids are foreign, and expert 1 has no tokens."""
+    tokens = chip.size(1000, 13) if tokens is None else tokens
+    hidden, inner, experts = hidden or chip.size(2304, 32), inner or chip.size(328, 16), chip.size(9, 4)
+    ids = torch.randint(-1, experts + 1, (tokens, 2), device=chip.device)
+
+    def noise(*shape, scale=1.0):
+        return (torch.randn(shape, device=chip.device) * scale).to(dtype)
+
+    leaves = {
+        "x": noise(tokens, hidden),
+        "weights": noise(tokens, 2),
+        "up": noise(experts, inner * (1 + gated), hidden, scale=hidden**-0.5).mT,
+        "down": noise(experts, hidden, inner, scale=inner**-0.5).mT,
+    }
+    if bias:
+        leaves |= {"up_bias": noise(experts, inner * (1 + gated)), "down_bias": noise(experts, hidden)}
+    return ids.where(ids != 1, 0), leaves
+
+
+def both_passes(layer, ids, leaves, d_out, trained=None, **options):
+    leaves = {name: x.detach().requires_grad_(name in (trained or leaves)) for name, x in leaves.items()}
+    out = layer(ids=ids, **leaves, **options)
+    return [out, *torch.autograd.grad(out, [x for x in leaves.values() if x.requires_grad], d_out)]
+
+
+def assert_near(found, expected):
+    largest = expected.abs().max().item() if expected.numel() else 0
+    torch.testing.assert_close(found.double(), expected, rtol=0, atol=0.02 * largest)
+
+
+def check_layer(ids, leaves, **options):
+    d_out = torch.randn_like(leaves["x"])
+    found = both_passes(ck.moe.experts, ids, leaves, d_out, **options)
+    expected = both_passes(loop, ids, {k: x.double() for k, x in leaves.items()}, d_out.double(), **options)
+    for pair in zip(found, expected, strict=True):
+        assert_near(*pair)
+    options.pop("trained", None)
+    assert_near(ck.moe.experts(ids=ids, **leaves, **options), expected[0])
+    return found
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("size", ["one", "some", "many"])
+def test_the_sort_is_stable_and_puts_foreign_ids_last(chip, size, dtype):
+    shape = {"one": (1, 1), "some": (21, 3), "many": chip.size((8191, 8), (1100, 8))}[size]
+    experts = chip.size(128, 2)
+    ids = torch.randint(-1, experts + 2, shape, device=chip.device, dtype=dtype)
+    if dtype == torch.int64:
+        ids[0, 0] = 2**32  # expert 0, were it cut to 32 bits
+    offs, tokens, pairs, rows = glue.sort(ids, experts)
+    keys, order = ids.where((ids >= 0) & (ids < experts), experts).flatten().sort(stable=True)
+    assert_exact(pairs, order)
+    assert_exact(offs, keys.bincount(minlength=experts + 1)[:-1].cumsum(0))
+    assert_exact(tokens, (order // shape[1]).where(keys < experts, -1))
+    assert_exact(rows.flatten()[order], torch.arange(len(keys), device=chip.device).where(keys < experts, -1))
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(2056, torch.bfloat16), (261, torch.float16), (12, torch.float32)]
+)
+def test_spread_and_combine_skip_foreign_choices(chip, width, dtype):
+    rows = chip.indices([[2, -1], [1, 3], [-1, -1]])
+    x, weights = chip.integers(3, width, dtype=dtype, layout="packed"), chip.scales(3, 2)
+    y = glue.spread(x, rows)
+    assert_exact(y[1:4], x[[1, 0, 1]])
+    y[0] = y[4:] = weights[rows < 0] = torch.nan
+    assert_exact(glue.combine(y, rows, weights), x * weights.nansum(1, keepdim=True))
+
+
+def test_swiglu_experts(chip):
+    *_, d_up, d_down = check_layer(*inputs(chip))
+    assert d_up.mT.is_contiguous() and d_down.mT.is_contiguous()
+    assert not d_up[1].any() and not d_down[1].any()
+
+
+def test_frozen_experts(chip):
+    check_layer(*inputs(chip), trained=("x", "weights"))
+
+
+def test_odd_widths(chip):
+    check_layer(*inputs(chip, hidden=21, inner=5))
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "gelu", torch.tanh], ids=["swiglu", "gelu", "own"])
+def test_biases_and_other_activations(chip, activation):
+    check_layer(*inputs(chip, gated=activation == "swiglu", bias=True), activation=activation)
+
+
+def test_no_tokens(chip):
+    out, *gradients = check_layer(*inputs(chip, tokens=0))
+    assert len(out) == 0 and not any(x.any() for x in gradients)
+
+
+def test_autocast_keeps_fp32_gradients(chip):
+    with torch.autocast(chip.device.type, torch.bfloat16):
+        out, *gradients = check_layer(*inputs(chip, dtype=torch.float32))
+    assert (out.dtype, {x.dtype for x in gradients}) == (torch.bfloat16, {torch.float32})
+
+
+def test_decoding_takes_four_launches(simulated):
+    ids, leaves = inputs(simulated)
+    ck.moe.experts(ids=ids, **leaves)
+    assert len(simulated.simulator.launches) == 4
+
+
+@hopper_only
+@pytest.mark.parametrize("bias", [False, True])
+def test_one_compiled_graph_serves_every_token_count(simulated, bias):
+    check_compiled(simulated, "aot_eager", bias)
+
+
+def test_inductor(gpu):
+    check_compiled(gpu, "inductor", bias=False)
+
+
+def check_compiled(chip, backend, bias):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend(backend)
+    compiled = torch.compile(ck.moe.experts, fullgraph=True, dynamic=True, backend=counter)
+    for tokens in (13, 7):
+        ids, leaves = inputs(chip, tokens, bias=bias)
+        given = ids, leaves, torch.randn_like(leaves["x"])
+        for pair in zip(both_passes(compiled, *given), both_passes(ck.moe.experts, *given), strict=True):
+            assert_exact(*pair)
+    assert counter.frame_count == 1
+    with torch.no_grad():
+        assert_exact(compiled(ids=ids, **leaves), ck.moe.experts(ids=ids, **leaves))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_cuda_graph_gives_eager_s_bits_for_new_routing(gpu, bias):
+    """A capture also fails on any host synchronisation."""
+    ids, leaves = inputs(gpu, bias=bias)
+    given = ck.moe.experts, ids, leaves, torch.randn_like(leaves["x"])
+    both_passes(*given)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = both_passes(*given)
+    for _ in range(5):
+        ids.copy_(ids.flatten()[torch.randperm(ids.numel(), device=gpu.device)].view_as(ids))
+        graph.replay()
+        for pair in zip(replayed, both_passes(*given), strict=True):
+            assert_exact(*pair)
+
+
+@hopper_only
+def test_mistakes_are_named(simulated):
+    ids, leaves = inputs(simulated)
+    for change, error, message in [
+        ({"ids": ids.float()}, TypeError, "ids must be torch.int32"),
+        ({"ids": ids[1:]}, ValueError, "ids and weights must both be"),
+        ({"x": leaves["x"][None]}, ValueError, "x must be 2-D"),
+        ({"up": leaves["up"][:, 1:]}, ValueError, "as w.mT"),
+        ({"down": leaves["down"].mT}, ValueError, "twice as many columns"),
+        ({"activation": "tanh"}, ValueError, "activation must be one of"),
+    ]:
+        with pytest.raises(error, match=message):
+            ck.moe.experts(**{"ids": ids, **leaves, **change})
+    assert not simulated.simulator.launches
+    out = ck.moe.experts(ids=ids, **leaves | {"x": leaves["x"].requires_grad_()})
+    with pytest.raises(ValueError, match="no second derivatives"):
+        torch.autograd.grad(out.sum(), leaves["x"], create_graph=True)
