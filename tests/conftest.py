@@ -8,6 +8,7 @@ import torch
 from support import Chip
 
 import cute_kernels as ck
+from cute_kernels import jit
 
 SIMULATED = [pytest.param(arch, marks=pytest.mark.simulated) for arch in ("sm_90a", "sm_100a")]
 GPU_TIMEOUT_S = 90
@@ -72,6 +73,14 @@ def tf32():
     torch.backends.cuda.matmul.allow_tf32 = True
     yield
     torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.fixture
+def cold_cache(tmp_path, monkeypatch):
+    """An empty kernel cache, in memory and on disk, that no other test sees. Gives its folder."""
+    monkeypatch.setenv("CUTE_KERNELS_CACHE_DIR", str(tmp_path / "kernels"))
+    monkeypatch.setattr(jit, "_binaries", {})
+    return tmp_path / "kernels"
 
 
 def _chip(name, request):

@@ -67,14 +67,15 @@ class Size:
 
 
 # For a GPU and for a simulator: more tiles than SMs, with partial tiles on each axis and empty groups.
+_SKEWED = (0, 1033, 1034, 1034, 2101)
 WIDE = {
     "dense": (Size(2120, 1160, 328), Size(264, 136, 136)),
     "batched": (Size(520, 1160, 328, (0,) * 4), Size(136, 72, 136, (0,) * 2)),
-    "ragged-m": (Size(2200, 1160, 328, (0, 1033, 1034, 1034, 2101)), Size(200, 72, 136, (0, 133, 134, 134, 185))),
+    "ragged-m": (Size(2200, 1160, 328, _SKEWED), Size(200, 72, 136, (0, 133, 134, 134, 185))),
     "ragged-k": (Size(520, 648, 1000, (0, 13, 700, 700, 901)), Size(136, 72, 200, (0, 13, 150))),
-    "ragged-n": (Size(1160, 2200, 328, (0, 1033, 1034, 1034, 2101)), Size(136, 104, 136, (0, 69, 70, 70, 91))),
+    "ragged-n": (Size(1160, 2200, 328, _SKEWED), Size(136, 104, 136, (0, 69, 70, 70, 91))),
     "masked": (Size(1040, 1160, 328, (1033, 0, 1, 1040)), Size(136, 72, 136, (133, 0, 1))),
-}  # fmt: skip
+}
 # So few tiles, and so deep, that every scheduler which can cut K does.
 DEEP = {
     "dense": (Size(264, 136, 8200), Size(24, 24, 1032)),
@@ -94,10 +95,10 @@ def slope(x):
 
 @dataclass(frozen=True)
 class Case:
-    """`a`, `b` and `out` are layouts; without `out` the call allocates. `dtype` may name two, as "e4m3*e5m2"."""
+    """`a`, `b` and `out` are layouts. Without `out`, the call allocates its result."""
 
     geometry: str = "dense"
-    dtype: str = "bf16"
+    dtype: str = "bf16"  # or two, as in "e4m3*e5m2"
     a: str = "row"
     b: str = "column"
     out: str | None = "row"
@@ -109,6 +110,7 @@ class Case:
     scales: str | None = None  # "tensor", "group", "row", "rows" (of each group) or "block"
     extras: str = "packed"  # the layout of offsets, C, bias, scales and coefficients
     fast_accum: bool = False
+    gather: bool = False
 
     def __str__(self):
         changed = [f"{name}={value}" for name, value in vars(self).items() if value != getattr(Case, name)]
@@ -120,6 +122,7 @@ class Case:
         gated = self.epilogue == "swiglu"
         return not (
             (gated and (self.geometry == "ragged-n" or FORMS.get(self.form, {}).get("swap_ab")))
+            or (self.gather and self.geometry != "ragged-m")
             or (self.scales and not self.dtype.startswith("e"))
             or (self.scales == "block" and (gated or self.geometry in ("ragged-k", "ragged-n")))
         )
@@ -136,7 +139,7 @@ class Case:
         return ck.Config(**form | fields, fast_accum=self.fast_accum)
 
     def arguments(self, chip, size=WIDE):
-        """The call's arguments, with NaN in all that no group may read. `size` is a `Size`, or a table of them."""
+        """The call's arguments for a `Size`, or a table of them, with NaN where no group may read."""
         size = size if isinstance(size, Size) else chip.size(*size[self.geometry])
         groups = 1 if self.geometry == "dense" else len(size.cuts)
         batch = (groups,) * (self.geometry in ("batched", "ragged-k", "masked"))
@@ -167,6 +170,11 @@ class Case:
             for matrix, count in zip(a, size.cuts, strict=True):
                 matrix[min(max(count, 0), size.m) :] = math.nan
             return {"a": a, "b": b, "counts": cuts}
+        if self.gather:  # with repeats, and with rows that do not exist on either side
+            rows = torch.randint(-2, size.m // 2 + 2, (size.m,))
+            a[size.m // 2 :] = math.nan
+            gather = chip.indices(rows, DTYPES[self.index], self.extras)
+            return {"a": a[: size.m // 2], "b": b, "offs": cuts, "gather": gather}
         extent = getattr(size, self.geometry[-1])
         end = spans(torch.tensor([0, *size.cuts]), extent)[-1].stop
         for rows in {"ragged-m": [a], "ragged-k": [a.mT, b], "ragged-n": [b.mT]}[self.geometry]:
@@ -213,7 +221,7 @@ class Case:
 
 
 def pairwise(base=Case(), **aspects):
-    """Few variations of `base`, among which every two values of different aspects meet, where that is valid."""
+    """A few variations of `base`, among which any two values of different aspects meet if they can."""
     rows = (dict(zip(aspects, values, strict=True)) for values in itertools.product(*aspects.values()))
     pairs = {
         case: set(itertools.combinations(row.items(), 2))

@@ -1,0 +1,88 @@
+"""The simulator and the reference catch faults that are planted in the real kernels."""
+
+import re
+
+import pytest
+from support import DEEP, Case, Size
+
+import cute_kernels as ck
+from cute_kernels import runtime
+from cute_kernels.device.ring import Cursor
+from cute_kernels.schedulers import Offsets
+
+SPLIT = Case("ragged-m", scheduler="split-k")
+
+
+class Tampered(runtime.Simulated):
+    """A simulated chip that runs its kernels with one pattern of their PTX replaced."""
+
+    def __init__(self, simulator, pattern, replacement):
+        super().__init__(simulator)
+        self._edit = pattern, replacement
+
+    def _load(self, build):
+        binary = build()
+        ptx, count = re.subn(*self._edit, binary.ptx.decode())
+        if not count:
+            pytest.fail(f"the kernel has no {self._edit[0]}")
+        return super()._load(lambda: binary._replace(ptx=ptx.encode()))
+
+
+def run_tampered(chip, case, size, pattern, replacement="", orders=1):
+    """Run a case in several random orders, having seen that it passes as it is."""
+    case.check(chip, size)
+    with runtime.use(Tampered(chip.simulator, pattern, replacement)):
+        for _ in range(orders):
+            case.check(chip, size)
+
+
+def test_a_read_of_the_group_before_the_first(cold_cache, simulated, monkeypatch):
+    advance = Offsets.advance
+    monkeypatch.setattr(Offsets, "advance", lambda self, group, edge: advance(self, group - 1, edge))
+    with pytest.raises(ck.sim.MemoryAccessError):
+        Case("ragged-m").check(simulated, DEEP)
+
+
+def test_an_epilogue_before_the_last_partial(simulated):
+    """Each arrival counts twice, so the second of three fragments takes itself for the last."""
+    simulated.simulator.resident_clusters = 1
+    arrival = r"(atom\.acq_rel\.gpu\.global\.add\.u(\d+) [^,]+, \[[^]]+\], ([^;]+));"
+    with pytest.raises(AssertionError, match="Tensor-likes are not equal"):
+        run_tampered(simulated, SPLIT, DEEP, arrival, r"\1; \1;")
+
+
+@pytest.mark.parametrize(
+    ("bytes_off", "error"), [(16, ck.sim.DeadlockError), (-4096, ck.sim.SimulationError)]
+)
+def test_a_wrong_tma_byte_count(simulated, bytes_off, error):
+    expect = r"(mbarrier\.arrive\.expect_tx\S* [^,]+, \[[^]]+\], )([^;]+);"
+    wrong = rf"{{\n.reg .b32 wrong;\nadd.s32 wrong, \2, {bytes_off};\n\1wrong;\n}}"
+    with pytest.raises(error) as caught:
+        run_tampered(simulated, SPLIT, DEEP, expect, wrong, orders=5)
+    assert not isinstance(caught.value, ck.sim.UnsupportedError)
+
+
+def test_a_dropped_wait_for_a_free_stage(cold_cache, simulated, monkeypatch):
+    monkeypatch.setattr(Cursor, "wait_empty", lambda self: None)
+    with pytest.raises((ck.sim.RaceError, ck.sim.DeadlockError, ck.sim.IllegalInstructionError)):
+        for _ in range(5):
+            Case().check(simulated, Size(24, 24, 2048))
+
+
+def test_a_dropped_barrier_before_the_store(simulated):
+    with pytest.raises((ck.sim.RaceError, AssertionError)):
+        run_tampered(simulated, Case(), Size(128, 64, 64), r"bar\.sync\s+\S+, 128;", orders=5)
+
+
+def test_a_dropped_barrier_before_a_cluster_leaves(simulated):
+    leave = r"barrier\.cluster\.arrive;\s*barrier\.cluster\.wait;"
+    with pytest.raises(ck.sim.MemoryAccessError, match="exited"):
+        run_tampered(simulated, Case(form="pair-n"), Size(128, 8, 64), leave, orders=40)
+
+
+@pytest.mark.parametrize(
+    "case", [Case(), Case("ragged-k", out="odd-row")], ids=["before the store", "before the MMA"]
+)
+def test_a_dropped_proxy_fence(simulated, case):
+    with pytest.raises(ck.sim.ProxyFenceError):
+        run_tampered(simulated, case, Size(24, 24, 72, (13, 70)), r"fence\.proxy\.async\S*;")

@@ -1,0 +1,76 @@
+"""What each field of a `Config` does to the choice of kernel. None of them changes the answer."""
+
+import dataclasses
+
+import pytest
+from support import GEOMETRIES, Case, Size, multiply
+from support.menu import meta_arguments
+
+import cute_kernels as ck
+
+ARCHES = ["sm_90a", "sm_100a"]
+
+
+def choice_for(geometry, size, arch, config=None):
+    call = meta_arguments(Case(geometry, scheduler=None, form=None, out=None), arch, size)
+    with ck.dry_run(arch, compile=False) as choices:
+        multiply(**call | {"config": config})
+    return choices[0]
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize(
+    "fields", [{"tile": (128, 80, 64)}, {"cluster": (2, 2)}, {"swap_ab": True}, {"stages": 3}], ids=str
+)
+def test_a_field_that_is_given_is_kept_and_the_others_are_chosen(arch, fields):
+    chosen = choice_for("dense", Size(4096, 4096, 4096), arch, ck.Config(**fields)).config
+    assert chosen == dataclasses.replace(chosen, **fields)
+    assert None not in (chosen.tile, chosen.cluster, chosen.stages)
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("axis", "mn")
+def test_an_average_steers_the_tile(arch, axis):
+    size = Size(**{"m": 4096, "n": 4096, "k": 4096} | {axis: 65536}, cuts=(0,) * 64)
+    small, large = (
+        choice_for(f"ragged-{axis}", size, arch, ck.Config(**{f"avg_{axis}": average})).spec.extent(axis)
+        for average in (4, 1024)
+    )
+    assert small < large
+
+
+@pytest.mark.parametrize("axis", "mnk")
+def test_a_wrong_average_does_not_change_the_answer(chip, axis):
+    for average in chip.size((1, 10**6), (1,)):
+        case = Case(f"ragged-{axis}", scheduler=None, form=None)
+        case.check(chip, config=ck.Config(**{f"avg_{axis}": average}))
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_batch_invariance_picks_one_way_to_cut_k_for_every_batch(arch):
+    config = ck.Config(batch_invariant=True)
+    chosen = {choice_for("dense", Size(m, 32, 7168), arch, config).scheduler for m in (1, 64, 257, 10**5)}
+    assert len(chosen) == 1
+    assert chosen.pop().batch_invariant
+
+
+@pytest.mark.parametrize("scheduler", ["dynamic", "stream-k"])
+def test_any_sm_count_gives_the_answer(chip, scheduler):
+    case = Case("ragged-m", scheduler=scheduler)
+    for sm_count in chip.size((1, 3, 77, 10**4), (1, 3, 10**4)):
+        case.check(chip, config=case.config(chip, sm_count=sm_count))
+
+
+@pytest.mark.parametrize("form", ["pair-m", "pingpong"])
+def test_the_shallowest_pipeline(chip, form):
+    case = Case("ragged-k", form=form)
+    case.check(chip, config=case.config(chip, stages=2))
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_default_choices_need_at_most_64_mib_of_workspace(arch, geometry):
+    for extents in ((16, 16, 2**20), (1000, 1000, 2**16), (2**15, 2**14, 2**13)):
+        choice = choice_for(geometry, Size(*extents, (0,) * 4), arch)
+        (m, n, _), ctas = choice.spec.tile, choice.spec.ctas
+        assert choice.slots * ctas * m * n * 4 <= 64 * 2**20

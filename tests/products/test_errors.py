@@ -1,0 +1,160 @@
+"""A mistake that the host can see is named before any launch, and `out` stays as it was."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import cute_kernels as ck
+from cute_kernels import shapes
+from cute_kernels.schedulers import Persistent, Scheduler, SplitK, StreamK
+
+FP8 = torch.float8_e4m3fn
+
+
+@dataclass(frozen=True)
+class T:
+    """Stands for a tensor on the chip under test."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.bfloat16
+
+
+def f32(*shape):
+    return T(shape, torch.float32)
+
+
+class Unfrozen(Scheduler):
+    def run(self, space, worker, queue):
+        raise AssertionError("it must be refused before it is compiled")
+
+
+DENSE = {"a": T((16, 256)), "b": T((256, 24)), "out": T((16, 24))}
+GROUPED = DENSE | {"b": T((3, 256, 24)), "offs": T((3,), torch.int32)}
+IN_FP8 = {"a": T((16, 256), FP8), "b": T((256, 24), FP8)}
+
+GEMM_MISTAKES = [
+    ({"b": T((24, 256))}, ValueError, r"K = 256.*w\.mT"),
+    ({"b": T((2, 256, 24))}, ValueError, "both be 2-D"),
+    ({"a": T((256,))}, ValueError, "both be 2-D"),
+    ({"a": T((2, 16, 256)), "b": T((3, 256, 24))}, ValueError, "b must hold 2"),
+    ({"a": [[1.0]]}, TypeError, "a must be a tensor"),
+    ({"b": None}, TypeError, "b must be a tensor"),
+    ({"b": T((256, 24), torch.float16)}, TypeError, r"b\.to\(a\.dtype\)"),
+    ({"a": T((16, 256), torch.int8)}, TypeError, "a must be bfloat16"),
+    ({"a": f32(16, 256), "b": f32(256, 24)}, TypeError, "allow_tf32"),
+    ({"b": torch.empty(256, 24, dtype=torch.bfloat16, device="meta")}, ValueError, r"b\.to\(a\.device\)"),
+    ({"out": T((24, 16))}, ValueError, r"out must have shape \(16, 24\)"),
+    ({"out": T((16, 24), FP8)}, TypeError, "out must be torch.bfloat16"),
+    ({"out_dtype": torch.float32}, TypeError, "out_dtype is torch.float32 but out"),
+    ({"out": None, "out_dtype": torch.int32}, TypeError, "out_dtype must be"),
+    ({"c": T((16, 23)), "beta": 1.0}, ValueError, r"c must have shape \(16, 24\)"),
+    ({"c": T((16, 24), torch.int32), "beta": 1.0}, TypeError, "c must be"),
+    ({"alpha": "2"}, TypeError, "alpha must be a float"),
+    ({"alpha": T((1,))}, TypeError, "alpha must be torch.float32"),
+    ({"bias": T((16,))}, ValueError, r"bias must have shape \(24,\)"),
+    ({"activation": "tanh"}, ValueError, "activation must be one of.*relu"),
+    ({"activation": "swiglu", "b": T((256, 23))}, ValueError, "must be even"),
+    ({"activation": "swiglu"}, ValueError, r"out must have shape \(16, 12\)"),
+    ({"scale_a": f32()}, TypeError, "for FP8"),
+    (IN_FP8 | {"scale_a": f32(16)}, ValueError, r"scale_a must have shape .*\(16, 1\).*\(16, 2\)"),
+    (IN_FP8 | {"scale_b": T((1, 24))}, TypeError, "scale_b must be torch.float32"),
+    (IN_FP8 | {"scale_a": f32(16, 2)}, ValueError, r"pairs.*\(2, 1\)"),
+    ({"scheduler": StreamK}, TypeError, r"instance.*StreamK\(\)"),
+    ({"scheduler": Unfrozen()}, TypeError, "frozen=True"),
+    ({"scheduler": StreamK(), "config": ck.Config(batch_invariant=True)}, ValueError, "use SplitK"),
+    ({"config": {"tile": (128, 128, 64)}}, TypeError, "config must be"),
+    ({"config": ck.Config(tile=(128, 128, 48))}, ValueError, r"nearest valid.*\(128, 128, 64\)"),
+    ({"config": ck.Config(tile=(512, 512, 64))}, ValueError, "nearest valid"),
+    ({"config": ck.Config(cluster=(3, 1))}, ValueError, "nearest valid.*cluster="),
+    ({"config": ck.Config(cluster=(2, 1), sm_count=1)}, ValueError, "does not fit on 1 SM"),
+    ({"config": ck.Config(stages=99)}, ValueError, "fit in shared memory"),
+    ({"transpose_b": True}, TypeError, "transpose_b"),
+]
+GROUPED_MISTAKES = [
+    ({"offs": None}, ValueError, "offs is needed.*cumsum"),
+    ({"offs": [4, 8, 16]}, TypeError, "offs must be a tensor"),
+    ({"offs": f32(3)}, TypeError, "offs must be torch.int32 or torch.int64"),
+    ({"offs": T((4,), torch.int32)}, ValueError, "each of the 3 groups"),
+    ({"offs": T((3, 1), torch.int32)}, ValueError, "offs must be 1-D"),
+    ({"offs": torch.empty(3, dtype=torch.int32, device="meta")}, ValueError, r"offs\.to\(a\.device\)"),
+    ({"a": T((3, 16, 256))}, ValueError, "offs has nothing to cut"),
+    ({"counts": T((3,), torch.int32)}, ValueError, "counts needs a 3-D a"),
+    ({"gather": f32(16)}, TypeError, "gather must be torch.int32"),
+    ({"b": T((256, 24)), "gather": T((16,), torch.int32)}, ValueError, "gather needs"),
+    ({"beta": f32(2), "c": T((16, 24))}, ValueError, r"beta must have shape .*\(3,\)"),
+    ({"bias": T((2, 24))}, ValueError, r"\(24,\) or \(3, 24\)"),
+    (IN_FP8 | {"scale_a": f32(16, 2), "scale_b": f32(2, 1), "out": T((3, 16, 24))}, ValueError, "row scales"),
+]
+
+
+def _assert_refused(chip, function, arguments, error, message):
+    arguments = {
+        name: chip.nans(*x.shape, dtype=x.dtype) if isinstance(x, T) else x for name, x in arguments.items()
+    }
+    with pytest.raises(error, match=message):
+        function(**arguments)
+    if arguments["out"] is not None:
+        assert (arguments["out"].view(torch.uint8) == 0xFF).all()
+    assert not (chip.simulated and chip.simulator.launches)
+
+
+@pytest.mark.parametrize(("changes", "error", "message"), GEMM_MISTAKES)
+def test_gemm(chip, changes, error, message):
+    _assert_refused(chip, ck.gemm, DENSE | changes, error, message)
+
+
+@pytest.mark.parametrize(("changes", "error", "message"), GROUPED_MISTAKES)
+def test_grouped_mm(chip, changes, error, message):
+    _assert_refused(chip, ck.grouped_mm, GROUPED | changes, error, message)
+
+
+def test_an_output_that_overlaps_itself(chip):
+    out = chip.nans(1, 24).expand(16, 24)
+    _assert_refused(chip, ck.gemm, DENSE | {"out": out}, ValueError, "share memory")
+
+
+def test_a_call_that_was_planned_is_refused_once_tf32_is_off(chip, tf32):
+    a, b = chip.ones(16, 8, dtype=torch.float32), chip.ones(8, 16, dtype=torch.float32)
+    ck.gemm(a, b)
+    torch.backends.cuda.matmul.allow_tf32 = False
+    with pytest.raises(TypeError, match="allow_tf32"):
+        ck.gemm(a, b)
+
+
+def test_cpu_tensors_outside_the_simulator():
+    a = torch.ones(16, 16, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match=r"a\.cuda\(\).*simulate"):
+        ck.gemm(a, a)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "limit"),
+    [
+        ((shapes.MAX_EXTENT + 1, 8), (8, 8), f"limit on an extent is {shapes.MAX_EXTENT}"),
+        ((8, 2**31), (2**31, 8), f"limit on an extent is {shapes.MAX_EXTENT}"),
+        ((shapes.MAX_GROUPS + 1, 8, 8), (shapes.MAX_GROUPS + 1, 8, 8), f"limit is {shapes.MAX_GROUPS}"),
+        ((2**20, 2**20), (2**20, 2**20), "K steps.*limit"),
+    ],
+)
+def test_a_limit_is_named(a, b, limit):
+    a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in (a, b))
+    with ck.dry_run(compile=False), pytest.raises(ValueError, match=limit):
+        ck.gemm(a, b)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "error", "message"),
+    [
+        (ck.Config, {"tile": (128, 128)}, ValueError, "tile must be 3 ints"),
+        (ck.Config, {"tile": (128, 0, 64)}, ValueError, "at least 1"),
+        (ck.Config, {"cluster": 2}, ValueError, "cluster must be 2 ints"),
+        (ck.Config, {"sm_count": 0}, ValueError, "sm_count must be at least 1"),
+        (ck.Config, {"avg_m": 1.5}, TypeError, "avg_m must be an int"),
+        (SplitK, {"splits": 0}, ValueError, "splits must be at least 1"),
+        (Persistent, {"order": "k"}, ValueError, "order must be"),
+    ],
+)
+def test_options_check_themselves(kind, fields, error, message):
+    with pytest.raises(error, match=message):
+        kind(**fields)

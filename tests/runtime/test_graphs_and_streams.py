@@ -1,0 +1,146 @@
+"""One launch on the current stream, with no host synchronisation, which a CUDA graph can capture."""
+
+import concurrent.futures
+
+import pytest
+import torch
+from support import DEEP, WIDE, Case, Size, assert_exact, check, multiply, reference, streams
+
+CASES = [
+    Case(scheduler=None, form=None, out=None),
+    Case("batched", scheduler="atomic"),
+    Case("ragged-m", scheduler="stream-k", epilogue="own", out=None),
+    Case("ragged-m", "e4m3", scales="block", scheduler="dynamic"),
+    Case("ragged-k", scheduler="split-k", epilogue="per-group"),
+    Case("ragged-n", out=None),
+    Case("masked", out=None),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_call_is_one_launch(chip, case):
+    call = case.arguments(chip, DEEP)
+    check(**call)
+    assert len(chip.simulator.launches if chip.simulated else streams.grids(lambda: multiply(**call))) == 1
+
+
+def test_no_call_waits_for_the_gpu(gpu):
+    calls = [case.arguments(gpu, DEEP) for case in CASES]
+    for call in calls:
+        multiply(**call)
+    streams.stall()
+    stalled = torch.cuda.Event()
+    stalled.record()
+    for call in calls:
+        multiply(**call)
+    assert not stalled.query()
+
+
+def test_a_call_runs_on_the_current_stream(gpu):
+    call = Case("ragged-m", scheduler="stream-k").arguments(gpu, DEEP)
+    late = {name: call[name].clone() for name in ("a", "offs")}
+    expected = reference(**call)
+    (stream,) = streams.side_streams(1)
+    with torch.cuda.stream(stream):
+        for name in late:
+            call[name].zero_()
+        multiply(**call)
+        stream.synchronize()
+        streams.stall()
+        for name, values in late.items():
+            call[name].copy_(values)
+        assert_exact(multiply(**call), expected)
+
+
+def test_a_launch_sees_what_the_launch_before_it_wrote(gpu):
+    """Launches overlap their predecessors' ends, so a chain of them shows a read that comes too early."""
+    x = gpu.integers(1024, 1024)
+    shift = gpu.put(torch.eye(1024).roll(1, 1), torch.bfloat16, layout="column")
+    for scheduler in ("persistent", "stream-k"):
+        call = Case(scheduler=scheduler, out=None).arguments(gpu, Size(8, 8, 8)) | {"b": shift}
+        ends = []
+
+        def chain(call=call, ends=ends):
+            y = x
+            for _ in range(50):
+                y = multiply(**call | {"a": y})
+            ends.append(y)
+
+        chain()
+        streams.capture(chain).replay()
+        for end in ends:
+            assert_exact(end, x.roll(50, 1))
+
+
+@pytest.mark.parametrize("geometry", ["ragged-m", "ragged-k", "ragged-n", "masked"])
+def test_a_graph_replays_with_new_sizes(gpu, geometry):
+    case = Case(geometry, scheduler=None, form=None, out=None)
+    extents = {"m": 16, "n": 16, "k": 16} | {"m" if geometry == "masked" else geometry[-1]: 10}
+    call, results = case.arguments(gpu, Size(**extents, cuts=(3, 6))), []
+    multiply(**call)
+    graph = streams.capture(lambda: results.append(multiply(**call)))
+    for cuts in ((3, 6), (1, 10), (0, 0), (9, 2)):
+        _refill(call, case.arguments(gpu, Size(**extents, cuts=cuts)))
+        graph.replay()
+        assert_exact(results[0], reference(**call))
+
+
+def test_spare_rows_cost_nothing(simulated):
+    """The simulator would need days for a product of all these rows."""
+    call = Case("ragged-m", scheduler="stream-k").arguments(simulated, Size(6, 8, 4096, (3, 6)))
+    a = torch.empty(2**22 * 8 + 4096, dtype=torch.bfloat16).as_strided((2**22, 4096), (8, 1))
+    a[0].random_(-2, 3)
+    a[5, -40:] = 1
+    expected = reference(**call | {"a": a[:6]})
+    out = torch.empty(2**22, 8, dtype=torch.bfloat16)
+    assert_exact(multiply(**call | {"a": a, "out": out})[:6], expected)
+
+
+@pytest.mark.parametrize("scheduler", ["dynamic", "split-k", "stream-k", "atomic"])
+def test_a_larger_product_leaves_a_captured_workspace_alone(gpu, scheduler):
+    case = Case("ragged-m", scheduler=scheduler)
+    small = case.arguments(gpu, Size(40, 16, 4096, (3, 30))) | {"config": case.config(gpu, sm_count=4)}
+    (stream,) = streams.side_streams(1)
+    with torch.cuda.stream(stream):
+        multiply(**small)
+        graph = streams.capture(lambda: multiply(**small), stream)
+        for cuts in ((17, 40), (0, 1)):
+            case.check(gpu, WIDE)
+            torch.cuda.empty_cache()
+            litter = torch.full((2**22,), -1, device="cuda")
+            _refill(small, case.arguments(gpu, Size(40, 16, 4096, cuts)))
+            expected = reference(**small)
+            graph.replay()
+            assert_exact(small["out"], expected)
+            assert (litter == -1).all()
+
+
+def test_a_graph_may_capture_the_first_call_of_a_kernel(gpu):
+    call = Case(scheduler="atomic", epilogue="alpha", out_dtype="fp16").arguments(gpu, DEEP)
+    expected = reference(**call)
+    streams.capture(lambda: multiply(**call)).replay()
+    assert_exact(call["out"], expected)
+
+
+@pytest.mark.parametrize("own_streams", [False, True])
+def test_threads_may_call_at_once(gpu, own_streams):
+    cases = [Case("ragged-m", scheduler=name) for name in ("stream-k", "atomic")] * 2
+    calls = [case.arguments(gpu, DEEP) for case in cases]
+    expected = [reference(**call) for call in calls]
+
+    def work(call, stream):
+        with torch.cuda.stream(stream if own_streams else None):
+            for _ in range(100):
+                multiply(**call)
+
+    with concurrent.futures.ThreadPoolExecutor(len(calls)) as pool:
+        list(pool.map(work, calls, streams.side_streams(len(calls))))
+    torch.cuda.synchronize()
+    for call, values in zip(calls, expected, strict=True):
+        assert_exact(call["out"], values)
+
+
+def _refill(call, source):
+    for name, tensor in call.items():
+        if isinstance(tensor, torch.Tensor):
+            tensor.copy_(source[name])

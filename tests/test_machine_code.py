@@ -1,0 +1,68 @@
+"""The kernels that the library can choose use the tensor cores and TMA, and spill no registers."""
+
+import importlib.metadata
+import re
+import shutil
+import subprocess
+
+import pytest
+from support import Case, multiply
+from support.menu import MENU_CASES, menu, meta_arguments, share_of_menu
+
+from cute_kernels import runtime
+
+MMA = {"sm_90a": r"\b[HQ]GMMA\.", "sm_100a": r"\bUTC[HQ]MMA", "sm_103a": r"\bUTC[HQ]MMA"}
+
+
+class Compiler(runtime.Dry):
+    """Keeps the binary of the last kernel that a call needed."""
+
+    def _load(self, build):
+        self.binary = build()
+        return lambda *arguments: None
+
+
+def run_tool(name, *arguments):
+    """One of NVIDIA's binary utilities, from its wheel or else from the path."""
+    try:
+        files = importlib.metadata.files(f"nvidia-cuda-{name}")
+        tool = next(file.locate() for file in files if file.name == name)
+    except importlib.metadata.PackageNotFoundError:
+        tool = shutil.which(name) or pytest.skip(f"needs {name}, which the test extra installs")
+    return subprocess.run([tool, *arguments], capture_output=True, text=True, check=True).stdout
+
+
+def complaints(case, arch, options, cubin):
+    compiler = Compiler(arch, 132, compile=True)
+    with runtime.use(compiler):
+        multiply(**meta_arguments(case, arch) | options)
+    cubin.write_bytes(compiler.binary.cubin)
+    sass, usage = run_tool("nvdisasm", "-c", cubin), run_tool("cuobjdump", "-res-usage", cubin)
+    needs = {"MMA": MMA[arch], "TMA load": r"\bUTMALDG"}
+    if compiler.choices[0].spec.d.tma:
+        needs["TMA store"] = r"\bUTMASTG"
+    found = [f"no {name}" for name, pattern in needs.items() if not re.search(pattern, sass)]
+    if stack := int(re.search(r"STACK:(\d+)", usage)[1]):
+        found.append(f"spills {stack} bytes")
+    return [f"{complaint}: {options}" for complaint in found]
+
+
+@pytest.mark.parametrize("case", MENU_CASES, ids=str)
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_each_tile_and_form_on_the_menu(arch, case, tmp_path):
+    found = [complaints(case, arch, options, tmp_path / "cubin") for options in share_of_menu(case, arch)]
+    assert not any(found), found
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("case", MENU_CASES, ids=str)
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_the_whole_menu(arch, case, tmp_path):
+    found = [complaints(case, arch, options, tmp_path / "cubin") for options in menu(case, arch)]
+    assert not any(found), list(filter(None, found))
+
+
+def test_blackwell_ultra(tmp_path):
+    case = Case("ragged-m", scheduler="stream-k", form="pair-m")
+    assert complaints(case, "sm_103a", {}, tmp_path / "cubin") == []
