@@ -37,7 +37,7 @@ class Problem:
         if axis != self.geometry.ragged:
             return extent
         hint = getattr(config, f"avg_{axis}")
-        return min(hint, extent) if hint else extent / (self.shape.groups if self.shape.ragged else 1)
+        return min(hint, extent) if hint else extent / (max(self.shape.groups, 1) if self.shape.ragged else 1)
 
     @property
     def key(self) -> str:
