@@ -7,7 +7,7 @@ from importlib import metadata
 import pytest
 import torch
 from cutlass import Boolean
-from support import check
+from support import Chip, check
 
 import cute_kernels as ck
 from cute_kernels import jit, runtime
@@ -123,6 +123,21 @@ def test_block_scales_apply_to_each_step(blackwell, config, scheduler):
     check(a, b, offs=offs, **scales, out_dtype=torch.float32, config=config, scheduler=scheduler)
 
 
+def test_block_scales_follow_both_halves_of_a_gated_tile(blackwell):
+    a, b = blackwell.integers(140, 256, dtype=E4M3), blackwell.integers(256, 512, dtype=E4M3, layout="column")
+    scales = {"scale_a": blackwell.scales(140, 2), "scale_b": blackwell.scales(2, 4)}
+    check(a, b, **scales, activation="swiglu", config=form(128, 192, (2, 1), k=128), scheduler=Persistent())
+
+
+@pytest.mark.parametrize("swap_ab", [False, True])
+def test_loads_that_pairs_cannot_serve_fall_back_to_multicast(blackwell, swap_ab):
+    options = {"offs": blackwell.indices([13, 13, 150]), "config": form(128, 32, (2, 1), swap_ab=swap_ab)}
+    a = blackwell.integers(160, 152)
+    check(a, blackwell.integers(152, 136), **options, scheduler=Persistent())  # cuts K where it is contiguous
+    gather = blackwell.indices(torch.randperm(160))
+    check(a, blackwell.integers(3, 152, 136), gather=gather, **options, scheduler=Persistent())
+
+
 def check_empty_groups(chip, ctas, scheduler):
     """One cluster takes every tile, so each empty group follows a full one through the same TMEM."""
     a, b = chip.ones(200, 320, layout="column"), chip.ones(320, 32)
@@ -136,16 +151,18 @@ def test_a_tile_without_steps_is_zero(blackwell, ctas, scheduler):
     check_empty_groups(blackwell, ctas, scheduler)
 
 
-def test_a_planted_read_of_the_stale_accumulator_is_caught(blackwell, monkeypatch, tmp_path):
+@pytest.mark.simulated
+def test_a_planted_read_of_the_stale_accumulator_is_caught(cold_cache, monkeypatch):
     sums = consumer.TmemSums
     monkeypatch.setattr(consumer, "TmemSums", lambda reader, written: sums(reader, Boolean(True)))
-    monkeypatch.setenv("CUTE_KERNELS_CACHE_DIR", str(tmp_path))
-    key_of = jit.key_of
-    monkeypatch.setattr(jit, "key_of", lambda *parts: key_of("planted", *parts))
-    with pytest.raises((AssertionError, ck.sim.RaceError), match=r"not equal|an MMA is still writing"):
-        check_empty_groups(blackwell, (1, 1), Persistent(band=3))  # a signature that no other test plans
+    with (
+        ck.sim.simulate("sm_100a") as simulator,
+        pytest.raises((AssertionError, ck.sim.RaceError), match=r"not equal|an MMA is still writing"),
+    ):
+        check_empty_groups(Chip("cpu", simulator.arch, simulator.sm_count, simulator), (1, 1), Persistent())
 
 
+@pytest.mark.simulated
 def test_no_second_cta_fits_on_an_sm():
     with ck.sim.simulate("sm_100a") as simulator:
         ones = torch.ones(64, 64, dtype=torch.bfloat16)
@@ -153,6 +170,7 @@ def test_no_second_cta_fits_on_an_sm():
     assert simulator.launches[0].smem > 228 * 1024 // 2
 
 
+@pytest.mark.simulated
 def test_sm_103a_gives_the_right_result():
     a, b = (torch.randint(-2, 3, shape).bfloat16() for shape in ((200, 136), (136, 72)))
     with ck.sim.simulate("sm_103a"):
@@ -190,13 +208,9 @@ def block_scaled():
     large(form(128, 128, (2, 1), k=128), StreamK(), E4M3, **scales)
 
 
-def cuobjdump(option, path):
-    tools = {
-        name: next(file.locate() for file in metadata.files(f"nvidia-cuda-{name}") if file.name == name)
-        for name in ("cuobjdump", "nvdisasm")
-    }
-    command, environment = [tools["cuobjdump"], option, path], {"PATH": str(tools["nvdisasm"].parent)}
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+def run_tool(name, *arguments):
+    tool = next(file.locate() for file in metadata.files(f"nvidia-cuda-{name}") if file.name == name)
+    return subprocess.run([tool, *arguments], capture_output=True, text=True, check=True).stdout
 
 
 @pytest.mark.parametrize(
@@ -215,7 +229,7 @@ def test_the_machine_code_has_utc_mmas_and_no_spills(binaries, tmp_path, arch, p
         product()
     path = tmp_path / "kernel.cubin"
     path.write_bytes(binaries[0].cubin)
-    sass = cuobjdump("-sass", path)
+    sass = run_tool("nvdisasm", "-c", path)
     assert arch in sass
     assert instruction in sass
-    assert " STACK:0 " in cuobjdump("-res-usage", path)
+    assert " STACK:0 " in run_tool("cuobjdump", "-res-usage", path)

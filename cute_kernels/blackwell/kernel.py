@@ -28,7 +28,7 @@ from .tmem import COLUMNS, Tmem
 MMA_WARP = 3
 
 _ROWS = (64, 128, 192, 256)
-_MOST_SCALED_SUMS = 208  # of a thread's registers
+_MOST_HELD_SUMS = 208  # of a thread's registers
 
 
 class Blackwell(Kernel):
@@ -61,9 +61,8 @@ class Blackwell(Kernel):
             return f"one side must be among {_ROWS}, and the other a multiple of 16 up to 256"
         if self.mma.bands * columns > COLUMNS:
             return f"the sums would take {self.mma.bands * columns} columns of TMEM, and {COLUMNS} fit"
-        sums = rows * columns // self.consumers // THREADS
-        if self._scaled and sums > _MOST_SCALED_SUMS:
-            return f"with block scales a thread would hold {sums} sums, and {_MOST_SCALED_SUMS} fit"
+        if self._held_sums > _MOST_HELD_SUMS:
+            return f"with block scales a thread would hold {self._held_sums} sums, and {_MOST_HELD_SUMS} fit"
         return None
 
     @cute.jit
@@ -98,6 +97,11 @@ class Blackwell(Kernel):
     def _scaled(self) -> bool:
         """Only block scales leave TMEM at every step. FP8 as such needs no promotion: the sums are fp32."""
         return self.spec.summation == "block-scaled"
+
+    @property
+    def _held_sums(self) -> int:
+        """The sums that a consumer thread keeps in registers."""
+        return math.prod(self.spec.mma_tile) // self.consumers // THREADS if self._scaled else 0
 
     @property
     def _accumulators(self) -> int:

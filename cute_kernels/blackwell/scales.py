@@ -29,13 +29,18 @@ class ScaleStream(Traced):
         self._first_lane = frame.corner("m") - first_row
 
         extent = dict(zip(spec.mma_axes, (crew.shape.rows, crew.shape.columns), strict=True))
-        self._sources: dict[tuple[Axis, int], tuple[Int64, Int64, Boolean]] = {}
+        self._sources: dict[tuple[Axis, int], tuple[Int64, Boolean]] = {}  # bytes past the axis's cursor
         for offset in range(0, extent["m"], self._reach["m"]):
-            index, inside = frame.locate("m", offset, first_row + crew.lane)
-            self._sources["m", offset] = a.at(group, index), a.column, inside
+            self._sources["m", offset] = offset * a.row, frame.locate("m", offset, first_row + crew.lane)[1]
         for offset in range(0, extent["n"], self._reach["n"]):
             index, inside = frame.locate("n", offset, crew.lane * self._run)
-            self._sources["n", offset] = b.at(group, 0, index >> 7), b.row, inside
+            self._sources["n", offset] = Int64(index >> 7) * b.column, inside
+
+        block = frame.job.k.begin >> 7
+        self._strides = a.column, b.row
+        self._cursors = cute.make_rmem_tensor(2, Int64)
+        self._cursors[0] = a.at(group, frame.origin("m") + first_row + crew.lane, block)
+        self._cursors[1] = b.at(group, block)
         self._fetched = cute.make_rmem_tensor(len(self._sources), Float32)
         self._fetch(Int32(0))
 
@@ -59,7 +64,8 @@ class ScaleStream(Traced):
         return factors
 
     def _fetch(self, step: Int32) -> None:
-        job = self._frame.job
-        block = Int64((job.k.begin >> 7) + step)
-        for i, (address, stride, inside) in enumerate(self._sources.values()):
-            self._fetched[i] = ptx.load_float(address + block * stride, Float32, inside & (step < job.steps))
+        for i, ((axis, _), (distance, inside)) in enumerate(self._sources.items()):
+            address = self._cursors["mn".index(axis)] + distance
+            self._fetched[i] = ptx.load_float(address, Float32, inside & (step < self._frame.job.steps))
+        for i, stride in enumerate(self._strides):
+            self._cursors[i] += stride
