@@ -33,6 +33,8 @@ class Options(TypedDict, total=False):
 
 def gemm(a: Tensor, b: Tensor, **options: Unpack[Options]) -> Tensor:
     """`(M,K) @ (K,N)`, or batched `(L,M,K) @ (L,K,N)`. A transpose is a view: pass `w.mT`."""
+    if is_dynamo_compiling():
+        options = ops.with_literal_defaults(options)
     return _product(Call(a, b, False, None, None, None, **options))
 
 
@@ -67,6 +69,8 @@ def grouped_mm(
         if a.shape[1] != b.shape[0]:  # as in torch, only one operand need be padded past the last offset
             depth = min(a.shape[1], b.shape[0])
             a, b = a[:, :depth], b[:depth]
+    if is_dynamo_compiling():
+        options = ops.with_literal_defaults(options)
     return _product(Call(a, b, True, offs, counts, gather, **options))
 
 

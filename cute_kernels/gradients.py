@@ -55,6 +55,7 @@ class Backward:
     def __init__(self, call: Call, product: Product) -> None:
         self._call = call
         self._product = product
+        self._config = backward_config(call.config)
         self._cuts_rows = call.offs is not None and call.b.ndim == 3
         self._cuts_columns = call.offs is not None and call.a.ndim == 3
 
@@ -109,7 +110,7 @@ class Backward:
         assert bias is not None
         if bias.ndim == 2 and self._cuts_rows:
             dtype = torch.bfloat16 if self._call.a.dtype in FP8 else self._call.a.dtype
-            return group_sums(d_sum.to(dtype), offs, self._call.config, self._product).to(bias.dtype)
+            return group_sums(d_sum.to(dtype), offs, self._config, self._product).to(bias.dtype)
         sums = self._live(d_sum).sum(-2, dtype=torch.float32)
         if bias.ndim == 2 and self._cuts_columns:
             groups = torch.arange(bias.shape[0], device=bias.device)
@@ -120,7 +121,7 @@ class Backward:
         """`alpha * x @ y` by groups. `flip` lays it out like a transposed weight, which saves autograd a copy."""
         if flip and counts is None:
             return self._multiply(y.mT, x.mT).mT
-        call, config = self._call, backward_config(self._call.config)
+        call, config = self._call, self._config
         return self._product(Call(x, y, call.grouped, call.offs, counts, alpha=call.alpha, config=config))
 
     def _sources(self) -> Tensor:
@@ -156,7 +157,7 @@ class Backward:
 def group_sums(rows: Tensor, offs: Tensor | None, config: Config | None, product: Product) -> Tensor:
     """The fp32 sum of each group of rows: a product with ones, since that is reproducible and atomics are not."""
     ones = rows.new_ones(rows.shape[0], 8).mT  # eight, to make TMA's 16 bytes
-    call = Call(ones, rows, True, offs, out_dtype=torch.float32, config=backward_config(config))
+    call = Call(ones, rows, True, offs, alpha=1.0, beta=0.0, out_dtype=torch.float32, config=config)
     return product(call)[:, 0]
 
 

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from . import gradients, knobs, plan
 from .call import Call
+from .config import Config
 from .options import ACTIVATIONS
 from .shapes import FP8, check_tensors
 
@@ -46,6 +47,16 @@ def is_watched(*arguments: Any) -> bool:
 def product(call: Call) -> Tensor:
     """A product that autograd and tracers can follow."""
     return through_operator(call) if is_watched(*call) else plan.product(call)
+
+
+def grouped(a: Tensor, b: Tensor, offs: Tensor | None, config: Config | None, **options: Any) -> Tensor:
+    """A ragged `product`, for the library's own layers."""
+    return product(Call(a, b, True, offs, config=config, **with_literal_defaults(options)))
+
+
+def with_literal_defaults(options: Any) -> Any:
+    """`dynamic=True` makes symbols of the floats among `Call`'s defaults, and then has to trace twice."""
+    return {"alpha": 1.0, "beta": 0.0, **options}
 
 
 def through_operator(call: Call) -> Tensor:

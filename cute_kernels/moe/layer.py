@@ -5,8 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import ops, plan
-from ..call import Call
+from .. import ops
 from ..config import Config
 from ..shapes import MAX_EXTENT, OUTPUT_TYPES
 from . import glue, steps
@@ -45,16 +44,13 @@ def experts(
     offs, tokens, pairs, rows = glue.sort(ids, up.shape[0])
 
     if isinstance(activation, str) and not _needs_gradient(x, weights, up, down, up_bias, down_bias):
-        product = ops.product if ops.is_traced() else plan.product
-        h = product(
-            Call(x, up, True, offs, gather=tokens, bias=up_bias, activation=activation, config=config)
-        )
-        return glue.combine(product(Call(h, down, True, offs, bias=down_bias, config=config)), rows, weights)
+        h = ops.grouped(x, up, offs, config, gather=tokens, bias=up_bias, activation=activation)
+        return glue.combine(ops.grouped(h, down, offs, config, bias=down_bias), rows, weights)
 
     z = steps.Up.apply(x, up, up_bias, offs, tokens, rows, config)
     if activation == "swiglu" and down_bias is None:
         return steps.SwigluDown.apply(z, weights, down, offs, tokens, pairs, rows, config)
-    y = ops.product(Call(_activate(z, activation), down, True, offs, bias=down_bias, config=config))
+    y = ops.grouped(_activate(z, activation), down, offs, config, bias=down_bias)
     return steps.Combine.apply(y, weights, pairs, rows)
 
 

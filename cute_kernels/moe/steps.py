@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call import Call
 from ..config import Config
 from ..gradients import backward_config, group_sums, is_transposed
-from ..ops import is_traced, product
+from ..ops import grouped, is_traced, product
 from . import glue
 
 
@@ -28,7 +27,7 @@ class Up(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight, offs, rows)
         ctx.config = backward_config(config)
-        return product(Call(x, weight, True, offs, gather=tokens, bias=bias, config=config))
+        return grouped(x, weight, offs, config, gather=tokens, bias=bias)
 
     @staticmethod
     def backward(ctx: Any, d_z: Tensor) -> tuple[Tensor | None, ...]:
@@ -36,7 +35,7 @@ class Up(torch.autograd.Function):
         x, weight, offs, rows = ctx.saved_tensors
         d_x = d_weight = d_bias = None
         if ctx.needs_input_grad[0]:  # first, so that its rows are gone before the weight's gradient comes
-            d_x = glue.combine(product(Call(d_z, weight.mT, True, offs, config=ctx.config)), rows, None)
+            d_x = glue.combine(grouped(d_z, weight.mT, offs, ctx.config), rows, None)
         if ctx.needs_input_grad[1]:
             d_weight = _weight_gradient(weight, glue.spread(x, rows), d_z, offs, ctx.config)
         if ctx.needs_input_grad[2]:
@@ -61,7 +60,7 @@ class SwigluDown(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(z, weights, down, offs, tokens, pairs, rows)
         ctx.config = backward_config(config)
-        y = product(Call(glue.swiglu(z, pairs, weights), down, True, offs, config=config))
+        y = grouped(glue.swiglu(z, pairs, weights), down, offs, config)
         return glue.combine(y, rows, None)
 
     @staticmethod
@@ -71,9 +70,9 @@ class SwigluDown(torch.autograd.Function):
         d_out, d_down = d_out.contiguous(), None
         if ctx.needs_input_grad[2]:
             d_y = glue.spread(d_out, rows)
-            d_h = product(Call(d_y, down.mT, True, offs, config=ctx.config))
+            d_h = grouped(d_y, down.mT, offs, ctx.config)
         else:
-            d_h = product(Call(d_out, down.mT, True, offs, gather=tokens, config=ctx.config))
+            d_h = grouped(d_out, down.mT, offs, ctx.config, gather=tokens)
         h, d_z, d_weights = glue.swiglu_backward(d_h, z, pairs, weights)
         del d_h
         if ctx.needs_input_grad[2]:
@@ -103,8 +102,8 @@ class Combine(torch.autograd.Function):
 def _weight_gradient(weight: Tensor, x: Tensor, d_y: Tensor, offs: Tensor, config: Config | None) -> Tensor:
     """In the weight's own layout, so that autograd keeps it without a copy."""
     if is_transposed(weight):
-        return product(Call(d_y.mT, x, True, offs, config=config)).mT
-    return product(Call(x.mT, d_y, True, offs, config=config))
+        return grouped(d_y.mT, x, offs, config).mT
+    return grouped(x.mT, d_y, offs, config)
 
 
 def _refuse_second_derivatives() -> None:

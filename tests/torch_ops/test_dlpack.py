@@ -1,0 +1,89 @@
+"""Arrays of other libraries: no copy, and the right order between streams."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+from support import assert_exact, reference
+
+import cute_kernels as ck
+from cute_kernels import plan
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+SIZE = 256
+DELAY_CYCLES = 200_000_000  # about 0.1 s, far longer than the host needs to queue the rest
+
+
+@pytest.fixture
+def addresses(monkeypatch):
+    """Where the operands of each product lay."""
+    seen, run = [], plan.Plan.run
+
+    def spy(self, call):
+        seen.append((call.a.data_ptr(), call.b.data_ptr()))
+        return run(self, call)
+
+    monkeypatch.setattr(plan.Plan, "run", spy)
+    return seen
+
+
+def test_numpy_arrays_in_any_argument(simulated, addresses):
+    a, b, out = (simulated.integers(*s, dtype=torch.float16) for s in ((24, 16), (3, 16, 32), (24, 32)))
+    offs = simulated.indices([5, 5, 19])
+    expected, given = reference(a, b, offs=offs, out=out), out.numpy()
+    assert ck.grouped_mm(a.numpy(), b.numpy(), offs=offs.numpy(), out=given) is given
+    assert_exact(out, expected)
+    assert_exact(ck.grouped_mm(a, b.numpy(), offs=offs), reference(a, b, offs=offs))
+    assert addresses == [(a.data_ptr(), b.data_ptr())] * 2
+
+
+def test_negative_strides(simulated):
+    a, b = (simulated.integers(16, 16, dtype=torch.float16) for _ in range(2))
+    assert_exact(ck.gemm(a.numpy()[::-1], b), reference(a.flip(0), b))
+    with pytest.raises(ValueError, match="out has negative strides"):
+        ck.gemm(a, b, out=np.empty((16, 16), np.float16)[::-1])
+
+
+def test_cupy_work_before_and_after_is_in_order(gpu, addresses):
+    cupy = pytest.importorskip("cupy")
+    theirs, ours = cupy.cuda.Stream(non_blocking=True), torch.cuda.Stream()
+    with theirs, torch.cuda.stream(ours):
+        a, b, out, seen = (cupy.ones((SIZE, SIZE), cupy.float16) for _ in range(4))
+        # The first round loads every kernel, which may synchronise. Then each stream in turn is late.
+        for value, late in enumerate([ours, torch.cuda.ExternalStream(theirs.ptr), ours], start=1):
+            torch.cuda.synchronize()
+            with torch.cuda.stream(late):
+                torch.cuda._sleep(DELAY_CYCLES)
+            a.fill(value)
+            assert ck.gemm(a, b, out=out) is out
+            a.fill(-1)
+            cupy.copyto(seen, out)
+            assert (seen.get() == value * SIZE).all()
+    assert set(addresses) == {(a.data.ptr, b.data.ptr)}
+
+
+def test_a_jax_array_is_read_after_it_is_made_and_before_it_is_reused(gpu, addresses):
+    jax = pytest.importorskip("jax")
+    jnp = jax.numpy
+
+    @jax.jit
+    def slowly(start):
+        """Counts 2,000 up from `start`, in passes over 64 MiB."""
+        counted = jax.lax.fori_loop(0, 2000, lambda _, x: x[::-1] + 1, jnp.full((4096, 4096), start))
+        return counted[:SIZE, :SIZE].astype(jnp.float16)
+
+    b = jnp.ones((SIZE, SIZE), jnp.float16)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for value, delay in ((1, 0), (2, 0), (3, 5 * DELAY_CYCLES)):
+            torch.cuda._sleep(delay)
+            a = slowly(value - 2000.0)
+            result = ck.gemm(a, b)
+            assert addresses[-1] == (a.unsafe_buffer_pointer(), b.unsafe_buffer_pointer())
+            del a
+            jax.block_until_ready([jnp.full((SIZE, SIZE), -1, jnp.float16) for _ in range(8)])
+            assert (result == value * SIZE).all()
+        assert (np.asarray(jax.dlpack.from_dlpack(result)) == 3 * SIZE).all()
+    with pytest.raises(TypeError, match="out is a JAX array"):
+        ck.gemm(b, b, out=b)
