@@ -4,7 +4,6 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32
 
-from ..device.block_scales import ScaleStream
 from ..device.epilogue import Epilogue
 from ..device.fragments import Crew, Frame, Subtile
 from ..device.params import Params
@@ -13,6 +12,7 @@ from ..device.ring import Cursor
 from ..device.terms import Values
 from ..schedulers import Traced
 from . import tcgen05
+from .scales import ScaleStream
 from .tcgen05 import Mma
 from .tmem import LANE, Tmem
 
