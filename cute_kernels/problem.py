@@ -7,6 +7,7 @@ from typing import Literal
 
 from .config import Config
 from .device.epilogue import Formula
+from .device.gather import Gathered
 from .device.geometry import Geometry
 from .device.spec import ROW_BYTES, Axis, Matrix
 from .shapes import Shape
@@ -28,6 +29,10 @@ class Problem:
     def step(self) -> int:
         """Elements of K in a tile."""
         return ROW_BYTES // self.a.size
+
+    @property
+    def gathers(self) -> bool:
+        return isinstance(self.geometry, Gathered)
 
     def typical(self, axis: Axis, config: Config) -> float:
         """A group's extent on an axis, on average."""

@@ -2,38 +2,77 @@
 
 import math
 
+import cutlass
+import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from ..schedulers import Traced
 from . import ptx
 from .fragments import Frame, Subtile
 from .memory import Strided
+from .terms import Values
 
 BLOCK = 128
+_BATCH = 4  # steps whose scales are loaded together
 
 
-class StepScales(Traced):
-    """The factors of one K step for a thread's accumulators. Making it starts their loads."""
+class ScaleStream(Traced):
+    """A job's scales, step by step.
 
-    def __init__(self, frame: Frame, scales: tuple[Strided, ...], step: Int32) -> None:
-        shape, job = frame.crew.shape, frame.job
-        a, b = (frame.spec.geometry.matrix(scale, job) for scale in scales)
-        k_block = (job.k.begin >> 7) + step
+    A load takes longer than a step. So four lanes that need the same scale each load it for one of the next
+    four steps, a whole batch ahead, and trade them when the time comes.
+    """
+
+    def __init__(self, frame: Frame, scales: tuple[Strided, ...]) -> None:
+        shape, spec = frame.crew.shape, frame.spec
         self._frame = frame
+        self._a, self._b = (spec.geometry.matrix(scale, frame.job) for scale in scales)
         # Tiles start at multiples of their size, so this many neighbours along n are sure to share a block.
-        self._run = math.gcd(BLOCK, shape.rows if frame.spec.swap_ab else frame.spec.cut("n").size)
-        self._a, self._b = {}, {}
-        for offset in sorted({i for subtile in shape.subtiles for i in frame.offsets(subtile, "m")}):
-            index, inside = frame.locate("m", offset, frame.corner("m"))
-            self._a[offset] = ptx.load_float(a.at(job.group, index, k_block), Float32, inside)
-        for run in sorted(
+        self._run = math.gcd(BLOCK, shape.rows if spec.swap_ab else spec.cut("n").size)
+        self._rows = sorted({i for subtile in shape.subtiles for i in frame.offsets(subtile, "m")})
+        self._runs = sorted(
             {i // self._run for subtile in shape.subtiles for i in frame.offsets(subtile, "n")}
-        ):
-            index, inside = frame.locate("n", run * self._run, 0)
-            self._b[run] = ptx.load_float(b.at(job.group, k_block, index >> 7), Float32, inside)
+        )
+        self._shift = 2 if spec.swap_ab else 0  # lanes that differ in the two bits from here on share their m
+        self._current, self._next = (
+            cute.make_rmem_tensor(len(self._rows + self._runs), Float32) for _ in range(2)
+        )
+        self._current.fill(0.0)
+        self._load(Int32(0))
 
-    def factors(self, subtile: Subtile) -> list[Float32]:
-        ms, ns = self._frame.offsets(subtile, "m"), self._frame.offsets(subtile, "n")
-        keys = [(m, n // self._run) for m, n in zip(ms, ns, strict=True)]
-        products = {(m, run): self._a[m] * self._b[run] for m, run in sorted(set(keys))}
-        return [products[key] for key in keys]
+    def take(self, step: Int32) -> Values:
+        """The factors of each subtile at a step. Steps must be taken in order."""
+        self._refill(step)
+        lane = self._frame.crew.lane
+        owner = (lane & ~((_BATCH - 1) << self._shift)) | (step & (_BATCH - 1)) << self._shift
+        traded = [cute.arch.shuffle_sync(self._current[i], owner) for i in range(cute.size(self._current))]
+        a = dict(zip(self._rows, traded, strict=False))
+        b = dict(zip(self._runs, traded[len(self._rows) :], strict=True))
+
+        def factors(subtile: Subtile) -> list[Float32]:
+            ms, ns = self._frame.offsets(subtile, "m"), self._frame.offsets(subtile, "n")
+            keys = [(m, n // self._run) for m, n in zip(ms, ns, strict=True)]
+            products = {(m, run): a[m] * b[run] for m, run in sorted(set(keys))}
+            return [products[key] for key in keys]
+
+        return factors
+
+    @cute.jit
+    def _refill(self, step: Int32) -> None:
+        if (step & (_BATCH - 1)) == 0:
+            for i in cutlass.range_constexpr(cute.size(self._current)):
+                self._current[i] = self._next[i]
+            self._load(step + _BATCH)
+
+    def _load(self, first: Int32) -> None:
+        frame, job = self._frame, self._frame.job
+        step = first + ((frame.crew.lane >> self._shift) & (_BATCH - 1))
+        k_block, places = (job.k.begin >> 7) + step, []
+        for offset in self._rows:
+            index, inside = frame.locate("m", offset, frame.corner("m"))
+            places.append((self._a.at(job.group, index, k_block), inside))
+        for run in self._runs:
+            index, inside = frame.locate("n", run * self._run, 0)
+            places.append((self._b.at(job.group, k_block, index >> 7), inside))
+        for i, (address, inside) in enumerate(places):
+            self._next[i] = ptx.load_float(address, Float32, inside & (step < job.steps))

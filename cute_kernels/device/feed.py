@@ -8,7 +8,7 @@ import cutlass.cute as cute
 from cutlass import Int16, Int32
 
 from ..schedulers import Traced
-from ..schedulers.tiling import div
+from ..schedulers.tiling import ceil_div, div, least, most
 from . import ptx
 from .memory import Box, Mapped
 from .queue import Job, place_in_cluster
@@ -57,9 +57,17 @@ class Slab(Traced):
 
     @property
     def box(self) -> tuple[int, int]:
+        """A box's line, and its lines. Boxes are short, so that those past the end of a span can be left out."""
         if self.k_major:
-            return self.line, math.gcd(self.run, self.rows // self.sharers)
+            share = math.gcd(self.run, self.rows // self.sharers)
+            return self.line, next((rows for rows in (64, 56, 48, 40, 32, 24) if share % rows == 0), share)
         return self.line, self.spec.tile[2] // self.sharers
+
+    def live_rows(self, job: Job) -> Int32:
+        """The rows, of each half if the tile is gated, up to the end of the last box that a job needs."""
+        span, cut = getattr(job, self.axis), self.spec.cut(self.axis)
+        rows = self.box[1] if self.k_major else self.line
+        return least(ceil_div(most(span.end - cut.origin(span), 0), rows) * rows, cut.size)
 
     def parts(self, part: Int32 | int) -> list[tuple[Int32 | int, Int32 | int, Int32 | int]]:
         """The first row, the first k and the byte offset of each box that one sharer loads."""
@@ -132,11 +140,21 @@ class Feed(Traced):
             boxes.append((self._source.box(job.group, *place), Int32(offset)))
         return boxes
 
+    def live_bytes(self, job: Job) -> Int32:
+        """What `load` brings into each sharer's slab, from all sharers."""
+        return self.slab.live_rows(job) * (self.slab.spec.halves(self.slab.axis) * ROW_BYTES)
+
     def load(self, job: Job, k: Int32, target: Int32, barrier: Int32) -> None:
-        """Load this CTA's part for all sharers."""
+        """Load this CTA's part for all sharers.
+
+        What lies past the job's span only feeds sums that are never stored. Such boxes are left out, for
+        TMA is several times slower at filling a row with zeros than at loading it.
+        """
         part, mask = self.sharing()
-        for box, offset in self.boxes(job, k, part):
-            box.load(target + offset, barrier, mask)
+        rows = self.slab.spec.cut(self.slab.axis).size
+        for (box, offset), (row, _, _) in zip(self.boxes(job, k, part), self.slab.parts(part), strict=True):
+            live = row - div(Int32(row), rows) * rows < self.slab.live_rows(job)
+            box.load(target + offset, barrier, mask, live=live)
 
     def load_alone(self, job: Job, k: Int32, target: Int32, barrier: Int32) -> None:
         """Load the whole slab, for this CTA only."""

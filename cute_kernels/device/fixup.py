@@ -5,6 +5,9 @@ tile. One SM reads slowly, though, so a fragment whose worker has nothing else t
 subtiles, and waits a bounded time to finish those itself. If the time runs out, it gives them back.
 """
 
+import functools
+import operator
+
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
@@ -122,35 +125,42 @@ class Fixup(Traced):
         for i in range(0, self.values, 4):
             ptx.store(address + i // 4 * _CHUNK, *values[i : i + 4])
 
-    @cute.jit
-    def _gather(self, frame: Frame, subtile: cutlass.Constexpr[Subtile], own: list[Float32]) -> list[Float32]:
-        sums = [Float32(0)] * self.values
-        for first in cutlass.range(0, frame.job.peers, self._batch, unroll=1):
-            sums = self._add_batch(frame, subtile, first, own, sums)
-        return sums
-
-    def _add_batch(
-        self, frame: Frame, subtile: Subtile, first: Int32, own: list[Float32], sums: list[Float32]
-    ) -> list[Float32]:
-        for partial in [self._fetch(frame, subtile, first + i, own) for i in range(self._batch)]:
-            sums = [x + y for x, y in zip(sums, partial, strict=True)]
-        return sums
-
-    @property
-    def _batch(self) -> int:
-        """How many partials of a subtile are loaded at once."""
+    def _gather(self, frame: Frame, subtile: Subtile, own: list[Float32]) -> list[Float32]:
+        """Load as much at once as the registers allow: several ranks, or else half of one."""
         held = self.crew.shape.rows * self.crew.shape.columns // THREADS
-        return max(1, min(96, _SPARE_REGISTERS - held) // self.values // (1 + self.spec.formula.gated))
+        room = max(8, min(96, _SPARE_REGISTERS - held) // (1 + self.spec.formula.gated))
+        count = self.values if room >= self.values else 8
+        sums = []
+        for i in range(0, self.values, count):
+            sums += self._sum_ranks(frame, subtile, i // 4 * _CHUNK, own[i : i + count], room // count)
+        return sums
 
-    def _fetch(self, frame: Frame, subtile: Subtile, rank: Int32, own: list[Float32]) -> list[Float32]:
+    @cute.jit
+    def _sum_ranks(
+        self,
+        frame: Frame,
+        subtile: cutlass.Constexpr[Subtile],
+        offset: cutlass.Constexpr[int],
+        own: list[Float32],
+        batch: cutlass.Constexpr[int],
+    ) -> list[Float32]:
+        sums = [Float32(0)] * len(own)
+        for first in cutlass.range(0, frame.job.peers, batch, unroll=1):
+            partials = [self._fetch(frame, subtile, offset, first + i, own) for i in range(batch)]
+            sums = [functools.reduce(operator.add, column) for column in zip(sums, *partials, strict=True)]
+        return sums
+
+    def _fetch(
+        self, frame: Frame, subtile: Subtile, offset: int, rank: Int32, own: list[Float32]
+    ) -> list[Float32]:
         """A rank's partial: this fragment's from its registers, and zeros for a rank past the last."""
         job = frame.job
-        address, mine = self._partial(job.slot + rank, subtile), rank == job.rank
+        address, mine = self._partial(job.slot + rank, subtile) + offset, rank == job.rank
         other = (rank < job.peers) & (rank != job.rank)
         select = "".join(f"selp.f32 ${i}, ${7 + i}, 0f00000000, $6;" for i in range(4))
         text = select + "@$5 ld.global.cg.v4.f32 {$0, $1, $2, $3}, [$4];"
         values = []
-        for i in range(0, self.values, 4):
+        for i in range(0, len(own), 4):
             operands = address + i // 4 * _CHUNK, other, mine, *own[i : i + 4]
             values += ptx.asm(text, *operands, returns=[Float32] * 4)
         return values

@@ -15,7 +15,7 @@ from .memory import Rows, Strided, fake_tensor
 from .params import Params
 from .queue import Job, JobQueue
 from .ring import Cursor
-from .spec import ROW_BYTES
+from .spec import ROW_BYTES, Axis
 
 _ROWS_AT_ONCE = 4  # eight lanes copy one row's 128 bytes
 
@@ -32,6 +32,9 @@ class Gathered(Ragged):
 
     def fake_sizes(self) -> Any:
         return super().fake_sizes(), fake_tensor(self.index_dtype, 1)
+
+    def typical(self, axis: Axis, extent: Int32, sizes: Any) -> Int32:
+        return super().typical(axis, extent, sizes[0])
 
     def complete(self, params: Params, a: cute.Tensor) -> Params:
         offsets, indices = params.sizes

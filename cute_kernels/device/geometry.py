@@ -9,7 +9,7 @@ from cutlass import Int32, Int64, Numeric
 from cutlass.memory import SmemAllocator
 
 from ..schedulers import Counts, Dense, Grouped, Offsets, Sizes, Space, Tiling, Traced, Worker, block_of
-from ..schedulers.tiling import most
+from ..schedulers.tiling import div, most
 from .blanks import zero_runs
 from .feed import Feed, Slab
 from .memory import Mapped, Strided, fake_tensor
@@ -59,6 +59,10 @@ class Geometry(Traced):
     def fake_sizes(self) -> Any:
         """An argument like the one that describes its groups at launch."""
         return None
+
+    def typical(self, axis: Axis, extent: Int32, sizes: Any) -> Int32:
+        """A group's mean extent on an axis, given the output's. Runs in the launcher."""
+        return extent
 
     def complete(self, params: Params, a: cute.Tensor) -> Params:
         """Adjust what the kernel is passed. Runs in the launcher."""
@@ -120,6 +124,9 @@ class Ragged(Scanned):
     @property
     def ragged(self) -> Axis:
         return self.axis
+
+    def typical(self, axis: Axis, extent: Int32, sizes: Any) -> Int32:
+        return div(extent, most(Int32(cute.size(sizes)), 1)) if axis == self.axis else extent
 
     def sizes(self, params: Params) -> Sizes:
         return Offsets(params.sizes, self.axis, block_of(params.m, params.n, params.k))

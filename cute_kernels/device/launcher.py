@@ -133,13 +133,20 @@ def _describe(
     zero_blanks: Int32,
 ) -> Params:
     spec, ragged = kernel.spec, kernel.spec.geometry.ragged
+    clip = ragged if ragged == "k" else None  # along m and n, the neighbours' rows do no harm
+
+    def operand(tensor: cute.Tensor, axes: str, axis: Axis, other: Axis) -> Mapped:
+        extent = spec.geometry.typical(other, Int32(d.shape["mn".index(other) - 2]), sizes)
+        streamed = extent <= getattr(spec.tiling, other).size
+        return Mapped.of(tensor, axes, spec.operand(axis), kernel.slab(axis).box, clip, streamed)
+
     params = Params(
         m=Int32(d.shape[-2]),
         n=Int32(d.shape[-1]),
         k=Int32(a.shape[-1]),
         groups=Int32(d.shape[0] if spec.d.batched else 1),
-        a=Mapped.of(a, "mk", spec.a, kernel.slab("m").box, ragged),
-        b=Mapped.of(b, "kn", spec.b, kernel.slab("n").box, ragged),
+        a=operand(a, "mk", "m", "n"),
+        b=operand(b, "kn", "n", "m"),
         d=Mapped.of(d, "mn", spec.d, kernel.staging.box, ragged) if spec.d.tma else None,
         out=Strided.of(d),
         sizes=sizes,

@@ -73,7 +73,7 @@ class Loader(Traced):
         """Fill the cursor's stage with the step at `k`."""
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(
-                self.cursor.full, sum(feed.slab.bytes for feed in self.feeds)
+                self.cursor.full, sum(feed.live_bytes(job) for feed in self.feeds)
             )
             for feed in self.feeds:
                 feed.load(job, k, self.target(feed), ptx.address_of(self.cursor.full))

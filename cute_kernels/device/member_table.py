@@ -107,7 +107,6 @@ class Reader(Traced):
 @dataclass(frozen=True)
 class TableWriter(Traced):
     members: Members
-    gated: bool
 
     def fake_arguments(self) -> tuple[Any, ...]:
         """Arguments to compile `write_table` with."""
@@ -126,7 +125,7 @@ class TableWriter(Traced):
     def _describe(self, table: Int64, group: Int32, live: Boolean, readers: dict[str, Reader]) -> None:
         found = {name: reader.read(group, live) for name, reader in readers.items()}
         shape = found["a"].rows, found["b"].columns, found["a"].columns
-        fault = self._fault(found, extents(*shape, self.gated))
+        fault = self._fault(found, extents(*shape, self.members.gated))
         words = [_choose(fault == 0, extent, 0) for extent in shape] + [fault]
         words += [word for name, member in found.items() for word in readers[name].words(member)]
         row = table + Int64(group) * (8 * len(words))

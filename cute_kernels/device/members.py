@@ -21,7 +21,7 @@ from .member_store import MemberStore
 from .memory import Mapped, Strided
 from .params import Params
 from .queue import Job
-from .spec import Spec
+from .spec import Axis, Spec
 from .store import Store
 
 HEAD_WORDS, MATRIX_WORDS = 4, 3
@@ -53,6 +53,7 @@ class Members(Scanned):
     """Members whose table the host wrote, and whose A and B are all ones that TMA can address."""
 
     roles: tuple[Role, ...]
+    gated: bool
 
     @property
     def row_words(self) -> int:
@@ -73,6 +74,11 @@ class Members(Scanned):
         # No kernel writes this table, so the scan need not wait for the launch before this one.
         return Grouped(tiling, self.sizes(params), table, worker)
 
+    def typical(self, axis: Axis, extent: Int32, sizes: Any) -> Int32:
+        return Int32(
+            2**31 - 1
+        )  # the launch's tensors are only templates: assume that operands are read again
+
     def sizes(self, params: Params) -> Sizes:
         return _Rows(self, params)
 
@@ -84,7 +90,7 @@ class Members(Scanned):
         return MemberStore
 
     def columns(self, spec: Spec, params: Params, job: Job) -> Int32:
-        return self.shape(params, job.group)["n"] >> (spec.halves("n") - 1)
+        return self.block(params, job.group).n.end
 
     def matrix(self, argument: Strided, job: Job) -> Strided:
         """Here an argument's address is that of the first row's words for it."""
@@ -95,6 +101,11 @@ class Members(Scanned):
 
     def shape(self, params: Params, group: Int32) -> dict[str, Int32]:
         return dict(zip("mnk", map(Int32, self._words(params.sizes.address, group)), strict=True))
+
+    def block(self, params: Params, group: Int32) -> Block:
+        """What a member's tiles cover: its output, and all of its K."""
+        m, n, k = self.shape(params, group).values()
+        return block_of(m, n >> int(self.gated), k)
 
     def _matrix_at(self, first: Int64, group: Int32) -> Strided:
         address, row, column = self._words(first, group)
@@ -126,4 +137,4 @@ class _Rows(Sizes):
         self.groups = params.sizes.groups
 
     def block(self, group: Int32, edge: Int32) -> Block:
-        return block_of(*self._members.shape(self._params, group).values())
+        return self._members.block(self._params, group)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Self
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int16, Int32, Int64
+from cutlass import Boolean, Constexpr, Int16, Int32, Int64
 from cutlass.cute.runtime import make_fake_tensor
 from cutlass.experimental.cuda import tensor_map
 
-from ..schedulers.tiling import least, most
+from ..schedulers.tiling import choose, least, most
 from . import ptx
 from .spec import Axis, Matrix
 
@@ -83,17 +83,23 @@ class Mapped:
     """
 
     descriptor: Descriptor
+    streamed: Boolean  # whether the launch reads it only once, so that L2 need not keep it
     batched: Constexpr[bool]
     clipped: Constexpr[bool]
 
     @staticmethod
     def of(
-        tensor: cute.Tensor, axes: str, matrix: Matrix, box: tuple[int, int], ragged: Axis | None
+        tensor: cute.Tensor,
+        axes: str,
+        matrix: Matrix,
+        box: tuple[int, int],
+        clip: Axis | None,
+        streamed: Boolean | bool = False,
     ) -> "Mapped":
         """Describe a tensor whose last two axes are named by `axes`. Runs in the launcher."""
         inner = axes.index(matrix.minor) - 2
         outer = -3 - inner
-        clipped = axes[outer] == ragged
+        clipped = axes[outer] == clip
         extents = [most(extent, 1) for extent in tensor.shape]
         # TMA counts strides in units of 16 bytes. That of an axis with one element may be anything.
         units = [
@@ -114,6 +120,9 @@ class Mapped:
             ]
         if matrix.batched:
             slow.append((extents[0], units[0]))
+        # Fetching 256 bytes for each 128 pays where the next step or a stream wants them, and lines are aligned.
+        wide = ((units[outer] & 15) == 0) & (Boolean(streamed) | (matrix.minor == "k"))
+        promotions = tensor_map.TensorMapL2Promotion
         value = tensor_map.create_tensor_map_tiled(
             address,
             matrix.dtype,
@@ -121,16 +130,18 @@ class Mapped:
             [stride for _, stride in slow],
             [*box, *[1] * (len(slow) - 1)],
             swizzle=tensor_map.TensorMapSwizzle[_SWIZZLES[box[0] * matrix.size]],
-            l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
+            l2_promotion=choose(wide, int(promotions.l2_256b), int(promotions.l2_128b)),
         )
-        return Mapped(Descriptor(value), matrix.batched, clipped)
+        return Mapped(Descriptor(value), Boolean(streamed), matrix.batched, clipped)
 
     def box(self, group: Int32, inner: Int32, outer: Int32, outer_end: Int32) -> "Box":
         coordinates = [inner, outer]
         if self.clipped:
             end = outer + least(outer_end - outer, _WINDOW)
             coordinates = [inner, outer - end + _WINDOW, end, Int32(_WINDOW)]
-        return Box(self.descriptor.address, [*coordinates, group] if self.batched else coordinates)
+        return Box(
+            self.descriptor.address, [*coordinates, group] if self.batched else coordinates, self.streamed
+        )
 
     def prefetch(self) -> None:
         ptx.asm("prefetch.tensormap [$0];", self.descriptor.address)
@@ -141,25 +152,39 @@ class Box(NamedTuple):
 
     descriptor: Int64
     coordinates: list[Int32]
+    streamed: Boolean
 
     def load(
-        self, target: Int32, barrier: Int32, multicast: Int32 | None = None, qualifier: str = ""
+        self,
+        target: Int32,
+        barrier: Int32,
+        multicast: Int32 | None = None,
+        qualifier: str = "",
+        live: Boolean | bool = True,
     ) -> None:
-        """Start a load that counts its bytes on `barrier`, in each CTA of the `multicast` mask if there is one."""
-        operation = f"shared::cluster.global.tile.mbarrier::complete_tx::bytes{qualifier}"
-        if multicast is None:
-            self._issue(operation + " [$0], {box}, [$1];", target, barrier)
-        else:
-            self._issue(
-                operation + ".multicast::cluster [$0], {box}, [$1], $2;", target, barrier, Int16(multicast)
-            )
+        """Start a load that counts its bytes on `barrier`, in each CTA of the `multicast` mask, if given."""
+        modifier, operand = (
+            ("L2::cache_hint", self._policy())
+            if multicast is None
+            else ("multicast::cluster", Int16(multicast))
+        )
+        text = f"shared::cluster.global.tile.mbarrier::complete_tx::bytes{qualifier}.{modifier} [$0], {{box}}, [$1], $2;"
+        self._issue(text, target, barrier, operand, live=live)
 
     def store(self, source: Int32) -> None:
         self._issue("global.shared::cta.tile.bulk_group {box}, [$0];", source)
 
-    def _issue(self, text: str, *operands: cutlass.Numeric) -> None:
-        rank, first = len(self.coordinates), len(operands)
-        text = text.replace("{box}", f"[${first}, {ptx.registers(first + 1, rank)}]")
-        ptx.asm(
-            f"cp.async.bulk.tensor.{rank}d.{text}", *operands, self.descriptor, *map(Int32, self.coordinates)
+    def _policy(self) -> Int64:
+        first, normal = (
+            ptx.asm(f"createpolicy.fractional.L2::evict_{priority}.b64 $0, 1.0;", returns=[Int64], pure=True)[
+                0
+            ]
+            for priority in ("first", "normal")
         )
+        return Int64(cutlass.select_(self.streamed, first, normal))
+
+    def _issue(self, text: str, *operands: cutlass.Numeric, live: Boolean | bool = True) -> None:
+        rank, first = len(self.coordinates), len(operands)
+        text = text.replace("{box}", f"[${first + 1}, {ptx.registers(first + 2, rank)}]")
+        text = f"@${first} cp.async.bulk.tensor.{rank}d.{text}"
+        ptx.asm(text, *operands, Boolean(live), self.descriptor, *map(Int32, self.coordinates))

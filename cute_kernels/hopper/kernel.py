@@ -37,9 +37,11 @@ class Hopper(Kernel):
 
     @property
     def accumulators(self) -> int:
-        """Registers that a consumer thread's sums take."""
+        """Registers that a consumer thread needs for its sums, and for FP8 a step's product and scales."""
         rows, columns = self.spec.mma_tile
-        return rows * columns // self.sharers // THREADS + (self.spec.summation != "direct") * columns // 2
+        product = columns // 2 if self.spec.summation != "direct" else 0
+        scales = columns if self.spec.summation == "block-scaled" and self.spec.swap_ab else 0
+        return rows * columns // self.sharers // THREADS + product + scales
 
     @property
     def staging(self) -> Staging:

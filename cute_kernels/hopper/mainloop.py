@@ -7,12 +7,13 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
-from ..device.block_scales import StepScales
+from ..device.block_scales import ScaleStream
 from ..device.fragments import Crew, Frame, Shape, Subtile
 from ..device.loader import Loader
 from ..device.params import Params
 from ..device.ring import Cursor
 from ..device.spec import GRANULE, ROW_BYTES, Spec
+from ..device.terms import Values
 from ..schedulers import Traced
 from . import wgmma
 
@@ -117,6 +118,11 @@ class Mainloop(Traced):
             cute.arch.mbarrier_arrive(self.cursor.ring.empty + stage, peer)
 
 
+class _Unscaled(Traced):
+    def take(self, step: Int32) -> None:
+        return None
+
+
 class PromotingMainloop(Mainloop):
     """For FP8, which the tensor cores sum in too few bits: each step is added to the sums in fp32."""
 
@@ -124,13 +130,17 @@ class PromotingMainloop(Mainloop):
     def steps(
         self, frame: Frame, issued: cutlass.Constexpr[Callable[[], None]], width: cutlass.Constexpr[int]
     ) -> None:
+        scales = (
+            ScaleStream(frame, self.params.block_scales)
+            if cutlass.const_expr(self.spec.summation == "block-scaled")
+            else _Unscaled()
+        )
         for step in cutlass.range(frame.job.steps, unroll=1):
-            self._step(frame, step, width)
+            self._step(width, scales.take(step))
         issued()
 
-    def _step(self, frame: Frame, step: Int32, width: int) -> None:
+    def _step(self, width: int, scales: Values | None) -> None:
         shape = self.crew.shape
-        scales = StepScales(frame, self.params.block_scales, step) if self.params.block_scales else None
         self.cursor.wait_full()
         for band in range(self.sums.bands):
             product = self.multiply(band, width, None)
@@ -138,7 +148,7 @@ class PromotingMainloop(Mainloop):
                 self.release(self.cursor.slot, Boolean(True))
             if scales is not None:
                 subtiles = [subtile for subtile in shape.subtiles if subtile.row == band * wgmma.ROWS]
-                factors = [factor for subtile in subtiles for factor in scales.factors(subtile)]
+                factors = [factor for subtile in subtiles for factor in scales(subtile)]
                 product = [x * factor for x, factor in zip(product, factors, strict=False)]
             self.sums.set(band, [x + y for x, y in zip(self.sums.get(band, width), product, strict=True)])
         self.cursor.advance()
