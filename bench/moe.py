@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -130,7 +131,7 @@ def _row(workload: Workload) -> list[str]:
 
 
 def _median_seconds(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """By the wall clock from an idle GPU to an idle GPU, so host time counts wherever the GPU waits for it."""
+    """By the wall clock, from idle GPU to idle GPU: host time counts wherever the GPU waits for it."""
     rounds: list[list[float]] = [[] for _ in calls]
     for _ in range(1 + ROUNDS):  # the first fills the allocator's cache
         for call, times in zip(calls, rounds, strict=True):
@@ -162,7 +163,7 @@ def _profile(workload: Workload) -> Table:
     kernels = [event for event in profile.events() or () if event.device_type.name == "CUDA"]
     kernels.sort(key=lambda event: event.time_range.end)
     rows = []
-    for before, kernel in list(zip(kernels, kernels[1:], strict=False))[-(len(kernels) // 3) :]:
+    for before, kernel in list(itertools.pairwise(kernels))[-(len(kernels) // 3) :]:
         start = max(kernel.time_range.start, before.time_range.end)
         busy, idle = kernel.time_range.end - start, start - before.time_range.end
         rows.append([kernel.name.removeprefix("kernel_cutlass_")[:48], figure(busy), figure(idle)])

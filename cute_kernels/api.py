@@ -35,7 +35,7 @@ def gemm(a: Tensor, b: Tensor, **options: Unpack[Options]) -> Tensor:
     """`(M,K) @ (K,N)`, or batched `(L,M,K) @ (L,K,N)`. A transpose is a view: pass `w.mT`."""
     if is_dynamo_compiling():
         options = ops.with_literal_defaults(options)
-    return _product(Call(a, b, False, None, None, None, **options))
+    return _product(Call(a, b, False, None, None, None, **options), a, b, *options.values())
 
 
 def grouped_mm(
@@ -71,7 +71,7 @@ def grouped_mm(
             a, b = a[:, :depth], b[:depth]
     if is_dynamo_compiling():
         options = ops.with_literal_defaults(options)
-    return _product(Call(a, b, True, offs, counts, gather, **options))
+    return _product(Call(a, b, True, offs, counts, gather, **options), a, b, *options.values())
 
 
 def _either(name: str, ours: Tensor | None, torchs: Tensor | None) -> Tensor | None:
@@ -80,9 +80,12 @@ def _either(name: str, ours: Tensor | None, torchs: Tensor | None) -> Tensor | N
     return torchs if ours is None else ours
 
 
-def _product(call: Call) -> Tensor:
-    """The common call, of plain tensors that nobody watches, goes straight to its plan."""
-    if ops.is_watched(*call) or _is_any_autocast_enabled():
+def _product(call: Call, *given: Any) -> Tensor:
+    """The common call, of plain tensors that nobody watches, goes straight to its plan.
+
+    `given` are the arguments that might need a gradient: asking that of every field would take a microsecond.
+    """
+    if ops.is_watched(given) or _is_any_autocast_enabled():
         return _with_care(call)
     try:
         out = plan.product(call)
@@ -98,7 +101,7 @@ def _product(call: Call) -> Tensor:
 
 def _with_care(call: Call) -> Tensor:
     if not is_dynamo_compiling() and any(map(dlpack.is_foreign, call)):
-        return dlpack.borrowing(call, _product)
+        return dlpack.borrowing(call, _with_care)
     if isinstance(call.a, Tensor) and isinstance(call.b, Tensor):
         call = Call(ops.autocast(call.a), ops.autocast(call.b), *call[2:])
     if call.out is not None and not ops.is_traced():

@@ -21,7 +21,7 @@ def is_foreign(x: object) -> bool:
 
 
 def borrowing(call: Call, product: Callable[[Call], Tensor]) -> Any:
-    """Launch on torch's current stream, after the work that made the arrays. Returns `out` as it was given."""
+    """Launch on torch's current stream, after the work that made the arrays. `out` comes back as given."""
     arrays = {name: x for name, x in call._asdict().items() if is_foreign(x)}
     views: dict[str, Any] = {name: _view(name, x) for name, x in arrays.items()}
     result = product(call._replace(**views))
@@ -38,7 +38,8 @@ def _view(name: str, array: Any) -> Tensor:
     backwards = any(stride < 0 for stride in getattr(array, "strides", ()))  # which torch cannot express
     if name == "out" and _library(array) in ("jax", "jaxlib"):
         raise TypeError(
-            "out is a JAX array, which must not change: leave it out, and pass the result to jax.dlpack.from_dlpack"
+            "out is a JAX array, which must not change: leave it out,"
+            " and pass the result to jax.dlpack.from_dlpack"
         )
     if name == "out" and backwards:
         raise ValueError(f"out has negative strides, {array.strides}: pass a contiguous array")
@@ -46,7 +47,7 @@ def _view(name: str, array: Any) -> Tensor:
 
 
 def _hand_back(views: list[Tensor], libraries: set[str], device: torch.device) -> None:
-    """Keep the arrays until the launch is over, and order CuPy's next work, which may write them, after it."""
+    """Keep the arrays until the launch is over. CuPy's next work may write them, so it must wait."""
     done = torch.cuda.current_stream(device).record_event()
     if "cupy" in libraries:
         cuda = sys.modules["cupy"].cuda

@@ -118,7 +118,7 @@ class Backward:
         return (sums.sum(0) if sums.ndim > bias.ndim else sums.reshape(bias.shape)).to(bias.dtype)
 
     def _multiply(self, x: Tensor, y: Tensor, counts: Tensor | None = None, flip: bool = False) -> Tensor:
-        """`alpha * x @ y` by groups. `flip` lays it out like a transposed weight, which saves autograd a copy."""
+        """`alpha * x @ y` by groups. `flip` lays it out transposed, which saves autograd a copy."""
         if flip and counts is None:
             return self._multiply(y.mT, x.mT).mT
         call, config = self._call, self._config
@@ -155,7 +155,7 @@ class Backward:
 
 
 def group_sums(rows: Tensor, offs: Tensor | None, config: Config | None, product: Product) -> Tensor:
-    """The fp32 sum of each group of rows: a product with ones, since that is reproducible and atomics are not."""
+    """The fp32 sum of each group of rows, as a product with ones: atomics would not be reproducible."""
     ones = rows.new_ones(rows.shape[0], 8).mT  # eight, to make TMA's 16 bytes
     call = Call(ones, rows, True, offs, alpha=1.0, beta=0.0, out_dtype=torch.float32, config=config)
     return product(call)[:, 0]

@@ -34,7 +34,7 @@ def is_traced() -> bool:
     return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0
 
 
-def is_watched(*arguments: Any) -> bool:
+def is_watched(arguments: tuple[Any, ...]) -> bool:
     """Whether a tracer or autograd has to hear of a call with these arguments."""
     return (
         is_dynamo_compiling()
@@ -46,12 +46,14 @@ def is_watched(*arguments: Any) -> bool:
 
 def product(call: Call) -> Tensor:
     """A product that autograd and tracers can follow."""
-    return through_operator(call) if is_watched(*call) else plan.product(call)
+    return through_operator(call) if is_watched(call) else plan.product(call)
 
 
 def grouped(a: Tensor, b: Tensor, offs: Tensor | None, config: Config | None, **options: Any) -> Tensor:
     """A ragged `product`, for the library's own layers."""
-    return product(Call(a, b, True, offs, config=config, **with_literal_defaults(options)))
+    if is_watched((a, b, *options.values())):
+        return through_operator(Call(a, b, True, offs, config=config, **with_literal_defaults(options)))
+    return plan.product(Call(a, b, True, offs, config=config, **options))
 
 
 def with_literal_defaults(options: Any) -> Any:
@@ -168,7 +170,7 @@ class _Operator:
             tensors["out"] = output
         ctx.save_for_backward(*tensors.values())
         ctx.names = list(tensors)
-        ctx.call = call._replace(**dict.fromkeys(tensors))
+        ctx.call = Call._make([None if isinstance(x, Tensor) else x for x in call])
 
     def _backward(self, ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         saved = dict(zip(ctx.names, ctx.saved_tensors, strict=True))

@@ -32,7 +32,7 @@ class MultiLoraLinear(nn.Module):
         self.families = nn.ModuleList(Adapters(count, rank, features) for rank, count in ranks.items())
 
     def forward(self, x: Tensor, adapters: Tensor) -> Tensor:
-        """`adapters` names each token's adapter, or is -1. Two launches serve a rank, and nothing synchronises."""
+        """`adapters` names each token's adapter, or is -1. Two products serve all of one rank."""
         y = ck.gemm(x, self.weight.mT)
         for family in self.families:
             count = len(family.down)

@@ -31,7 +31,7 @@ def experts(
     activation: Activation = "swiglu",
     config: Config | None = None,
 ) -> Tensor:
-    """`sum_j weights[t,j] * (activation(x[t] @ up[e] + up_bias[e]) @ down[e] + down_bias[e])`, e = `ids[t,j]`.
+    """For each token, the weighted sum over its experts of `activation(x @ up + up_bias) @ down + down_bias`.
 
     x is (tokens, hidden), and `ids` and `weights` are (tokens, top_k). `up` is (experts, hidden, width) and
     `down` is (experts, width after the activation, hidden): pass weights that are stored (N, K) as `w.mT`.
@@ -88,11 +88,13 @@ def _check(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, ac
             raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
     if not callable(activation) and activation not in ("swiglu", *_ELEMENTWISE):
         raise ValueError(
-            f"activation must be one of {['swiglu', *_ELEMENTWISE]} or a function of a tensor, not {activation!r}"
+            f"activation must be one of {['swiglu', *_ELEMENTWISE]} or a function of a tensor,"
+            f" not {activation!r}"
         )
     if ids.shape[0] != x.shape[0] or weights.shape != ids.shape:
         raise ValueError(
-            f"ids and weights must both be ({x.shape[0]}, top_k), not {tuple(ids.shape)} and {tuple(weights.shape)}"
+            f"ids and weights must both be ({x.shape[0]}, top_k),"
+            f" not {tuple(ids.shape)} and {tuple(weights.shape)}"
         )
     if ids.numel() > MAX_EXTENT:
         raise ValueError(f"ids holds {ids.numel()} choices, and the limit is {MAX_EXTENT}: split the tokens")
