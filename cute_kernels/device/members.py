@@ -75,9 +75,8 @@ class Members(Scanned):
         return Grouped(tiling, self.sizes(params), table, worker)
 
     def typical(self, axis: Axis, extent: Int32, sizes: Any) -> Int32:
-        return Int32(
-            2**31 - 1
-        )  # the launch's tensors are only templates: assume that operands are read again
+        # The launch's tensors are only templates, so assume that operands are read again.
+        return Int32(2**31 - 1)
 
     def sizes(self, params: Params) -> Sizes:
         return _Rows(self, params)

@@ -27,7 +27,7 @@ class Params:
     b: Mapped
     d: Mapped | None
     out: Strided
-    sizes: cute.Tensor | None  # what the geometry reads its groups from
+    sizes: Any  # what the geometry reads its groups from
     zero_blanks: Int32  # whether to zero the output that belongs to no group
     terms: tuple[Any, ...]  # the argument of each of the formula's terms
     block_scales: tuple[Strided, ...]

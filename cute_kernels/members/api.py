@@ -90,7 +90,7 @@ def _run(kind: Any, call: Call, operands: dict[str, Any], first: Tensor) -> Any:
 
 def _signature(x: list[Tensor] | GroupedTensor) -> tuple[Any, ...]:
     if isinstance(x, GroupedTensor):
-        return x.shape, x.fixed, x.groups, x.transposed, x.dtype, x.device
+        return x.shape, tuple(x.arrays), x.groups, x.transposed, x.dtype, x.device
     return tuple([(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in x])
 
 

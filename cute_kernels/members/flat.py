@@ -69,9 +69,14 @@ class FlatPlan:
         matrices = _layout(a, ("m", "k")), _layout(b, ("k", "n"))
         out = operands["out"] if "out" in operands else _blank_output(operands, product, "meta")
         self._idle = len(a) == 0
+        self._to_turn = [
+            name
+            for name, matrix, axes in zip("ab", matrices, ("mk", "kn"), strict=True)
+            if not operands[name].arrays and matrix.minor != axes[not operands[name].transposed]
+        ]
         if not self._idle:
             product.prepare(target, shape, members, matrices, "m" if out.transposed else "n")
-            writer = TableWriter(product.geometry, product.gated)
+            writer = TableWriter(product.geometry)
             self._write_table = target.kernel(write_table, writer.fake_arguments, writer)
         self._target = target
         self._product = product
@@ -85,6 +90,8 @@ class FlatPlan:
             operands["out"] = _blank_output(operands, self._product, target.device)
         if self._idle:
             return operands["out"]
+        for name in self._to_turn:
+            operands[name] = _turned(operands[name])
         table = target.scratch(8 * groups * geometry.row_words).view(torch.int64)
         self._write_table(table, groups, self._buffers(operands))
         if os.environ.get("CUTE_KERNELS_CHECK", "0") != "0" and not table.is_meta:
@@ -123,13 +130,19 @@ def _read_scales(operands: Operands) -> tuple[Role, ...]:
     return BLOCK_SCALES
 
 
+def _known_extents(fixed: dict[str, int | None], gated: bool) -> dict[str, int]:
+    """Those that come out the same whatever the varying ones may be."""
+
+    def guessing(guess: int) -> dict[str, int]:
+        m, n, k = (guess if extent is None else extent for extent in fixed.values())
+        return extents(m, n, k, gated)
+
+    return dict(guessing(0).items() & guessing(256).items())
+
+
 def _check_operands(operands: Operands, product: Product, fixed: dict[str, int | None]) -> None:
     """What the host can see: devices, and the extents that do not vary."""
-    # An extent is known if it comes out the same whatever the ones that vary may be.
-    low, high = (
-        extents(*(guess if x is None else x for x in fixed.values()), product.gated) for guess in (0, 256)
-    )
-    known = {name: extent for name, extent in low.items() if extent == high[name]}
+    known = _known_extents(fixed, product.gated)
     device = operands["a"].device
     for role in product.geometry.roles:
         if (x := operands.get(role.name)) is None:
@@ -165,6 +178,14 @@ def _layout(x: GroupedTensor, axes: tuple[Axis, Axis]) -> Matrix:
     """How the kernel sees an operand, were its members aligned."""
     aligned = torch.empty(16, 16, dtype=x.dtype, device="meta")
     return layouts.read_operand(aligned.mT if x.transposed else aligned, axes)[0]
+
+
+def _turned(x: GroupedTensor) -> GroupedTensor:
+    """A copy of equal, packed members, stored the other way up."""
+    if x.transposed:
+        return _turned(x.mT).mT
+    stack = x.data.view(-1)[: len(x) * x.shape[0] * x.shape[1]].view(len(x), *x.shape)
+    return dataclasses.replace(x, data=stack.mT.contiguous(), transposed=True)
 
 
 def _blank_output(operands: Operands, product: Product, device: torch.device | str) -> GroupedTensor:

@@ -85,7 +85,8 @@ class ListPlan:
 
     def _table(self, lists: Lists) -> Tensor:
         """See `device.members`."""
-        address, words = self._target.address, []
+        address = self._target.address
+        words: list[int] = []
         columns = [lists[role.name] for role in self._product.geometry.roles]
         for dims, *matrices in zip(self._members, *columns, strict=True):
             words += (*dims, 0)

@@ -79,7 +79,7 @@ class Product:
         if self.config.space is not None:
             raise ValueError("config.space is for dense and batched products: leave it out of grouped_gemm")
         self.gated = self._options.formula.gated
-        self.geometry = kind(Int64, _entries(groups), roles)
+        self.geometry = kind(Int64, _entries(groups), roles, self.gated)
         self._groups = groups
         self._scheduler = call.scheduler
         self._offsets = {id(x): self.geometry.offset(name) for name, x in self._stand_ins.items()}
