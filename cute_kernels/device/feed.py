@@ -121,6 +121,7 @@ class Feed(Traced):
         self.slab = slab
         self._source = source
         self._columns = columns
+        self._policy = source.policy() if slab.sharers == 1 else None
 
     def begin(self, job: Job) -> None:
         """Get ready for a job's loads. The whole warp calls it."""
@@ -154,7 +155,7 @@ class Feed(Traced):
         rows = self.slab.spec.cut(self.slab.axis).size
         for (box, offset), (row, _, _) in zip(self.boxes(job, k, part), self.slab.parts(part), strict=True):
             live = row - div(Int32(row), rows) * rows < self.slab.live_rows(job)
-            box.load(target + offset, barrier, mask, live=live)
+            box.load(target + offset, barrier, mask, policy=self._policy, live=live)
 
     def load_alone(self, job: Job, k: Int32, target: Int32, barrier: Int32) -> None:
         """Load the whole slab, for this CTA only."""

@@ -139,9 +139,13 @@ class Mapped:
         if self.clipped:
             end = outer + least(outer_end - outer, _WINDOW)
             coordinates = [inner, outer - end + _WINDOW, end, Int32(_WINDOW)]
-        return Box(
-            self.descriptor.address, [*coordinates, group] if self.batched else coordinates, self.streamed
-        )
+        return Box(self.descriptor.address, [*coordinates, group] if self.batched else coordinates)
+
+    def policy(self) -> Int64:
+        """How L2 is to treat what is loaded."""
+        text = "createpolicy.fractional.L2::evict_{}.b64 $0, 1.0;"
+        first, normal = (ptx.asm(text.format(x), returns=[Int64], pure=True)[0] for x in ("first", "normal"))
+        return Int64(cutlass.select_(self.streamed, first, normal))
 
     def prefetch(self) -> None:
         ptx.asm("prefetch.tensormap [$0];", self.descriptor.address)
@@ -152,7 +156,6 @@ class Box(NamedTuple):
 
     descriptor: Int64
     coordinates: list[Int32]
-    streamed: Boolean
 
     def load(
         self,
@@ -160,28 +163,22 @@ class Box(NamedTuple):
         barrier: Int32,
         multicast: Int32 | None = None,
         qualifier: str = "",
+        policy: Int64 | None = None,
         live: Boolean | bool = True,
     ) -> None:
         """Start a load that counts its bytes on `barrier`, in each CTA of the `multicast` mask, if given."""
-        modifier, operand = (
-            ("L2::cache_hint", self._policy())
-            if multicast is None
-            else ("multicast::cluster", Int16(multicast))
-        )
-        text = f"shared::cluster.global.tile.mbarrier::complete_tx::bytes{qualifier}.{modifier} [$0], {{box}}, [$1], $2;"
-        self._issue(text, target, barrier, operand, live=live)
+        mask = None if multicast is None else Int16(multicast)
+        extras = {
+            name: x
+            for name, x in ((".multicast::cluster", mask), (".L2::cache_hint", policy))
+            if x is not None
+        }
+        name = f"shared::cluster.global.tile.mbarrier::complete_tx::bytes{''.join(extras)}{qualifier}"
+        operands = "".join(f", ${2 + i}" for i in range(len(extras)))
+        self._issue(f"{name} [$0], {{box}}, [$1]{operands};", target, barrier, *extras.values(), live=live)
 
     def store(self, source: Int32) -> None:
         self._issue("global.shared::cta.tile.bulk_group {box}, [$0];", source)
-
-    def _policy(self) -> Int64:
-        first, normal = (
-            ptx.asm(f"createpolicy.fractional.L2::evict_{priority}.b64 $0, 1.0;", returns=[Int64], pure=True)[
-                0
-            ]
-            for priority in ("first", "normal")
-        )
-        return Int64(cutlass.select_(self.streamed, first, normal))
 
     def _issue(self, text: str, *operands: cutlass.Numeric, live: Boolean | bool = True) -> None:
         rank, first = len(self.coordinates), len(operands)
