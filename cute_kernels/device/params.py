@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import cutlass.cute as cute
 from cutlass import Int32, Int64
 
 from .memory import Mapped, Rows, Strided

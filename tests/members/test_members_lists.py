@@ -113,6 +113,14 @@ def test_fp8(chip, recipe):
     )
 
 
+def test_swiglu_with_block_scales(chip):
+    shapes = [(9, 256, 144), (3, 512, 16)]
+    scale_a = [chip.scales(m, -(-k // 128)) for m, _, k in shapes]
+    scale_b = [chip.scales(-(-k // 128), n // 128) for _, n, k in shapes]
+    options = {"scale_a": scale_a, "scale_b": scale_b, "activation": "swiglu", "scheduler": Persistent()}
+    check_members(*operands(chip, shapes, FP8), **options)
+
+
 def test_nothing_to_multiply(chip):
     assert ck.grouped_gemm([], []) == []
     check_members(*operands(chip, [(0, 8, 8), (8, 0, 8)]), **PLAIN)
