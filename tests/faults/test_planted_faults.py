@@ -76,7 +76,7 @@ def test_a_dropped_barrier_before_the_store(simulated):
 
 def test_a_dropped_barrier_before_a_cluster_leaves(simulated):
     leave = r"barrier\.cluster\.arrive;\s*barrier\.cluster\.wait;"
-    with pytest.raises(ck.sim.MemoryAccessError, match="exited"):
+    with pytest.raises((ck.sim.MemoryAccessError, ck.sim.RaceError), match=r"exited|frees TMEM"):
         run_tampered(simulated, Case(form="pair-n"), Size(128, 8, 64), leave, orders=40)
 
 

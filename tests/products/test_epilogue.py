@@ -5,7 +5,19 @@ import math
 import cutlass.cute as cute
 import pytest
 import torch
-from support import DEEP, EPILOGUES, LAYOUTS, SCHEDULERS, Case, Size, assert_exact, check, pairwise, reference
+from support import (
+    DEEP,
+    EPILOGUES,
+    LAYOUTS,
+    SCHEDULERS,
+    WIDE,
+    Case,
+    Size,
+    assert_exact,
+    check,
+    pairwise,
+    reference,
+)
 
 import cute_kernels as ck
 
@@ -25,7 +37,7 @@ FUSED = [name for name in EPILOGUES if name != "plain"]
     ids=str,
 )
 def test_each_part(chip, case):
-    case.check(chip)
+    case.check(chip, chip.size(WIDE, Size(72, 80, 72, (0, 9, 70))))
 
 
 @pytest.mark.parametrize(
@@ -34,8 +46,8 @@ def test_each_part(chip, case):
 )
 def test_all_parts_run_once_on_a_split_tile(chip, geometry, scheduler):
     case = Case(geometry, scheduler=scheduler, epilogue="own", out_dtype="fp16")
-    case.check(chip, DEEP)
-    case.check(chip)
+    for sizes in chip.size([DEEP, WIDE], [DEEP]):
+        case.check(chip, sizes)
 
 
 @pytest.mark.parametrize("scheduler", ["split-k", "atomic"])

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import GEOMETRIES, LAYOUTS, Case, Size, assert_exact, check, pairwise
+from support import GEOMETRIES, LAYOUTS, WIDE, Case, Size, assert_exact, check, pairwise
 
 import cute_kernels as ck
 
@@ -27,7 +27,7 @@ RAGGED = Size(61, 43, 75, (3, 3, 40))
     ids=str,
 )
 def test_majors_and_types(chip, case):
-    case.check(chip)
+    case.check(chip, chip.size(WIDE, Size(136, 104, 88, (3, 85))))
 
 
 @pytest.mark.parametrize("geometry", ["batched", "ragged-m", "ragged-k"])

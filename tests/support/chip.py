@@ -1,6 +1,7 @@
 """A GPU or a simulated one, and tensors on it that show any access outside them."""
 
 import contextlib
+import os
 
 import torch
 
@@ -16,7 +17,8 @@ spread        no stride of one
 interleaved   row-major, with the matrices of a batch taking turns row by row
 """
 
-_GUARD_BYTES = 512
+# With an allocation for each tensor, compute-sanitizer sees a stray read, which a guard would hide from it.
+_GUARD_BYTES = 0 if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else 512
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -50,8 +52,8 @@ class Chip:
         strides = _strides(shape, layout, unit=16 // dtype.itemsize)
         reach = 1 + sum(stride * max(extent - 1, 0) for stride, extent in zip(strides, shape, strict=True))
         guard = _GUARD_BYTES // dtype.itemsize
-        bits = torch.full((reach + 2 * guard,), -1, dtype=_BITS[dtype.itemsize], device=self.device)
-        place = shape, strides, guard + (layout == "unaligned")
+        place = shape, strides, (start := guard + (layout == "unaligned"))
+        bits = torch.full((start + reach + guard,), -1, dtype=_BITS[dtype.itemsize], device=self.device)
         self._buffers.append((bits, place))
         return bits.view(dtype).as_strided(*place)
 
