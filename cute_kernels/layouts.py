@@ -80,6 +80,14 @@ def copier(dim: int) -> Copy:
     return copy
 
 
+def padded(tensor: Tensor) -> Tensor:
+    """A row-major copy whose rows are filled up to a multiple of 16 bytes with zeros."""
+    rows, columns = tensor.shape
+    copy = tensor.new_zeros(rows, columns + -columns % (16 // tensor.element_size()))
+    copy[:, :columns] = tensor
+    return copy
+
+
 def reach(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     last = sum(stride * (extent - 1) for stride, extent in zip(tensor.stride(), tensor.shape, strict=True))

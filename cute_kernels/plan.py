@@ -89,6 +89,8 @@ class Plan:
         odd_half = options.formula.gated and shape.n % 16 != 0
         a, self._copy_a = layouts.read_operand(call.a, ("m", "k"), k_major=call.gather is not None)
         b, self._copy_b = layouts.read_operand(call.b, ("k", "n"), k_major=odd_half)
+        if call.gather is not None and shape.k * a.size % 16:
+            self._copy_a = layouts.padded
         geometry = _geometry(call, shape, config)
         out = (
             torch.empty(self._out_shape, dtype=self._out_dtype, device="meta")

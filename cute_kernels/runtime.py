@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import cutlass.cute as cute
 import torch
+from cuda.bindings import driver
 
 from . import chips, jit
 from .cache import Binary
-from .workspace import Constants, Zeros
+from .workspace import Constants, Zeros, primary_context
 
 if TYPE_CHECKING:
     from .choice import Choice
@@ -75,9 +76,19 @@ class Gpu(Target):
         self._constants = Constants(index)
 
     def _load(self, build: Callable[[], Binary]) -> Callable[..., None]:
-        return jit.link(
+        launch = jit.link(
             build(), lambda path: cute.runtime.load_module(str(path), enable_tvm_ffi=True)[jit.SYMBOL]
         )
+
+        def launch_in_context(*arguments: Any) -> None:
+            # Making a TMA descriptor aborts in a thread that has not used CUDA yet, as autograd's may not have.
+            if int(driver.cuCtxGetCurrent()[1]):
+                launch(*arguments)
+            else:
+                with primary_context(self.device.index):
+                    launch(*arguments)
+
+        return launch_in_context
 
     def zeros(self, size: int) -> int:
         return self._zeros.address(size)

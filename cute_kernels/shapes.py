@@ -52,6 +52,8 @@ def read_shape(call: Call) -> Shape:
     ragged = _RAGGED[ranks] if call.grouped else None
     groups = next((len(x) for x in (a, b) if x.ndim == 3), None)
     groups = _read_groups(call, ragged, groups)
+    if call.gather is not None and max(a.stride(-2), a.shape[-1] + 16) * a.element_size() >= 2**32:
+        raise ValueError("with gather, the limit on a row of a, and on the stride between rows, is 4 GiB")
     m = a.shape[-2] if call.gather is None else _read_gather(call.gather, ragged)
     shape = Shape(m, b.shape[-1], a.shape[-1], groups, ragged, ranks == (3, 3) or ragged == "k")
     for name, extent in (("M", max(m, a.shape[-2])), ("N", shape.n), ("K", shape.k)):

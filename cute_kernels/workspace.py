@@ -33,6 +33,18 @@ def _at_once(function: Any, *arguments: Any) -> None:
     _call(driver.cuStreamDestroy, stream)
 
 
+@contextlib.contextmanager
+def primary_context(index: int) -> Iterator[None]:
+    """Make the context that torch uses for a device current in this thread."""
+    (context,) = _call(driver.cuDevicePrimaryCtxRetain, index)
+    _call(driver.cuCtxPushCurrent, context)
+    try:
+        yield
+    finally:
+        _call(driver.cuCtxPopCurrent)
+        _call(driver.cuDevicePrimaryCtxRelease, index)
+
+
 class _Block:
     """Zeroed device memory. A semaphore says when a graph that held it is gone."""
 
@@ -111,13 +123,10 @@ class Zeros:
             driver.cuThreadExchangeStreamCaptureMode,
             driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED,
         )
-        (context,) = _call(driver.cuDevicePrimaryCtxRetain, self._index)
-        _call(driver.cuCtxPushCurrent, context)
         try:
-            yield
+            with primary_context(self._index):
+                yield
         finally:
-            _call(driver.cuCtxPopCurrent)
-            _call(driver.cuDevicePrimaryCtxRelease, self._index)
             _call(driver.cuThreadExchangeStreamCaptureMode, mode)
 
 

@@ -19,7 +19,7 @@ class Mainloop(Traced):
 
     def __init__(self, mma: Mma, loader: Loader, tmem: Tmem) -> None:
         self._mma = mma
-        self._stages = loader.stages
+        self._loader = loader
         self._stage = Cursor(loader.ring)
         self._tmem = tmem
         self._start = tmem.locate()
@@ -42,9 +42,9 @@ class Mainloop(Traced):
         self._hand_over()
 
     def _step(self, job: Job, adds: Boolean) -> None:
-        mma, stages, slot = self._mma, self._stages, self._stage.slot
+        mma, stages, slot = self._mma, self._loader.stages, self._stage.slot
         (rows, columns), ctas = mma.spec.mma_axes, mma.spec.ctas
-        self._stage.wait_full()
+        self._loader.wait(self._stage)
         tcgen05.fence_after_sync()  # also covers the wait for the accumulator
         with cute.arch.elect_one():
             for band in range(mma.bands):

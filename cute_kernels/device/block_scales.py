@@ -37,15 +37,15 @@ class ScaleStream(Traced):
         self._current, self._next = (
             cute.make_rmem_tensor(len(self._rows + self._runs), Float32) for _ in range(2)
         )
-        self._current.fill(0.0)
-        self._load(Int32(0))
+        self._next.fill(0.0)
+        self._load(self._current, Int32(0))
 
     def take(self, step: Int32) -> Values:
         """The factors of each subtile at a step. Steps must be taken in order."""
-        self._refill(step)
         lane = self._frame.crew.lane
         owner = (lane & ~((_BATCH - 1) << self._shift)) | (step & (_BATCH - 1)) << self._shift
         traded = [cute.arch.shuffle_sync(self._current[i], owner) for i in range(cute.size(self._current))]
+        self._refill(step)
         a = dict(zip(self._rows, traded, strict=False))
         b = dict(zip(self._runs, traded[len(self._rows) :], strict=True))
 
@@ -59,12 +59,16 @@ class ScaleStream(Traced):
 
     @cute.jit
     def _refill(self, step: Int32) -> None:
-        if (step & (_BATCH - 1)) == 0:
+        """Loading and moving up are steps apart, or the compiler would make the move wait for the loads."""
+        phase = step & (_BATCH - 1)
+        if phase == 0:
+            self._load(self._next, step + _BATCH)
+        elif phase == _BATCH - 1:
+            cute.arch.sync_warp()  # keeps this a branch: a select would wait for the loads at every step
             for i in cutlass.range_constexpr(cute.size(self._current)):
                 self._current[i] = self._next[i]
-            self._load(step + _BATCH)
 
-    def _load(self, first: Int32) -> None:
+    def _load(self, values: cute.Tensor, first: Int32) -> None:
         frame, job = self._frame, self._frame.job
         step = first + ((frame.crew.lane >> self._shift) & (_BATCH - 1))
         k_block, places = (job.k.begin >> 7) + step, []
@@ -75,4 +79,4 @@ class ScaleStream(Traced):
             index, inside = frame.locate("n", run * self._run, 0)
             places.append((self._b.at(job.group, k_block, index >> 7), inside))
         for i, (address, inside) in enumerate(places):
-            self._next[i] = ptx.load_float(address, Float32, inside & (step < job.steps))
+            values[i] = ptx.load_float(address, Float32, inside & (step < job.steps))

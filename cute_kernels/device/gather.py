@@ -5,9 +5,9 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64, Numeric
+from cutlass import Boolean, Int32, Int64, Numeric
 
-from ..schedulers.tiling import choose, least, most
+from ..schedulers.tiling import choose, least
 from . import ptx
 from .geometry import Ragged
 from .loader import Loader
@@ -42,63 +42,63 @@ class Gathered(Ragged):
 
 
 class GatherLoader(Loader):
-    """B comes by TMA, and a second warp copies the rows of A with `cp.async`."""
+    """B comes by TMA, and a second warp copies the rows of A with `cp.async`, in whole 16-byte chunks."""
 
     assistants = 1
     mapped = ("n",)
 
     @cute.jit
     def assist(self, queue: JobQueue) -> None:
-        """Copies run `lag` steps ahead of the word that a stage is full; one more could deadlock."""
-        lag = self.spec.stages - 2
-        issuing, landing = Cursor(self.ring), Cursor(self.ring)
+        cursor = Cursor(self.ring)
         job = queue.pop()
         while job.peers > 0:
             indices = self._indices(job)
             for step in cutlass.range(job.steps, unroll=1):
-                issuing.wait_empty()
-                self._copy(indices, job.k.begin + step * self.spec.tile[2], job.k.end, issuing.slot)
-                issuing.advance()
-                if step >= lag:
-                    self._publish(landing, lag)
-            for pending in cutlass.range_constexpr(lag - 1, -1, -1):
-                if pending < job.steps:
-                    self._publish(landing, pending)
+                cursor.wait_empty()
+                self._copy(job, indices, job.k.begin + step * self.spec.tile[2], cursor.slot)
+                cute.arch.cp_async_mbarrier_arrive_noinc(cursor.full)
+                cursor.advance()
             job = queue.pop()
+        cute.arch.cp_async_commit_group()
+        cute.arch.cp_async_wait_group(0)
+
+    def wait(self, cursor: Cursor) -> None:
+        """The reader fences. In the writer, the fence would wait for the later stages' copies too."""
+        cursor.wait_full()
+        cute.arch.fence_proxy("async.shared", space="cta")  # the MMA reads through the async proxy
 
     def _indices(self, job: Job) -> list[Int32]:
-        """Lane i holds the source of rows i, i + 32 and so on: -1 for a row that reads as zeros."""
+        """The sources of 32 rows each, and -1 for a row of zeros. Eight lanes hold those that they will copy."""
         source: Rows = self.params.a
-        indices = []
+        lane, indices = cute.arch.lane_idx(), []
         for first in range(0, self.spec.tile[0], 32):
-            row = job.m.begin + first + cute.arch.lane_idx()
+            row = job.m.begin + first + (lane & 7) * _ROWS_AT_ONCE + (lane >> 3)
             index = source.indices[least(row, self.params.m - 1)]
             indices.append(
                 choose((row < job.m.end) & (index >= 0) & (index < source.count), Int32(index), -1)
             )
         return indices
 
-    def _copy(self, indices: list[Int32], k: Int32, end: Int32, stage: Int32) -> None:
-        lane, size = cute.arch.lane_idx(), self.spec.a.size
-        k += (lane & 7) * (16 // size)
-        live_bytes = least(most(end - k, 0), 16 // size) * size
-        column = self.params.a.matrix.address + Int64(choose(k < end, k, 0)) * size
-        slab = self.stages.address("m", stage)
-        for first in range(0, self.spec.tile[0], _ROWS_AT_ONCE):
-            index = cute.arch.shuffle_sync(indices[first // 32], first % 32 + (lane >> 3))
-            target = (
-                slab + first // 8 * 8 * ROW_BYTES + ptx.swizzle(first % 8 * ROW_BYTES + 16 * lane, ROW_BYTES)
-            )
-            source = column + Int64(cutlass.Uint32(most(index, 0))) * self.params.a.matrix.row
-            text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"  # what it does not read, it zeroes
-            ptx.asm(text, target, source, choose(index >= 0, live_bytes, 0))
-        cute.arch.cp_async_commit_group()
+    @cute.jit
+    def _copy(self, job: Job, indices: list[Int32], k: Int32, stage: Int32) -> None:
+        size, slab = self.spec.a.size, self.stages.address("m", stage)
+        k += (cute.arch.lane_idx() & 7) * (16 // size)
+        column = self.params.a.matrix.address + Int64(k) * size
+        for batch in cutlass.range_constexpr(len(indices)):
+            if job.m.begin + 32 * batch < job.m.end:
+                rows = min(32, self.spec.tile[0] - 32 * batch)
+                self._copy_rows(indices[batch], rows, column, k >= job.k.end, slab + 32 * batch * ROW_BYTES)
 
-    def _publish(self, landing: Cursor, pending: int) -> None:
-        """Wait until all but `pending` steps have landed, and say that the oldest is there."""
-        cute.arch.cp_async_wait_group(pending)
-        cute.arch.fence_proxy("async.shared", space="cta")  # the MMA reads through the async proxy
-        cute.arch.sync_warp()
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(landing.full)
-        landing.advance()
+    def _copy_rows(self, indices: Int32, rows: int, column: Int64, beyond: Boolean, target: Int32) -> None:
+        """One warp must keep up with the tensor cores, so a copy takes four instructions."""
+        lane, stride = cute.arch.lane_idx(), Int32(self.params.a.matrix.row)
+        targets = [target + ptx.swizzle(row * ROW_BYTES + 16 * lane, ROW_BYTES) for row in (0, _ROWS_AT_ONCE)]
+        among_eight = "shfl.sync.idx.b32 $0, $1, {}, 0x181f, 0xffffffff;"
+        sources = [
+            ptx.asm(among_eight.format(i), indices, returns=[Int32])[0] for i in range(rows // _ROWS_AT_ONCE)
+        ]
+        for i, index in enumerate(sources):
+            text = "{.reg .b64 a; mad.wide.u32 a, $1, $2, $3; cp.async.cg.shared.global [$0], [a], 16, $4;}"
+            ptx.asm(
+                text, targets[i % 2] + i // 2 * 8 * ROW_BYTES, index, stride, column, (index < 0) | beyond
+            )

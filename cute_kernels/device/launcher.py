@@ -133,12 +133,11 @@ def _describe(
     zero_blanks: Int32,
 ) -> Params:
     spec, ragged = kernel.spec, kernel.spec.geometry.ragged
-    clip = ragged if ragged == "k" else None  # along m and n, the neighbours' rows do no harm
 
     def operand(tensor: cute.Tensor, axes: str, axis: Axis, other: Axis) -> Mapped:
         extent = spec.geometry.typical(other, Int32(d.shape["mn".index(other) - 2]), sizes)
         streamed = extent <= getattr(spec.tiling, other).size
-        return Mapped.of(tensor, axes, spec.operand(axis), kernel.slab(axis).box, clip, streamed)
+        return Mapped.of(tensor, axes, spec.operand(axis), kernel.slab(axis).box, ragged, streamed)
 
     params = Params(
         m=Int32(d.shape[-2]),

@@ -32,19 +32,23 @@ class Loader(Traced):
     """Streams each job's K steps into the stages. `drains` arrivals free a stage."""
 
     mapped: tuple[Axis, ...] = ("m", "n")  # the operands that come by TMA
-    assistants = 0  # further warps that run `assist`, and arrive once at each full stage
+    assistants = 0  # further warps that run `assist`, whose every lane arrives at each full stage
 
     def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, stages: Stages, drains: int) -> None:
         self.spec = spec
         self.params = params
         self.stages = stages
-        self.ring = Ring(smem, spec.stages, fills=1 + self.assistants, drains=drains)
+        self.ring = Ring(smem, spec.stages, fills=1 + 32 * self.assistants, drains=drains)
         self.cursor = Cursor(self.ring)
         self._sources = [params.a if axis == "m" else params.b for axis in self.mapped]
         self.feeds = [
             spec.geometry.feed(smem, stages.slabs[axis], source, params)
             for axis, source in zip(self.mapped, self._sources, strict=True)
         ]
+
+    def wait(self, cursor: Cursor) -> None:
+        """Wait, in a warp that multiplies, until the MMA may read the cursor's stage."""
+        cursor.wait_full()
 
     def assist(self, queue: JobQueue) -> None:
         """The spare warp's part in loading."""

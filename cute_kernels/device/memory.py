@@ -17,6 +17,7 @@ from .spec import Axis, Matrix
 _WINDOW = 1 << 30
 _WRAP = 1 << 30  # a stride, in TMA's units of 16 bytes, that overflows 64 bits when taken _WINDOW times
 _NOWHERE = 1 << 40  # stands in for the address of an empty tensor, which is never read
+_NO_POLICY = 1 << 60  # as if there were no hint; an explicit `evict_normal` slows loads that SMs share
 _SWIZZLES = {16: "none", 32: "s32b", 64: "s64b", 128: "s128b"}
 
 
@@ -143,9 +144,8 @@ class Mapped:
 
     def policy(self) -> Int64:
         """How L2 is to treat what is loaded."""
-        text = "createpolicy.fractional.L2::evict_{}.b64 $0, 1.0;"
-        first, normal = (ptx.asm(text.format(x), returns=[Int64], pure=True)[0] for x in ("first", "normal"))
-        return Int64(cutlass.select_(self.streamed, first, normal))
+        (first,) = ptx.asm("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", returns=[Int64], pure=True)
+        return Int64(cutlass.select_(self.streamed, first, Int64(_NO_POLICY)))
 
     def prefetch(self) -> None:
         ptx.asm("prefetch.tensormap [$0];", self.descriptor.address)

@@ -50,7 +50,7 @@ class Mainloop(Traced):
         self.crew = crew
         self.cursor = Cursor(loader.ring)
         self.sums = Registers(crew.shape)
-        self._stages = loader.stages
+        self.loader = loader
 
     def run(self, frame: Frame, issued: Callable[[], None]) -> None:
         """Add a job's steps to the sums. `issued` is called once the tensor cores have been given the last."""
@@ -82,7 +82,7 @@ class Mainloop(Traced):
     ) -> None:
         previous = Int32(0)
         for step in cutlass.range(frame.job.steps, unroll=1):
-            self.cursor.wait_full()
+            self.loader.wait(self.cursor)
             self._accumulate(width)
             warpgroup.wait_group(1)
             self.release(previous, step > 0)
@@ -94,13 +94,11 @@ class Mainloop(Traced):
 
     def multiply(self, band: int, width: int, sums: list[Float32] | None) -> list[Float32]:
         """Issue the cursor's stage for one band of rows. See `wgmma.step`."""
-        rows, columns = self.spec.mma_axes
-        a = (
-            self._stages.address(rows, self.cursor.slot)
-            + (self.crew.part * self.crew.shape.rows + band * wgmma.ROWS) * ROW_BYTES
-        )
-        b = self._stages.address(columns, self.cursor.slot)
-        return wgmma.step(self._stages.slabs[rows], a, self._stages.slabs[columns], b, width, sums)
+        (rows, columns), stages = self.spec.mma_axes, self.loader.stages
+        first_row = self.crew.part * self.crew.shape.rows + band * wgmma.ROWS
+        a = stages.address(rows, self.cursor.slot) + first_row * ROW_BYTES
+        b = stages.address(columns, self.cursor.slot)
+        return wgmma.step(stages.slabs[rows], a, stages.slabs[columns], b, width, sums)
 
     def _accumulate(self, width: int) -> None:
         sums = [self.sums.get(band, width) for band in range(self.sums.bands)]
@@ -118,11 +116,6 @@ class Mainloop(Traced):
             cute.arch.mbarrier_arrive(self.cursor.ring.empty + stage, peer)
 
 
-class _Unscaled(Traced):
-    def take(self, step: Int32) -> None:
-        return None
-
-
 class PromotingMainloop(Mainloop):
     """For FP8, which the tensor cores sum in too few bits: each step is added to the sums in fp32."""
 
@@ -130,25 +123,34 @@ class PromotingMainloop(Mainloop):
     def steps(
         self, frame: Frame, issued: cutlass.Constexpr[Callable[[], None]], width: cutlass.Constexpr[int]
     ) -> None:
-        scales = (
-            ScaleStream(frame, self.params.block_scales)
-            if cutlass.const_expr(self.spec.summation == "block-scaled")
-            else _Unscaled()
-        )
+        scales = self._scales(frame)
         for step in cutlass.range(frame.job.steps, unroll=1):
-            self._step(width, scales.take(step))
+            self._step(width, step, scales)
         issued()
 
-    def _step(self, width: int, scales: Values | None) -> None:
-        shape = self.crew.shape
-        self.cursor.wait_full()
+    def _scales(self, frame: Frame) -> ScaleStream | None:
+        return ScaleStream(frame, self.params.block_scales) if self.params.block_scales else None
+
+    def _step(self, width: int, step: Int32, scales: ScaleStream | None) -> None:
+        self.loader.wait(self.cursor)
+        factors = None
         for band in range(self.sums.bands):
+            warpgroup.fence()
             product = self.multiply(band, width, None)
-            if band == self.sums.bands - 1:
-                self.release(self.cursor.slot, Boolean(True))
-            if scales is not None:
-                subtiles = [subtile for subtile in shape.subtiles if subtile.row == band * wgmma.ROWS]
-                factors = [factor for subtile in subtiles for factor in scales(subtile)]
-                product = [x * factor for x, factor in zip(product, factors, strict=False)]
-            self.sums.set(band, [x + y for x, y in zip(self.sums.get(band, width), product, strict=True)])
+            warpgroup.commit_group()
+            if scales is not None and band == 0:
+                factors = scales.take(step)  # while the tensor cores work
+            self._promote(band, product, factors)
         self.cursor.advance()
+
+    def _promote(self, band: int, product: list[Float32], factors: Values | None) -> None:
+        subtiles = [subtile for subtile in self.crew.shape.subtiles if subtile.row == band * wgmma.ROWS]
+        scaling = [factor for subtile in subtiles for factor in factors(subtile)] if factors else []
+        product = wgmma.finish(product)
+        if band == self.sums.bands - 1:
+            self.release(self.cursor.slot, Boolean(True))
+        if scaling:
+            product = [x * factor for x, factor in zip(product, scaling, strict=False)]
+        self.sums.set(
+            band, [x + y for x, y in zip(self.sums.get(band, 2 * len(product)), product, strict=True)]
+        )

@@ -16,8 +16,7 @@ def step(
 ) -> list[Float32]:
     """Multiply one K step of 64 rows of `a` by `width` rows of `b`, in four instructions.
 
-    Given `sums`, it adds to them asynchronously, and the caller fences, commits and waits. Given None, it
-    returns the finished product.
+    It adds to `sums`, or starts afresh without them. The caller fences, commits and waits.
     """
     count = width // 2
     types = ".".join(_TYPES[slab.spec.operand(slab.axis).dtype] for slab in (a, b))
@@ -30,16 +29,17 @@ def step(
             lines.append(f"add.u32 low, ${operand}, {low}; mov.b64 {register}, {{low, {high}}};")
         lines.append(f"setp.ne.b32 add, {int(sums is not None or k > 0)}, 0;")
         lines.append(f"{name} {ptx.registers(0, count)}, a, b, add, 1, 1{transposes};")
-    if sums is None:
-        finish = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
-        lines = ["wgmma.fence.sync.aligned;", *lines, finish]
     starts = [(start >> 4) & 0x3FFF for start in (a_start, b_start)]
     return ptx.asm("{" + "\n".join(lines) + "}", *starts, returns=[Float32] * count, updates=sums or ())
+
+
+def finish(values: list[Float32]) -> list[Float32]:
+    """Wait for all steps. Passing their results through keeps the compiler from reading them sooner."""
+    return ptx.asm("wgmma.wait_group.sync.aligned 0;", returns=[Float32] * len(values), updates=values)
 
 
 def _descriptor(slab: Slab, k: int) -> tuple[int, int]:
     """The two words of a matrix descriptor for the `k`-th quarter of a slab at address zero."""
     leading, stride, quarter = slab.strides
-    return (k * quarter >> 4) | (leading >> 4 << 16), (stride >> 4) | _SWIZZLE_MODES[
-        slab.line * slab.size
-    ] << 30
+    swizzle = _SWIZZLE_MODES[slab.line * slab.size]
+    return (k * quarter >> 4) | (leading >> 4 << 16), (stride >> 4) | (swizzle << 30)
