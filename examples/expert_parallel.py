@@ -82,10 +82,8 @@ def sharded_experts(
     x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, sm_count: int
 ) -> Tensor:
     """`up` and `down` are this rank's experts. One half of the tokens travels while the other is computed."""
-    halves = [
-        Microbatch(*half, len(up))
-        for half in zip(*(t.tensor_split(2) for t in (x, ids, weights)), strict=True)
-    ]
+    cuts = slice(len(x) // 2), slice(len(x) // 2, None)
+    halves = [Microbatch(x[cut], ids[cut], weights[cut], len(up)) for cut in cuts]
     for half in halves:
         half.compute(up, down, ck.Config(sm_count=sm_count))
     return torch.cat([half.result() for half in halves])

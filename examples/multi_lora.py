@@ -6,6 +6,7 @@ python examples/multi_lora.py --simulate   # a tiny layer, on the CPU
 
 import argparse
 import contextlib
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ class MultiLoraLinear(nn.Module):
     def __init__(self, features: int, ranks: dict[int, int]) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(features, features) / features**0.5, requires_grad=False)
-        self.families = nn.ModuleList(Adapters(count, rank, features) for rank, count in ranks.items())
+        self.families: Any = nn.ModuleList(Adapters(count, rank, features) for rank, count in ranks.items())
 
     def forward(self, x: Tensor, adapters: Tensor) -> Tensor:
         """`adapters` names each token's adapter, or is -1. Two products serve all of one rank."""

@@ -1,15 +1,35 @@
 """The experts layer and its small kernels."""
 
+import weakref
+
 import pytest
 import torch
 from support import assert_exact
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import cute_kernels as ck
 from cute_kernels.moe import glue
 
 hopper_only = pytest.mark.parametrize("simulated", ["sm_90a"], indirect=True)
+
+
+class LiveBytes(TorchDispatchMode):
+    """The peak size of all storages that operators return, apart from those of `inputs`."""
+
+    def __init__(self, *inputs):
+        super().__init__()
+        self.peak = 0
+        self._inputs = {x.untyped_storage() for x in inputs}
+        self._live = weakref.WeakSet()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        self._live |= {x.untyped_storage() for x in tree_leaves(result)} - self._inputs
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._live))
+        return result
 
 
 def swiglu(z):
@@ -126,6 +146,17 @@ def test_autocast_keeps_fp32_gradients(chip):
     with torch.autocast(chip.device.type, torch.bfloat16):
         out, *gradients = check_layer(*inputs(chip, dtype=torch.float32))
     assert (out.dtype, {x.dtype for x in gradients}) == (torch.bfloat16, {torch.float32})
+
+
+def test_training_qwen3_holds_two_sets_of_rows_beside_its_gradients():
+    """Counts live bytes on meta tensors: the weight gradients, d_z, the spread tokens, the output and d_x."""
+    shapes = {"x": (8192, 2048), "weights": (8192, 8), "up": (128, 1536, 2048), "down": (128, 2048, 768)}
+    leaves = {k: torch.empty(shape, dtype=torch.bfloat16, device="meta") for k, shape in shapes.items()}
+    leaves |= {"up": leaves["up"].mT, "down": leaves["down"].mT}
+    ids, d_out = torch.empty_like(leaves["weights"], dtype=torch.int64), torch.empty_like(leaves["x"])
+    with LiveBytes(d_out, *leaves.values()) as memory:
+        both_passes(ck.moe.experts, ids, leaves, d_out)
+    assert memory.peak // 2**20 == 1152 + 192 + 256 + 32 + 32
 
 
 def test_decoding_takes_four_launches(simulated):

@@ -29,6 +29,14 @@ FAMILIES = {
 }
 
 
+@pytest.fixture(
+    params=[pytest.param("gpu", marks=pytest.mark.gpu), pytest.param("sm_90a", marks=pytest.mark.simulated)]
+)
+def chip(chip):
+    """The adapter is the same for every chip, and the layer's own tests run on both."""
+    return chip
+
+
 @pytest.fixture(autouse=True)
 def registered():
     ck.integrations.transformers.register()

@@ -19,7 +19,6 @@ SHAPES = {
     "columns": ((3, 24, 16), (16, 32)),
     "batched": ((3, 24, 16), (3, 16, 32)),
 }
-hopper_only = pytest.mark.parametrize("simulated", ["sm_90a"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +40,6 @@ def gradients(result, *leaves):
     return [result, *torch.autograd.grad(result, leaves, torch.ones_like(result))]
 
 
-@hopper_only
 @pytest.mark.parametrize("form", SHAPES)
 def test_opcheck_of_grouped_mm(simulated, form):
     a, b, offs = operands(simulated, form)
@@ -57,7 +55,7 @@ def test_opcheck_of_gemm(chip):
 
 def test_one_compiled_graph_serves_every_size_both_ways(chip):
     def layer(x, weight, offs, gather):
-        return ck.grouped_mm(x, weight.mT, offs=offs, gather=gather, config=ck.Config(sm_count=4)) * 2
+        return ck.grouped_mm(x, weight.mT, offs=offs, gather=gather, config=ck.Config(cluster=(1, 1))) * 2
 
     counter = CompileCounterWithBackend(chip.size("inductor", "aot_eager"))
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
@@ -73,7 +71,6 @@ def test_one_compiled_graph_serves_every_size_both_ways(chip):
     assert counter.frame_count == 1
 
 
-@hopper_only
 def test_a_compiled_call_follows_its_scheduler_config_and_activation(simulated, monkeypatch):
     calls, product = [], plan.product
     monkeypatch.setattr(plan, "product", lambda call: calls.append(call) or product(call))
@@ -93,7 +90,6 @@ def test_a_compiled_call_follows_its_scheduler_config_and_activation(simulated, 
         assert (calls[-1].scheduler, calls[-1].config, calls[-1].alpha) == given
 
 
-@hopper_only
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_out_under_compile(simulated, backend):
     a, b, offs = operands(simulated, "rows")
@@ -138,11 +134,12 @@ def test_a_call_without_gradients_skips_the_dispatcher(chip, monkeypatch):
 
 @pytest.mark.parametrize("form", SHAPES)
 def test_torch_s_own_call_works(chip, form):
-    a, b, offs = operands(chip, form)
+    a, b = (x[:2] if x.ndim == 3 else x for x in operands(chip, form)[:2])
     b = torch.cat([b, b]) if form == "depth" else b  # torch lets the operands' padding differ
+    offs = None if form == "batched" else chip.indices([8, 16])
     given = {"mat_a": a, "mat_b": b, "offs": offs, "bias": None, "out_dtype": None}
     live = (..., slice(16), slice(16))  # torch leaves the rest unwritten
-    assert_exact(ck.grouped_mm(**given)[live][::2], functional.grouped_mm(**given)[live][::2])
+    assert_exact(ck.grouped_mm(**given)[live], functional.grouped_mm(**given)[live])
 
 
 def test_a_cuda_graph_of_both_passes_follows_new_offsets(gpu):
