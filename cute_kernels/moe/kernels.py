@@ -28,7 +28,7 @@ def _vector(matrix: cute.Tensor, row: Int32, column: Int32, width: int) -> cute.
     dtype = matrix.element_type
     size = dtype.width // 8
     address = Int64(matrix.iterator.toint()) + (Int64(row) * Int64(matrix.stride[0]) + Int64(column)) * size
-    pointer = cute.make_ptr(dtype, address, cute.AddressSpace.gmem, assumed_align=width * size)
+    pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=width * size)
     return cute.make_tensor(pointer, cute.make_layout(width))
 
 
