@@ -1,6 +1,7 @@
 """The kernels that the library can choose use the tensor cores and TMA, and spill no registers."""
 
 import importlib.metadata
+import itertools
 import re
 import shutil
 import subprocess
@@ -44,14 +45,16 @@ def complaints(case, arch, options, cubin):
     found = [f"no {name}" for name, pattern in needs.items() if not re.search(pattern, sass)]
     if stack := int(re.search(r"STACK:(\d+)", usage)[1]):
         found.append(f"spills {stack} bytes")
-    return [f"{complaint}: {options}" for complaint in found]
+    spec = compiler.choices[0].spec
+    kernel = f"{spec.tile} x {spec.cluster}, {spec.pingpong=}, {spec.swap_ab=}, {spec.scheduler}"
+    return [f"{complaint}: {kernel}" for complaint in found]
 
 
 @pytest.mark.parametrize("case", MENU_CASES, ids=str)
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 def test_each_tile_and_form_on_the_menu(arch, case, tmp_path):
     found = [complaints(case, arch, options, tmp_path / "cubin") for options in share_of_menu(case, arch)]
-    assert not any(found), found
+    assert not any(found), "\n".join(itertools.chain(*found))
 
 
 @pytest.mark.soak
@@ -60,7 +63,7 @@ def test_each_tile_and_form_on_the_menu(arch, case, tmp_path):
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 def test_the_whole_menu(arch, case, tmp_path):
     found = [complaints(case, arch, options, tmp_path / "cubin") for options in menu(case, arch)]
-    assert not any(found), list(filter(None, found))
+    assert not any(found), "\n".join(itertools.chain(*found))
 
 
 def test_blackwell_ultra(tmp_path):

@@ -46,13 +46,13 @@ def menu(case, arch):
 
 
 def share_of_menu(case, arch):
-    """Part of a case's menu. The shares of all `MENU_CASES` hold each tile, cluster and form between them."""
+    """Part of a case's menu. The shares of all `MENU_CASES` hold each tile and form between them."""
     return [options for owner, options in _deal(arch) if owner == case]
 
 
 @functools.cache
 def _deal(arch):
-    """Give each form to the case that offers it and has the fewest so far."""
+    """Give each form to the case with the fewest so far, taking clusters and schedulers in turn."""
     offers = collections.defaultdict(lambda: collections.defaultdict(list))
     for case in MENU_CASES:
         for options in menu(case, arch):
@@ -67,8 +67,8 @@ def _deal(arch):
 
 
 def _form(config):
-    return config.tile[:2], config.cluster, config.pingpong, config.swap_ab
+    return config.tile[:2], config.pingpong, config.swap_ab
 
 
 def _order(candidate):
-    return _form(candidate[0]), repr(candidate[1])
+    return _form(candidate[0]), candidate[0].cluster, repr(candidate[1])
