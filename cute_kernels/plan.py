@@ -13,7 +13,7 @@ from .config import Config
 from .device import launcher
 from .device.fixup import TALLY_BYTES
 from .device.gather import Gathered
-from .device.geometry import Geometry, Masked, Ragged, Uniform
+from .device.geometry import Geometry, Masked, Ragged, Uniform, table_entries
 from .options import Options, read_options
 from .problem import Problem
 from .schedulers import Dense
@@ -28,16 +28,15 @@ def product(call: Call) -> Tensor:
     if not isinstance(call.a, Tensor):
         raise TypeError(f"a must be a tensor, not {type(call.a).__name__}")
     target = runtime.target_of(call.a)
-    signature = call.signature()
     try:
-        plan = target.plans.get(signature)
-    except TypeError:  # an argument that cannot be hashed, which planning will name
+        plan = target.plans.get(call.signature())
+    except (TypeError, RuntimeError):  # an argument with no hash or no address, which planning will name
         plan = None
     if plan is None or (plan.tf32 and not tf32_allowed()):
         plan = Plan(call, target)
         if len(target.plans) >= _MOST_PLANS:
             target.plans.pop(next(iter(target.plans.copy())), None)
-        target.plans[signature] = plan
+        target.plans[call.signature()] = plan
     return plan.run(call)
 
 
@@ -87,8 +86,10 @@ class Plan:
 
         # The gated half of an N-major B would start where it may, and TMA needs a 16-byte boundary.
         odd_half = options.formula.gated and shape.n % 16 != 0
-        a, self._copy_a = layouts.read_operand(call.a, ("m", "k"), k_major=call.gather is not None)
-        b, self._copy_b = layouts.read_operand(call.b, ("k", "n"), k_major=odd_half)
+        # Along a contiguous K, a group's steps start at a 16-byte boundary, so earlier groups shift its sums.
+        k_strided = config.batch_invariant and shape.ragged == "k"
+        a, self._copy_a = layouts.read_operand(call.a, ("m", "k"), call.gather is not None, k_strided)
+        b, self._copy_b = layouts.read_operand(call.b, ("k", "n"), odd_half, k_strided)
         if call.gather is not None and shape.k * a.size % 16:
             self._copy_a = layouts.padded
         geometry = _geometry(call, shape, config)
@@ -167,7 +168,7 @@ def _geometry(call: Call, shape: Shape, config: Config) -> Geometry:
         return Uniform(config.space or Dense, shape.batched)
     if config.space is not None:
         raise ValueError("config.space is for dense and batched products: leave it out with offs or counts")
-    dtype, entries = layouts.DTYPES[sizes.dtype], 128 if shape.groups <= 1024 else 2048
+    dtype, entries = layouts.DTYPES[sizes.dtype], table_entries(shape.groups)
     if call.gather is not None:
         return Gathered(dtype, entries, "m", layouts.DTYPES[call.gather.dtype])
     return Masked(dtype, entries) if shape.ragged is None else Ragged(dtype, entries, shape.ragged)

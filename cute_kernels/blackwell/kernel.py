@@ -2,7 +2,6 @@
 
 import math
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Uint8
 from cutlass.memory import SmemAllocator
@@ -14,8 +13,8 @@ from ..device.fragments import THREADS, Crew, Shape
 from ..device.launcher import SMEM_BYTES, Kernel
 from ..device.loader import Loader, Stages, loader_for
 from ..device.params import Params
-from ..device.producer import LOAD_WARP, Producer
-from ..device.ring import leave_together, publish_barriers
+from ..device.producer import Producer
+from ..device.ring import publish_barriers
 from ..device.spec import Axis
 from ..device.store import Staging, store_for
 from . import tcgen05
@@ -84,7 +83,6 @@ class Blackwell(Kernel):
                 self._mainloop(loader, tmem).run(producer.queue)
             else:
                 producer.run(warp)
-                self._await_stages(warp, loader)
         else:
             self._set_registers(producing=False)
             self._consumer(params, tmem, ptx.address_of(buffers), (warp >> 2) - 1).run(producer.queue)
@@ -137,18 +135,11 @@ class Blackwell(Kernel):
         consumer = ScalingConsumer if self._scaled else Consumer
         return consumer(params, Reader(self.mma, tmem, crew), Epilogue(spec, params, crew, store))
 
-    @cute.jit
-    def _await_stages(self, warp: Int32, loader: Loader) -> None:
-        """A commit arrives asynchronously, and the CTA must outlive that. The load warp sees to it."""
-        if warp == LOAD_WARP:
-            for _ in cutlass.range(self.spec.stages, unroll=1):
-                loader.cursor.wait_empty()
-                loader.cursor.advance()
-
     def _meet(self) -> None:
         """Wait until nobody in the cluster uses TMEM, or signals a partner."""
         tcgen05.fence_before_sync()
         if self.spec.ctas > 1:
-            leave_together(self.spec.ctas)
+            cute.arch.cluster_arrive()
+            cute.arch.cluster_wait()
         else:
             cute.arch.sync_threads()

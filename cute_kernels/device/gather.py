@@ -7,6 +7,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64, Numeric
 
+from ..schedulers import Span
 from ..schedulers.tiling import choose, least
 from . import ptx
 from .geometry import Ragged
@@ -42,20 +43,24 @@ class Gathered(Ragged):
 
 
 class GatherLoader(Loader):
-    """B comes by TMA, and a second warp copies the rows of A with `cp.async`, in whole 16-byte chunks."""
+    """B comes by TMA, and the spare warps copy the rows of A with `cp.async`, in whole 16-byte chunks."""
 
-    assistants = 1
     mapped = ("n",)
 
+    @property
+    def assistants(self) -> int:
+        """They take batches of 32 rows in turn."""
+        return self.spec.spare_warps if self.spec.tile[0] % (32 * self.spec.spare_warps) == 0 else 1
+
     @cute.jit
-    def assist(self, queue: JobQueue) -> None:
+    def assist(self, queue: JobQueue, index: Int32) -> None:
         cursor = Cursor(self.ring)
         job = queue.pop()
         while job.peers > 0:
-            indices = self._indices(job)
+            indices = self._indices(job.m, 32 * index)
             for step in cutlass.range(job.steps, unroll=1):
                 cursor.wait_empty()
-                self._copy(job, indices, job.k.begin + step * self.spec.tile[2], cursor.slot)
+                self._copy(job, 32 * index, indices, job.k.begin + step * self.spec.tile[2], cursor.slot)
                 cute.arch.cp_async_mbarrier_arrive_noinc(cursor.full)
                 cursor.advance()
             job = queue.pop()
@@ -67,30 +72,31 @@ class GatherLoader(Loader):
         cursor.wait_full()
         cute.arch.fence_proxy("async.shared", space="cta")  # the MMA reads through the async proxy
 
-    def _indices(self, job: Job) -> list[Int32]:
+    def _indices(self, rows: Span, start: Int32) -> list[Int32]:
         """The sources of 32 rows each, and -1 for a row of zeros. Eight lanes hold those that they will copy."""
         source: Rows = self.params.a
         lane, indices = cute.arch.lane_idx(), []
-        for first in range(0, self.spec.tile[0], 32):
-            row = job.m.begin + first + (lane & 7) * _ROWS_AT_ONCE + (lane >> 3)
+        for first in range(0, self.spec.tile[0], 32 * self.assistants):
+            row = rows.begin + start + first + (lane & 7) * _ROWS_AT_ONCE + (lane >> 3)
             index = source.indices[least(row, self.params.m - 1)]
-            indices.append(
-                choose((row < job.m.end) & (index >= 0) & (index < source.count), Int32(index), -1)
-            )
+            indices.append(choose((row < rows.end) & (index >= 0) & (index < source.count), Int32(index), -1))
         return indices
 
     @cute.jit
-    def _copy(self, job: Job, indices: list[Int32], k: Int32, stage: Int32) -> None:
+    def _copy(self, job: Job, start: Int32, indices: list[Int32], k: Int32, stage: Int32) -> None:
         size, slab = self.spec.a.size, self.stages.address("m", stage)
         k += (cute.arch.lane_idx() & 7) * (16 // size)
         column = self.params.a.matrix.address + Int64(k) * size
         for batch in cutlass.range_constexpr(len(indices)):
-            if job.m.begin + 32 * batch < job.m.end:
-                rows = min(32, self.spec.tile[0] - 32 * batch)
-                self._copy_rows(indices[batch], rows, column, k >= job.k.end, slab + 32 * batch * ROW_BYTES)
+            first = 32 * self.assistants * batch
+            if job.m.begin + start + first < job.m.end:
+                rows = min(32, self.spec.tile[0] - first)
+                self._copy_rows(
+                    indices[batch], rows, column, k >= job.k.end, slab + (start + first) * ROW_BYTES
+                )
 
     def _copy_rows(self, indices: Int32, rows: int, column: Int64, beyond: Boolean, target: Int32) -> None:
-        """One warp must keep up with the tensor cores, so a copy takes four instructions."""
+        """A warp or two must keep up with the tensor cores, so each instruction here counts."""
         lane, stride = cute.arch.lane_idx(), Int32(self.params.a.matrix.row)
         targets = [target + ptx.swizzle(row * ROW_BYTES + 16 * lane, ROW_BYTES) for row in (0, _ROWS_AT_ONCE)]
         among_eight = "shfl.sync.idx.b32 $0, $1, {}, 0x181f, 0xffffffff;"

@@ -9,7 +9,8 @@ from cutlass import Int32, Int64, Numeric
 from cutlass.memory import SmemAllocator
 
 from ..schedulers import Counts, Dense, Grouped, Offsets, Sizes, Space, Tiling, Traced, Worker, block_of
-from ..schedulers.tiling import div, most
+from ..schedulers.tiling import div, least, most
+from . import ptx
 from .blanks import zero_runs
 from .feed import Feed, Slab
 from .memory import Mapped, Strided, fake_tensor
@@ -90,6 +91,11 @@ class Uniform(Geometry):
         return self.kind(tiling, block_of(params.m, params.n, params.k), params.groups if self.batched else 1)
 
 
+def table_entries(groups: int) -> int:
+    """A small table is quick to fill, and a large one keeps the walks short."""
+    return 32 if groups <= 32 else 128 if groups <= 1024 else 2048
+
+
 @dataclass(frozen=True)
 class Scanned(Geometry):
     """Groups whose sizes lie in a device tensor of `dtype`, scanned into a table of `entries`."""
@@ -108,8 +114,15 @@ class Scanned(Geometry):
         return smem.allocate_tensor(Int32, cute.make_layout((3, self.entries), stride=(self.entries, 1)))
 
     def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
+        self.prefetch(params)
         cute.arch.griddepcontrol_wait()  # the launch before this one may have written the sizes
         return Grouped(tiling, self.sizes(params), table, worker)
+
+    def prefetch(self, params: Params) -> None:
+        """Start the sizes on their way to L2, which is never stale."""
+        sizes = params.sizes
+        group = least(cute.arch.lane_idx() * 16, cute.size(sizes) - 1)
+        ptx.asm("prefetch.global.L2 [$0];", Int64((sizes.iterator + group * sizes.stride[0]).toint()))
 
     def sizes(self, params: Params) -> Sizes:
         raise NotImplementedError

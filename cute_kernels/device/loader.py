@@ -32,7 +32,6 @@ class Loader(Traced):
     """Streams each job's K steps into the stages. `drains` arrivals free a stage."""
 
     mapped: tuple[Axis, ...] = ("m", "n")  # the operands that come by TMA
-    assistants = 0  # further warps that run `assist`, whose every lane arrives at each full stage
 
     def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, stages: Stages, drains: int) -> None:
         self.spec = spec
@@ -46,12 +45,17 @@ class Loader(Traced):
             for axis, source in zip(self.mapped, self._sources, strict=True)
         ]
 
+    @property
+    def assistants(self) -> int:
+        """Spare warps that run `assist`, whose every lane arrives at each full stage."""
+        return 0
+
     def wait(self, cursor: Cursor) -> None:
         """Wait, in a warp that multiplies, until the MMA may read the cursor's stage."""
         cursor.wait_full()
 
-    def assist(self, queue: JobQueue) -> None:
-        """The spare warp's part in loading."""
+    def assist(self, queue: JobQueue, index: Int32) -> None:
+        """The `index`-th assistant's part in loading."""
 
     @cute.jit
     def run(self, queue: JobQueue) -> None:

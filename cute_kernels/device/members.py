@@ -122,7 +122,8 @@ class DeviceMembers(Members):
     """Members whose table a kernel wrote, so the host cannot vouch for their alignment."""
 
     def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
-        return Scanned.space(self, tiling, params, table, worker)
+        cute.arch.griddepcontrol_wait()
+        return super().space(tiling, params, table, worker)
 
     @property
     def loader(self) -> type[Loader]:

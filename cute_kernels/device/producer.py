@@ -1,4 +1,4 @@
-"""The producer warpgroup: one warp schedules, one loads, and a spare one does what else there is."""
+"""The producer warpgroup: one warp schedules, one loads, and the spare ones do what else there is."""
 
 import cutlass.cute as cute
 from cutlass import Int32
@@ -29,12 +29,14 @@ class Producer(Traced):
     def run(self, warp: Int32) -> None:
         if warp == LOAD_WARP:
             self._loader.run(self.queue)
+            self._loader.cursor.await_drains()  # a CTA must outlive the signals that others send it
         elif warp == SCHEDULE_WARP:
             self._schedule()
-        elif warp == SPARE_WARP:
+        else:
             cute.arch.griddepcontrol_wait()
-            self._loader.assist(self.queue)
-            if self._params.zero_blanks != 0:
+            if warp - SPARE_WARP < self._loader.assistants:
+                self._loader.assist(self.queue, warp - SPARE_WARP)
+            if (warp == SPARE_WARP) & (self._params.zero_blanks != 0):
                 self._spec.geometry.zero_blanks(self._spec, self._params)
 
     def _schedule(self) -> None:
@@ -44,3 +46,5 @@ class Producer(Traced):
             spec.geometry.space(spec.tiling, self._params, self._table, worker), worker, self.queue
         )
         self.queue.close()
+        if self._mailbox is not None:
+            self._mailbox.close()

@@ -7,6 +7,7 @@ from cutlass.memory import SmemAllocator
 
 from ..schedulers import Traced
 from ..schedulers.tiling import choose, div
+from . import ptx
 
 
 class Ring(Traced):
@@ -32,7 +33,8 @@ class Cursor(Traced):
     def __init__(self, ring: Ring) -> None:
         self.ring = ring
         self._state = cute.make_rmem_tensor(2, Int32)
-        self._state.fill(0)
+        # Were it to see this zero, the compiler would unroll a ring of two, and lose that a warp is uniform.
+        self._state[0] = self._state[1] = ptx.asm("mov.b32 $0, 0;", returns=[Int32], pure=True)[0]
 
     @property
     def slot(self) -> Int32:
@@ -61,6 +63,13 @@ class Cursor(Traced):
         self._state[1] = choose(wraps, self.phase ^ 1, self.phase)
         self._state[0] = choose(wraps, 0, self.slot + 1)
 
+    @cute.jit
+    def await_drains(self) -> None:
+        """Wait, as the producer, until every slot is empty. No arrival is then on its way to this CTA."""
+        for _ in cutlass.range(self.ring.depth, unroll=1):
+            self.wait_empty()
+            self.advance()
+
     def skip(self, slots: Int32) -> None:
         ahead = self.slot + slots
         laps = div(ahead, self.ring.depth)
@@ -76,10 +85,3 @@ def publish_barriers(ctas: int) -> None:
         cute.arch.cluster_wait()
     else:
         cute.arch.sync_threads()
-
-
-def leave_together(ctas: int) -> None:
-    """Keep a CTA's shared memory alive while a partner may still signal it. Every thread calls it."""
-    if ctas > 1:
-        cute.arch.cluster_arrive()
-        cute.arch.cluster_wait()

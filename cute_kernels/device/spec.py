@@ -54,6 +54,11 @@ class Spec(Traced):
         return self.cluster[0] * self.cluster[1]
 
     @property
+    def spare_warps(self) -> int:
+        """Of the producer's four, beside those that load and schedule. On Blackwell one issues the MMAs."""
+        return 2 if self.arch == "sm_90a" else 1
+
+    @property
     def mma_axes(self) -> tuple[Axis, Axis]:
         """The axes that lie along the MMA's M and N: the accumulator's rows and columns."""
         return ("n", "m") if self.swap_ab else ("m", "n")

@@ -63,6 +63,12 @@ class Mailbox(Traced):
         self._box = ptx.address_of(smem.allocate_array(Int32, 1))
 
     @cute.jit
+    def close(self) -> None:
+        """The first CTA must outlive the others' word that they have read the last number."""
+        if cute.arch.block_idx_in_cluster() == 0:
+            self._cursor.await_drains()
+
+    @cute.jit
     def broadcast(self, number: Int32) -> Int32:
         lane = cute.arch.lane_idx()
         if cute.arch.block_idx_in_cluster() == 0:

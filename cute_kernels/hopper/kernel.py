@@ -14,11 +14,11 @@ from ..device.loader import Loader, Stages, loader_for
 from ..device.params import Params
 from ..device.producer import Producer
 from ..device.queue import Job, JobQueue
-from ..device.ring import Cursor, Ring, leave_together, publish_barriers
+from ..device.ring import Cursor, Ring, publish_barriers
 from ..device.store import Staging, store_for
 from ..schedulers import Traced
 from . import wgmma
-from .mainloop import Mainloop, PromotingMainloop
+from .mainloop import Mainloop, mainloop_for
 
 _MOST_ACCUMULATORS = 208  # of a thread's 240 registers
 
@@ -83,7 +83,6 @@ class Hopper(Kernel):
             self._consumer(params, loader, ptx.address_of(buffers), turns, (warp >> 2) - 1).run(
                 producer.queue
             )
-        leave_together(self.spec.ctas)
 
     def _set_registers(self, producing: bool) -> None:
         """Move registers from the producer to two consumers, if the even share of 168 is short."""
@@ -99,7 +98,7 @@ class Hopper(Kernel):
     ) -> "Consumer":
         spec, staging = self.spec, self.staging
         crew = Crew(staging.shape, part=index if self.sharers > 1 else 0, barrier=1 + index)
-        mainloop = (Mainloop if spec.summation == "direct" else PromotingMainloop)(spec, params, loader, crew)
+        mainloop = mainloop_for(spec)(spec, params, loader, crew)
         store = store_for(spec)(
             staging, params, crew, buffers + index * self._buffers * staging.bytes, self._buffers
         )

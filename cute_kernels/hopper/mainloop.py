@@ -15,6 +15,7 @@ from ..device.ring import Cursor
 from ..device.spec import GRANULE, ROW_BYTES, Spec
 from ..device.terms import Values
 from ..schedulers import Traced
+from ..schedulers.tiling import ceil_div, most
 from . import wgmma
 
 
@@ -80,30 +81,42 @@ class Mainloop(Traced):
     def steps(
         self, frame: Frame, issued: cutlass.Constexpr[Callable[[], None]], width: cutlass.Constexpr[int]
     ) -> None:
-        previous = Int32(0)
-        for step in cutlass.range(frame.job.steps, unroll=1):
-            self.loader.wait(self.cursor)
-            self._accumulate(width)
-            warpgroup.wait_group(1)
-            self.release(previous, step > 0)
-            previous = self.cursor.slot
-            self.cursor.advance()
+        previous = self.whole_steps(frame.job.steps, width)
         issued()
         warpgroup.wait_group(0)
         self.release(previous, frame.job.steps > 0)
 
-    def multiply(self, band: int, width: int, sums: list[Float32] | None) -> list[Float32]:
-        """Issue the cursor's stage for one band of rows. See `wgmma.step`."""
-        (rows, columns), stages = self.spec.mma_axes, self.loader.stages
-        first_row = self.crew.part * self.crew.shape.rows + band * wgmma.ROWS
-        a = stages.address(rows, self.cursor.slot) + first_row * ROW_BYTES
-        b = stages.address(columns, self.cursor.slot)
-        return wgmma.step(stages.slabs[rows], a, stages.slabs[columns], b, width, sums)
+    @cute.jit
+    def whole_steps(self, count: Int32, width: cutlass.Constexpr[int]) -> Int32:
+        """Returns the stage of the last, which is still in flight."""
+        previous = Int32(0)
+        for step in cutlass.range(count, unroll=1):
+            self.loader.wait(self.cursor)
+            self.accumulate(width)
+            warpgroup.wait_group(1)
+            self.release(previous, step > 0)
+            previous = self.cursor.slot
+            self.cursor.advance()
+        return previous
 
-    def _accumulate(self, width: int) -> None:
+    def multiply(
+        self, band: int, width: int, sums: list[Float32] | None, quarter: Int32 | None = None
+    ) -> list[Float32]:
+        """Issue the cursor's stage, or one quarter of it, for one band of rows. See `wgmma.step`."""
+        stages = self.loader.stages
+        a, b = (stages.slabs[axis] for axis in self.spec.mma_axes)
+        a_start, b_start = (stages.address(slab.axis, self.cursor.slot) for slab in (a, b))
+        a_start += (self.crew.part * self.crew.shape.rows + band * wgmma.ROWS) * ROW_BYTES
+        if quarter is None:
+            return wgmma.step(a, a_start, b, b_start, width, sums)
+        return wgmma.step(
+            a, a_start + quarter * a.strides[2], b, b_start + quarter * b.strides[2], width, sums, 1
+        )
+
+    def accumulate(self, width: int, quarter: Int32 | None = None) -> None:
         sums = [self.sums.get(band, width) for band in range(self.sums.bands)]
         warpgroup.fence()
-        sums = [self.multiply(band, width, values) for band, values in enumerate(sums)]
+        sums = [self.multiply(band, width, values, quarter) for band, values in enumerate(sums)]
         warpgroup.commit_group()
         for band, values in enumerate(sums):
             self.sums.set(band, values)
@@ -114,6 +127,30 @@ class Mainloop(Traced):
         if ready & (self.crew.lane < self.spec.ctas):
             peer = self.crew.lane if cutlass.const_expr(self.spec.ctas > 1) else None
             cute.arch.mbarrier_arrive(self.cursor.ring.empty + stage, peer)
+
+
+class TaperingMainloop(Mainloop):
+    """For ragged K, where groups may be only a few steps deep: the last step stops at the group's end."""
+
+    @cute.jit
+    def steps(
+        self, frame: Frame, issued: cutlass.Constexpr[Callable[[], None]], width: cutlass.Constexpr[int]
+    ) -> None:
+        job, step = frame.job, self.spec.tile[2]
+        whole = most(job.steps - 1, 0)
+        previous = self.whole_steps(whole, width)
+        last = self.cursor.slot
+        if job.steps > 0:
+            self.loader.wait(self.cursor)
+            depth = job.k.end - self.spec.cut("k").origin(job.k) - whole * step
+            for quarter in cutlass.range(ceil_div(depth, step // wgmma.QUARTERS), unroll=1):
+                self.accumulate(width, quarter)
+                warpgroup.wait_group(1)
+                self.release(previous, (quarter == 0) & (whole > 0))
+            self.cursor.advance()
+        issued()
+        warpgroup.wait_group(0)
+        self.release(last, job.steps > 0)
 
 
 class PromotingMainloop(Mainloop):
@@ -154,3 +191,9 @@ class PromotingMainloop(Mainloop):
         self.sums.set(
             band, [x + y for x, y in zip(self.sums.get(band, 2 * len(product)), product, strict=True)]
         )
+
+
+def mainloop_for(spec: Spec) -> type[Mainloop]:
+    if spec.summation != "direct":
+        return PromotingMainloop
+    return TaperingMainloop if spec.geometry.ragged == "k" else Mainloop

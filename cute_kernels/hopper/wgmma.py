@@ -6,15 +6,22 @@ from ..device import ptx
 from ..device.feed import Slab
 
 ROWS = 64
+QUARTERS = 4  # instructions in a K step
 
 _TYPES = {BFloat16: "bf16", Float16: "f16", TFloat32: "tf32", Float8E4M3FN: "e4m3", Float8E5M2: "e5m2"}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
 def step(
-    a: Slab, a_start: Int32, b: Slab, b_start: Int32, width: int, sums: list[Float32] | None
+    a: Slab,
+    a_start: Int32,
+    b: Slab,
+    b_start: Int32,
+    width: int,
+    sums: list[Float32] | None,
+    quarters: int = QUARTERS,
 ) -> list[Float32]:
-    """Multiply one K step of 64 rows of `a` by `width` rows of `b`, in four instructions.
+    """Multiply one K step of 64 rows of `a` by `width` rows of `b`, or only its first `quarters`.
 
     It adds to `sums`, or starts afresh without them. The caller fences, commits and waits.
     """
@@ -23,7 +30,7 @@ def step(
     name = f"wgmma.mma_async.sync.aligned.m{ROWS}n{width}k{32 // a.size}.f32.{types}"
     transposes = f", {int(not a.k_major)}, {int(not b.k_major)}" if a.size == 2 else ""
     lines = [".reg .b32 low; .reg .b64 a, b; .reg .pred add;"]
-    for k in range(4):
+    for k in range(quarters):
         for register, slab, operand in (("a", a, count), ("b", b, count + 1)):
             low, high = _descriptor(slab, k)
             lines.append(f"add.u32 low, ${operand}, {low}; mov.b64 {register}, {{low, {high}}};")

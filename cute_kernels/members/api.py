@@ -73,12 +73,12 @@ def _run(kind: Any, call: Call, operands: dict[str, Any], first: Tensor) -> Any:
     if torch.is_grad_enabled():
         _refuse_gradients(call)
     target = runtime.target_of(first)
-    others = call._replace(**dict.fromkeys(operands)).signature()  # type: ignore[arg-type]
     tf32 = first.dtype == torch.float32 and tf32_allowed()
-    signature = (others, tf32, *((name, _signature(x)) for name, x in operands.items()))
     try:
+        others = call._replace(**dict.fromkeys(operands)).signature()  # type: ignore[arg-type]
+        signature = (others, tf32, *((name, _signature(x)) for name, x in operands.items()))
         plan = target.plans.get(signature)
-    except TypeError:  # an argument that cannot be hashed, which planning will name
+    except (TypeError, RuntimeError):  # an argument with no hash or no address, which planning will name
         plan = None
     if plan is None:
         plan = kind(call, operands, target)
@@ -91,7 +91,9 @@ def _run(kind: Any, call: Call, operands: dict[str, Any], first: Tensor) -> Any:
 def _signature(x: list[Tensor] | GroupedTensor) -> tuple[Any, ...]:
     if isinstance(x, GroupedTensor):
         return x.shape, tuple(x.arrays), x.groups, x.transposed, x.dtype, x.device
-    return tuple([(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in x])
+    return tuple(
+        [(t.shape, t.stride(), t.dtype, t.device, (at := t.data_ptr()) & 15, not at, t.is_neg()) for t in x]
+    )
 
 
 def _refuse_gradients(call: Call) -> None:

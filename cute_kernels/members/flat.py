@@ -15,7 +15,7 @@ from ..device.member_table import RULES, TableWriter, write_table
 from ..device.members import FAULT_WORD, DeviceMembers, Role, extents
 from ..device.spec import Axis, Matrix
 from ..runtime import Target
-from ..shapes import Shape
+from ..shapes import Shape, check_memory
 from .product import BLOCK_SCALES, ROW_SCALES, Product, copy_others, per_member
 from .tensor import GroupedTensor
 
@@ -147,6 +147,7 @@ def _check_operands(operands: Operands, product: Product, fixed: dict[str, int |
     for role in product.geometry.roles:
         if (x := operands.get(role.name)) is None:
             continue
+        check_memory(f"{role.name}.data", x.data)
         if x.device != device:
             raise ValueError(f"{role.name} is on {x.device} but a is on {device}: move it there")
         for side, extent, found in zip(("rows", "columns"), (role.rows, role.columns), x.fixed, strict=True):

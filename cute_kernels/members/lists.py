@@ -16,7 +16,7 @@ from ..call import Call
 from ..device.members import Members, Role, extents
 from ..device.spec import Axis, Matrix
 from ..runtime import Target
-from ..shapes import Shape, read_output_type, read_shape
+from ..shapes import Shape, check_memory, read_output_type, read_shape
 from .product import BLOCK_SCALES, ROW_SCALES, Product, copy_others, per_member
 
 Lists = dict[str, list[Tensor]]
@@ -129,6 +129,7 @@ def _check_alike(lists: Lists) -> None:
     device = lists["a"][0].device
     for name, tensors in lists.items():
         for index, x in enumerate(tensors):
+            check_memory(f"{name}[{index}]", x)
             if x.device != device:
                 raise ValueError(f"{name}[{index}] is on {x.device} but a[0] is on {device}: move it there")
             if x.dtype != tensors[0].dtype:

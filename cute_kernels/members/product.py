@@ -10,6 +10,7 @@ from .. import layouts
 from ..call import Call
 from ..choice import choose
 from ..device.block_scales import BLOCK
+from ..device.geometry import table_entries
 from ..device.member_loads import DESCRIPTOR_BYTES, descriptor_slots
 from ..device.members import Members, Role, extents
 from ..device.spec import Axis, Matrix
@@ -79,7 +80,7 @@ class Product:
         if self.config.space is not None:
             raise ValueError("config.space is for dense and batched products: leave it out of grouped_gemm")
         self.gated = self._options.formula.gated
-        self.geometry = kind(Int64, _entries(groups), roles, self.gated)
+        self.geometry = kind(Int64, table_entries(groups), roles, self.gated)
         self._groups = groups
         self._scheduler = call.scheduler
         self._offsets = {id(x): self.geometry.offset(name) for name, x in self._stand_ins.items()}
@@ -138,8 +139,3 @@ def _stand_in(role: Role, sample: Tensor, groups: int) -> Tensor:
     shape = (groups, _STAND_IN[role.rows], _STAND_IN[role.columns])
     tensor = sample.new_empty(()).expand(shape)
     return tensor[:, 0] if role.name == "bias" else tensor
-
-
-def _entries(groups: int) -> int:
-    """A member to a lane where that is enough, since the first load waits for the scan."""
-    return 32 if groups <= 32 else 128 if groups <= 1024 else 2048
