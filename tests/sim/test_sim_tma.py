@@ -71,10 +71,18 @@ def test_a_ragged_descriptor_clips_to_a_group_of_rows(start, end):
     assert torch.equal(load(raw, (0, big - (end - start), end, big), (4, 4), matrix), expected)
 
 
-def test_a_base_before_the_tensor_and_a_stride_of_zero():
+def test_overlapping_axes_and_a_stride_of_zero():
     matrix = numbered(8, 4)
-    raw = encode(matrix.data_ptr() - 16 * 1000, [4, 1000, 9, 2], [16, 16, 0], [4, 2, 1, 2])
-    assert torch.equal(load(raw, (0, 998, 5, 0), (2, 2, 4), matrix), matrix[3:5].expand(2, 2, 4))
+    raw = encode(matrix.data_ptr(), [4, 3, 9, 2], [16, 16, 0], [4, 2, 1, 2])
+    assert torch.equal(load(raw, (0, 1, 2, 0), (2, 2, 4), matrix), matrix[3:5].expand(2, 2, 4))
+
+
+@pytest.mark.parametrize("row", [2**20, 2**21], ids=["inside the tensor", "outside the map"])
+def test_a_load_needs_a_mapped_base_wherever_its_box_is(row):
+    matrix = numbered(8, 4)
+    raw = encode(matrix.data_ptr() - 2**40, [4, 2**20 + 1], [2**20], [4, 1])
+    with pytest.raises(sim.MemoryAccessError, match="tensor map's base"):
+        load(raw, (0, row), (1, 4), matrix)
 
 
 def test_a_tf32_map_rounds():

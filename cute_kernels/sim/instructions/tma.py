@@ -80,6 +80,7 @@ def _fetch_descriptor(warp: Warp, address: int) -> bytes:
 
 
 def _plan_box(op: Instruction, index: int) -> Planner:
+    is_load = index == 1  # the map is the source
     op.ignore("tile", *(f"{n}d" for n in range(1, 6)))
     descriptor, coordinates = op.address(index), op.keys(index, 32)[1:]
 
@@ -87,6 +88,8 @@ def _plan_box(op: Instruction, index: int) -> Planner:
         address = descriptor.scalar(warp)
         raw = _fetch_descriptor(warp, address)
         view = tensor_map.decode(raw)
+        if is_load:
+            warp.machine.memory.check_base(view.address)
         window = view.window([(warp.scalar(key) ^ 2**31) - 2**31 for key in coordinates])
 
         def check_descriptor() -> None:
