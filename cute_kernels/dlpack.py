@@ -43,7 +43,12 @@ def _view(name: str, array: Any) -> Tensor:
         )
     if name == "out" and backwards:
         raise ValueError(f"out has negative strides, {array.strides}: pass a contiguous array")
-    return torch.from_dlpack(array.copy() if backwards else array)  # makes our stream wait for the producer's
+    if name == "out" and not getattr(getattr(array, "flags", None), "writeable", True):
+        raise ValueError("out is read-only: pass out.copy(), or leave it out")  # torch ignores DLPack's flag
+    try:  # this makes our stream wait for the producer's
+        return torch.from_dlpack(array.copy() if backwards else array)
+    except BufferError as error:
+        raise TypeError(f"{name} cannot be passed through DLPack, so pass a tensor: {error}") from None
 
 
 def _hand_back(views: list[Tensor], libraries: set[str], device: torch.device) -> None:

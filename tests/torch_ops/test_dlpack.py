@@ -46,6 +46,14 @@ def test_negative_strides(simulated):
         ck.gemm(a, b, out=np.empty((16, 16), np.float16)[::-1])
 
 
+def test_arrays_that_cannot_be_written_or_exported(simulated):
+    a = simulated.ones(16, 16, dtype=torch.float16)
+    with pytest.raises(ValueError, match="out is read-only"):
+        ck.gemm(a, a, out=np.frombuffer(bytes(512), np.float16).reshape(16, 16))
+    with pytest.raises(TypeError, match="b cannot be passed through DLPack"):
+        ck.gemm(a, np.ones((16, 16), ">f2"))
+
+
 def test_cupy_work_before_and_after_is_in_order(gpu, addresses):
     cupy = pytest.importorskip("cupy")
     theirs, ours = cupy.cuda.Stream(non_blocking=True), torch.cuda.Stream()
