@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .config import Config
 from .schedulers import Scheduler
+
+_NUMBERS = frozenset({float, int, np.float32, np.float64})
 
 
 class Call(NamedTuple):
@@ -30,16 +33,21 @@ class Call(NamedTuple):
     config: Config | None = None
 
     def signature(self) -> tuple[Any, ...]:
-        """All that a plan depends on: no values of tensors, and of alpha and beta only whether they matter."""
+        """All that a plan depends on: no tensor's values, and of alpha and beta only whether they matter."""
         return tuple(
             [
                 None
                 if x is None
-                else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
+                else signature_of(x)
                 if isinstance(x, Tensor)
                 else (x == 0, x == 1)
-                if type(x) is float
+                if type(x) in _NUMBERS
                 else x
                 for x in self
             ]
         )
+
+
+def signature_of(tensor: Tensor) -> tuple[Any, ...]:
+    at = tensor.data_ptr()
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, at & 15, not at, tensor.is_neg()

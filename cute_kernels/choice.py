@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -12,12 +13,18 @@ from . import menu, model, tuning
 from .config import Config
 from .device.spec import Axis, Spec
 from .problem import Problem
-from .schedulers import TILE_CHARGE, Dynamic, Persistent, Scheduler, StreamK
+from .schedulers import TILE_CHARGE, Dynamic, Persistent, Scheduler, SplitK, StreamK
 
 if TYPE_CHECKING:
     from .runtime import Target
 
 _MAX_COST = 2**31 - 2**16
+_MAX_BAND = 2**30
+_MAX_PARTIAL_BYTES = 2**34  # which also keeps slots within Int32, and a tile's fragments within its tally
+_HANDFUL = 10
+# Rows that a batch may have, and again those that it most often has.
+_USUAL_ROWS = [48, 96, 192, *range(128, 2560, 128), *range(2560, 4096, 512), 6144, 16384, 32768]
+_USUAL_ROWS += [1, 8, 16, 32, *[64, 128, 256, 384] * 2, 512, 1024, 1536, 2048, 4096, 4096, 8192]
 
 
 @dataclass(frozen=True)
@@ -36,25 +43,39 @@ class Choice:
 
 def choose(problem: Problem, target: "Target", config: Config, scheduler: Scheduler | None) -> Choice:
     _check_scheduler(scheduler, config)
+    if type(scheduler) is SplitK:
+        scheduler = _without_idle_splits(scheduler, problem)
     tuned = tuning.lookup(target.name, problem.key) if scheduler is None and config == Config() else None
     choice = next(_ranked(problem, target.arch, target.sm_count, *(tuned or (config, scheduler))))
     _check_size(problem, choice.spec)
+    _check_workspace(choice)
     return dataclasses.replace(choice, reason="tuned") if tuned else choice
 
 
 def candidates(problem: Problem, arch: str, sm_count: int) -> list[tuple[Config, Scheduler]]:
     """What the default choice is made from, best predicted first."""
-    return [(choice.config, choice.scheduler) for choice in _ranked(problem, arch, sm_count, Config(), None)]
+    return [
+        (choice.config, choice.scheduler)
+        for choice in _ranked(problem, arch, sm_count, Config(), None, everything=True)
+    ]
 
 
 def _ranked(
-    problem: Problem, arch: str, sm_count: int, config: Config, scheduler: Scheduler | None
+    problem: Problem,
+    arch: str,
+    sm_count: int,
+    config: Config,
+    scheduler: Scheduler | None,
+    everything: bool = False,
 ) -> Iterator[Choice]:
     sm_count = min(sm_count, config.sm_count or sm_count)
     schedulers = (scheduler,) if scheduler else _schedulers(problem, config)
     kernels = _kernels(tuple(menu.offer(problem, arch, sm_count, config, each) for each in schedulers))
     estimate = model.estimate(problem, config, kernels, sm_count)
-    for index in np.argsort(estimate.time, kind="stable"):
+    order = np.argsort(estimate.time, kind="stable")
+    if len(order) > _HANDFUL and problem.shape.ragged in (None, "m") and not (problem.members or everything):
+        order = order[np.isin(order, _handful(_whatever_m(problem), kernels, sm_count))]
+    for index in order:
         spec = kernels.specs[index]
         tiles, workers = _most_tiles(problem, spec), sm_count // spec.ctas
         if not spec.splits:
@@ -64,6 +85,35 @@ def _ranked(
         yield Choice(
             problem, spec, dataclasses.replace(config, **fields), workers, slots, estimate.explain(index)
         )
+
+
+def _without_idle_splits(scheduler: SplitK, problem: Problem) -> SplitK:
+    """Splits beyond a tile's steps get no work, yet take slots. Rounding up lets many Ks share a kernel."""
+    most_steps = problem.shape.k // problem.step + 2
+    return SplitK(min(scheduler.splits, max(64, 1 << most_steps.bit_length())))
+
+
+def _whatever_m(problem: Problem) -> Problem:
+    """A problem without its M, and with only the size and the alignment of its K."""
+    shape = problem.shape
+    k = (1 << round(math.log2(max(shape.k, 1)))) + 8 * (shape.k % problem.step > 0)
+    return dataclasses.replace(problem, shape=dataclasses.replace(shape, m=0, k=k))
+
+
+@functools.lru_cache(maxsize=4096)
+def _handful(problem: Problem, kernels: model.Kernels, sm_count: int) -> list[int]:
+    """The few kernels that together serve every M best, so that a changing batch soon stops compiling."""
+    shape = problem.shape
+    sizes = [max(1, m * shape.groups // 4) for m in _USUAL_ROWS] if shape.ragged else _USUAL_ROWS
+    problems = (dataclasses.replace(problem, shape=dataclasses.replace(shape, m=m)) for m in sizes)
+    losses = np.log([model.estimate(each, Config(), kernels, sm_count).time for each in problems])
+    chosen: list[int] = []
+    for turn in range(2 * _HANDFUL):  # greedily, and then once more with each given the others
+        if turn >= _HANDFUL:
+            chosen.pop(0)
+        best = losses[:, chosen].min(axis=1, initial=np.inf, keepdims=True)
+        chosen.append(int(np.minimum(losses, best).sum(axis=0).argmin()))
+    return chosen
 
 
 def _schedulers(problem: Problem, config: Config) -> tuple[Scheduler, ...]:
@@ -105,6 +155,16 @@ def _check_size(problem: Problem, spec: Spec) -> None:
         )
 
 
+def _check_workspace(choice: Choice) -> None:
+    m, n, _ = choice.spec.tile
+    size = choice.slots * choice.spec.ctas * m * n * 4
+    if size > _MAX_PARTIAL_BYTES:
+        raise ValueError(
+            f"scheduler {choice.scheduler} needs {size / 2**30:.1f} GiB for partial sums, and the limit is"
+            f" {_MAX_PARTIAL_BYTES >> 30} GiB: use fewer splits, or StreamK()"
+        )
+
+
 def _check_scheduler(scheduler: object, config: Config) -> None:
     if scheduler is None:
         return
@@ -112,6 +172,14 @@ def _check_scheduler(scheduler: object, config: Config) -> None:
         raise TypeError(f"scheduler must be an instance of a Scheduler, such as StreamK(), not {scheduler!r}")
     if not getattr(getattr(scheduler, "__dataclass_params__", None), "frozen", False):
         raise TypeError(f"scheduler {type(scheduler).__name__} must be declared with @dataclass(frozen=True)")
+    try:
+        hash(scheduler)
+    except TypeError:
+        raise TypeError(
+            f"the fields of scheduler {scheduler} are compiled in, so they may not change: use tuples"
+        ) from None
+    if scheduler.raster.band > _MAX_BAND:
+        raise ValueError(f"the scheduler's band is {scheduler.raster.band}, and the limit is {_MAX_BAND}")
     if config.batch_invariant and not scheduler.batch_invariant:
         raise ValueError(
             f"scheduler {scheduler} cuts K where the batch's size puts the cuts, which config.batch_invariant"

@@ -23,7 +23,11 @@ class Config:
     avg_k: int | None = None
     """A group's typical k."""
     batch_invariant: bool = False
-    """Make a row's bits independent of the other rows and groups."""
+    """Make a row's bits independent of the other rows and groups.
+
+    Where offsets cut K, it copies an operand whose K is contiguous. FP8 and TF32 operands must stay so,
+    as must b for 'swiglu' if N is no multiple of 16. For those the offsets must be multiples of 16.
+    """
     fast_accum: bool = False
     """Leave FP8 sums in the tensor cores' accumulators, which on Hopper are narrower than fp32."""
     pingpong: bool | None = None
@@ -48,5 +52,8 @@ class Config:
         for name, usual in (("sm_count", 100), ("avg_m", 512), ("avg_n", 512), ("avg_k", 512), ("stages", 4)):
             if getattr(self, name) is not None:
                 require_positive(name, getattr(self, name), usual)
+        for name in ("batch_invariant", "fast_accum", "pingpong", "swap_ab"):
+            if getattr(self, name) not in (None, False, True):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.space is not None and not (isinstance(self.space, type) and issubclass(self.space, Dense)):
             raise TypeError(f"space must be a subclass of cute_kernels.schedulers.Dense, not {self.space!r}")

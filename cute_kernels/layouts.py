@@ -23,15 +23,17 @@ Copy = Callable[[Tensor], Tensor]
 
 
 def read_operand(
-    tensor: Tensor, axes: tuple[Axis, Axis], k_major: bool = False
+    tensor: Tensor, axes: tuple[Axis, Axis], k_major: bool = False, k_strided: bool = False
 ) -> tuple[Matrix, Copy | None]:
     """How the kernel sees an operand whose last two axes are `axes`, and how to copy it if it must.
 
-    The tensor cores transpose only 16-bit elements, so the others must be K-major.
+    The tensor cores transpose only 16-bit elements, so the others are K-major in spite of `k_strided`.
     """
     dims = [axes.index("k") - 2, -1 - axes.index("k")]
     if k_major or tensor.element_size() != 2:
         del dims[1]
+    elif k_strided:
+        del dims[0]
     dim = next((dim for dim in dims if addressable(tensor, dim)), None)
     copy = None
     if dim is None:
@@ -56,9 +58,9 @@ def read_output(out: Tensor, ragged: Axis | None, operands: tuple[Matrix, Matrix
 
 def addressable(tensor: Tensor, dim: int) -> bool:
     """Whether `dim` is contiguous, and the address and the other strides are multiples of 16 bytes."""
-    if tensor.numel() == 0:
-        return True
     size = tensor.element_size()
+    if tensor.numel() == 0:  # never read, but it has a descriptor too
+        return max(tensor.stride()) * size < _MAX_STRIDE_BYTES
     strides = {i: tensor.stride(i) * size for i in range(-tensor.ndim, 0) if tensor.shape[i] > 1}
     contiguous = strides.pop(dim, size) == size
     return (

@@ -1,7 +1,7 @@
-"""Turns a call's scales, alpha, beta, C, bias and activation into the epilogue's formula and its arguments."""
+"""Turns a call's scales, alpha, beta, C, bias and activation into the epilogue's formula and arguments."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -56,9 +56,12 @@ def read_options(call: Call, shape: Shape) -> Options:
 
 def _read_activation(call: Call, shape: Shape) -> activations.Activation | None:
     activation = call.activation
-    if activation is None or callable(activation):
+    if activation is None:
+        return None
+    if callable(activation):
+        _check_function(activation)
         return activation
-    if activation not in ACTIVATIONS:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
         raise ValueError(
             f"activation must be one of {list(ACTIVATIONS)} or a @cute.jit function, not {activation!r}"
         )
@@ -71,6 +74,19 @@ def _read_activation(call: Call, shape: Shape) -> activations.Activation | None:
             "activation 'swiglu' pairs the columns, so offs may not cut them: pass a 2-D a and a 3-D b"
         )
     return ACTIVATIONS[activation]
+
+
+def _check_function(activation: Callable[..., Any]) -> None:
+    if str(getattr(activation, "__module__", "")).partition(".")[0] == "torch":
+        raise TypeError(
+            f"activation is compiled into the kernel, where torch cannot run: pass one of {list(ACTIVATIONS)}"
+            f" or a @cute.jit function, not {activation!r}"
+        )
+    if not isinstance(activation, Hashable):
+        raise TypeError(
+            "activation is compiled into the kernel, so it may not change: declare"
+            f" {type(activation).__name__} with @dataclass(frozen=True), or pass a @cute.jit function"
+        )
 
 
 def _read_source(call: Call, shape: Shape) -> list[tuple[Term, Argument]]:

@@ -19,7 +19,7 @@ _RAGGED: dict[tuple[int, int], Axis | None] = {(2, 3): "m", (2, 2): "k", (3, 2):
 
 @dataclass(frozen=True)
 class Shape:
-    """`groups` products within (m, k) @ (k, n). Offsets cut the `ragged` axis; without them, groups are a batch."""
+    """`groups` products within (m, k) @ (k, n). Offsets cut the `ragged` axis, or else they are a batch."""
 
     m: int
     n: int
@@ -34,6 +34,9 @@ class Shape:
 
 def read_shape(call: Call) -> Shape:
     check_tensors(call)
+    for name, value in call._asdict().items():
+        if isinstance(value, Tensor):
+            check_memory(name, value)
     _check_input_types(call.a, call.b)
     a, b = call.a, call.b
     ranks = a.ndim, b.ndim
@@ -93,6 +96,24 @@ def check_tensors(call: Call) -> None:
                 )
         elif name in ("a", "b") or (name in _TENSORS and value is not None):
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
+def check_memory(name: str, tensor: Tensor) -> None:
+    """The kernels read what lies at a tensor's address, and know nothing else that torch keeps about it."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        fix = "its values() and offsets" if tensor.is_nested else f"{name}.to_dense()"
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one: pass {fix}")
+    if tensor.is_neg():
+        raise ValueError(f"{name} is a view whose memory holds its negation: pass {name}.resolve_neg()")
+    try:
+        address = tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        address = 0
+    if not address and tensor.numel() and not tensor.is_meta:
+        raise TypeError(
+            f"{name} has no memory of its own, as under vmap or once its storage is freed:"
+            f" pass a plain tensor, such as {name}.to_local() of a DTensor"
+        )
 
 
 def _check_input_types(a: Tensor, b: Tensor) -> None:

@@ -139,6 +139,16 @@ def test_split_sums_have_the_same_bits_every_time(chip, scheduler):
     assert_exact(torch.stack(results), results[0].expand(len(runs), -1, -1))
 
 
+def test_a_groups_bits_do_not_depend_on_where_its_k_starts(chip):
+    a, b = chip.noise(16, 208), chip.noise(208, 16, layout="column")
+    options = {"config": ck.Config(batch_invariant=True), "out_dtype": torch.float32}
+    products = []
+    for start in (0, 3):
+        shifted = a.roll(start, 1), b.mT.roll(start, 1).mT
+        products.append(ck.grouped_mm(*shifted, offs=chip.indices([start, start + 200]), **options)[1])
+    assert_exact(*products)
+
+
 @pytest.mark.parametrize("scheduler", [None, SplitK(4)], ids=str)
 def test_a_rows_bits_do_not_depend_on_its_batch(chip, scheduler):
     k, batches = chip.size((7168, (4, 64, 257, 4096)), (512, (4, 64, 257)))

@@ -2,11 +2,15 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
+import torch
 from support import GEOMETRIES, Case, Size, multiply
 from support.menu import meta_arguments
 
 import cute_kernels as ck
+from cute_kernels import plan
+from cute_kernels.schedulers import SplitK
 
 ARCHES = ["sm_90a", "sm_100a"]
 
@@ -74,3 +78,28 @@ def test_default_choices_need_at_most_64_mib_of_workspace(arch, geometry):
         choice = choice_for(geometry, Size(*extents, (0,) * 4), arch)
         (m, n, _), ctas = choice.spec.tile, choice.spec.ctas
         assert choice.slots * ctas * m * n * 4 <= 64 * 2**20
+
+
+@pytest.mark.parametrize("k", [64, 64 * 63, 64 * 1000 + 1])
+def test_splits_beyond_the_steps_take_little_workspace(k):
+    a = torch.empty(16, k, dtype=torch.bfloat16, device="meta")
+    with ck.dry_run(compile=False) as choices:
+        ck.gemm(a, a.mT, scheduler=SplitK(2**40))
+    assert k / 64 < choices[0].slots <= max(64, 4 * k / 64)
+
+
+def test_the_value_and_type_of_alpha_make_no_new_plan():
+    a = torch.empty(16, 16, dtype=torch.bfloat16, device="meta")
+    with ck.dry_run(compile=False) as choices:
+        for alpha in (0.5, 2, np.float32(3), np.float64(4), 1):
+            ck.gemm(a, a, alpha=alpha)
+    assert [choice is choices[0] for choice in choices] == [True] * 4 + [False]
+
+
+def test_an_empty_operand_with_a_stride_that_tma_refuses_is_copied(monkeypatch):
+    seen = []
+    monkeypatch.setattr(plan.Kernel, "launch", lambda self, a, *others, zero_blanks: seen.append(a.stride(0)))
+    a = torch.empty_strided((16, 0), (2**40, 1), dtype=torch.bfloat16, device="meta")
+    with ck.dry_run(compile=False):
+        ck.gemm(a, a.mT)
+    assert seen[0] < 2**33

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels import shapes
+from cute_kernels import runtime, shapes
 from cute_kernels.schedulers import Persistent, Scheduler, SplitK, StreamK
 
 FP8 = torch.float8_e4m3fn
@@ -27,6 +27,19 @@ def f32(*shape):
 class Unfrozen(Scheduler):
     def run(self, space, worker, queue):
         raise AssertionError("it must be refused before it is compiled")
+
+
+@dataclass(frozen=True)
+class Listed(Persistent):
+    favourites: object = None
+
+
+@dataclass
+class Leaky:
+    slope: float
+
+    def __call__(self, x):
+        return x * self.slope
 
 
 DENSE = {"a": T((16, 256)), "b": T((256, 24)), "out": T((16, 24))}
@@ -54,6 +67,10 @@ GEMM_MISTAKES = [
     ({"alpha": T((1,))}, TypeError, "alpha must be torch.float32"),
     ({"bias": T((16,))}, ValueError, r"bias must have shape \(24,\)"),
     ({"activation": "tanh"}, ValueError, "activation must be one of.*relu"),
+    ({"activation": ["relu"]}, ValueError, "activation must be one of.*relu"),
+    ({"activation": torch.nn.functional.gelu}, TypeError, "activation.*torch cannot run.*gelu"),
+    ({"activation": torch.nn.SiLU()}, TypeError, "activation.*torch cannot run.*silu"),
+    ({"activation": Leaky(0.1)}, TypeError, "activation.*Leaky.*frozen=True"),
     ({"activation": "swiglu", "b": T((256, 23))}, ValueError, "must be even"),
     ({"activation": "swiglu"}, ValueError, r"out must have shape \(16, 12\)"),
     ({"scale_a": f32()}, TypeError, "for FP8"),
@@ -62,6 +79,8 @@ GEMM_MISTAKES = [
     (IN_FP8 | {"scale_a": f32(16, 2)}, ValueError, r"pairs.*\(2, 1\)"),
     ({"scheduler": StreamK}, TypeError, r"instance.*StreamK\(\)"),
     ({"scheduler": Unfrozen()}, TypeError, "frozen=True"),
+    ({"scheduler": Listed(favourites=[1])}, TypeError, "scheduler.*use tuples"),
+    ({"scheduler": Persistent(band=2**32)}, ValueError, "band is 4294967296, and the limit"),
     ({"scheduler": StreamK(), "config": ck.Config(batch_invariant=True)}, ValueError, "use SplitK"),
     ({"config": {"tile": (128, 128, 64)}}, TypeError, "config must be"),
     ({"config": ck.Config(tile=(128, 128, 48))}, ValueError, r"nearest valid.*\(128, 128, 64\)"),
@@ -114,6 +133,46 @@ def test_an_output_that_overlaps_itself(chip):
     _assert_refused(chip, ck.gemm, DENSE | {"out": out}, ValueError, "share memory")
 
 
+def _freed(tensor):
+    tensor = tensor.clone()
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (torch._neg_view, ValueError, r"c\S*\.resolve_neg"),
+        (torch.Tensor.to_sparse, TypeError, r"c\S*\.to_dense"),
+        (_freed, TypeError, r"c\S* has no memory"),
+    ],
+)
+@pytest.mark.parametrize("lists", [False, True])
+def test_a_tensor_whose_memory_does_not_hold_its_values(spoil, error, message, lists):
+    def multiply(c):
+        return ck.grouped_gemm([a], [a], c=[c], beta=1.0) if lists else ck.gemm(a, a, c=c, beta=1.0)
+
+    a, target = torch.ones(16, 16, dtype=torch.bfloat16), runtime.Dry("sm_90a", 4, compile=False)
+    target.device = a.device
+    with runtime.use(target):
+        multiply(a)  # its plan must not serve the next call
+        with pytest.raises(error, match=message):
+            multiply(spoil(a))
+    assert len(target.choices) == 1
+
+
+def test_vmap(simulated):
+    a = simulated.ones(2, 16, 16)
+    with pytest.raises(TypeError, match=r"a has no memory.*vmap"):
+        torch.vmap(ck.gemm)(a, a)
+
+
+def test_partial_sums_have_a_limit():
+    a = torch.empty(2**14, 2**14, dtype=torch.bfloat16, device="meta")
+    with ck.dry_run(compile=False), pytest.raises(ValueError, match="limit is 16 GiB: use fewer splits"):
+        ck.gemm(a, a, scheduler=SplitK(64))
+
+
 def test_a_call_that_was_planned_is_refused_once_tf32_is_off(chip, tf32):
     a, b = chip.ones(16, 8, dtype=torch.float32), chip.ones(8, 16, dtype=torch.float32)
     ck.gemm(a, b)
@@ -151,6 +210,8 @@ def test_a_limit_is_named(a, b, limit):
         (ck.Config, {"cluster": 2}, ValueError, "cluster must be 2 ints"),
         (ck.Config, {"sm_count": 0}, ValueError, "sm_count must be at least 1"),
         (ck.Config, {"avg_m": 1.5}, TypeError, "avg_m must be an int"),
+        (ck.Config, {"pingpong": "yes"}, TypeError, "pingpong must be True or False"),
+        (ck.Config, {"fast_accum": "false"}, TypeError, "fast_accum must be True or False"),
         (SplitK, {"splits": 0}, ValueError, "splits must be at least 1"),
         (Persistent, {"order": "k"}, ValueError, "order must be"),
     ],
