@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import runtime
-from ..call import Call
+from ..call import Call, signature_of
 from ..config import Config
 from ..schedulers import Scheduler
 from ..shapes import tf32_allowed
@@ -91,9 +91,7 @@ def _run(kind: Any, call: Call, operands: dict[str, Any], first: Tensor) -> Any:
 def _signature(x: list[Tensor] | GroupedTensor) -> tuple[Any, ...]:
     if isinstance(x, GroupedTensor):
         return x.shape, tuple(x.arrays), x.groups, x.transposed, x.dtype, x.device
-    return tuple(
-        [(t.shape, t.stride(), t.dtype, t.device, (at := t.data_ptr()) & 15, not at, t.is_neg()) for t in x]
-    )
+    return tuple(map(signature_of, x))
 
 
 def _refuse_gradients(call: Call) -> None:
