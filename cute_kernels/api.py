@@ -35,6 +35,12 @@ def gemm(a: Tensor, b: Tensor, **options: Unpack[Options]) -> Tensor:
     """`(M,K) @ (K,N)`, or batched `(L,M,K) @ (L,K,N)`. A transpose is a view: pass `w.mT`."""
     if is_dynamo_compiling():
         options = ops.with_literal_defaults(options)
+    elif (
+        not options
+        and type(a) is type(b) is Tensor
+        and not (ops.is_watched((a, b)) or _is_any_autocast_enabled())
+    ):
+        return plan.bare_product(a, b)
     return _product(Call(a, b, False, None, None, None, **options), a, b, *options.values())
 
 
@@ -65,10 +71,6 @@ def grouped_mm(
     """
     if mat_a is not None or mat_b is not None:
         a, b = _either("a", a, mat_a), _either("b", b, mat_b)
-    if offs is not None and isinstance(b, Tensor) and b.ndim == 2 and isinstance(a, Tensor) and a.ndim == 2:
-        if a.shape[1] != b.shape[0]:  # as in torch, only one operand need be padded past the last offset
-            depth = min(a.shape[1], b.shape[0])
-            a, b = a[:, :depth], b[:depth]
     if is_dynamo_compiling():
         options = ops.with_literal_defaults(options)
     return _product(Call(a, b, True, offs, counts, gather, **options), a, b, *options.values())

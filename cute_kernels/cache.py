@@ -1,4 +1,4 @@
-"""The disk cache of compiled kernels. It is disposable, and a failure to read or write it only costs a compile."""
+"""The disk cache of compiled kernels. A failure to read or write it only costs a compile."""
 
 import contextlib
 import hashlib

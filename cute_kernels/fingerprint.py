@@ -29,7 +29,7 @@ def library_source() -> str:
 
 
 def describe(value: Any) -> str:
-    """Fields by value, the library's code by name, and an author's code by its source and all it refers to."""
+    """Fields by value, the library's code by name, and an author's code by its source and all it uses."""
     return _describe(value, set())
 
 

@@ -31,7 +31,7 @@ def key_of(*parts: Any) -> str:
 def build(
     key: str, arch: str, function: Callable[..., None], arguments: Callable[[], tuple[Any, ...]]
 ) -> Binary:
-    """The binary of a `@cute.jit` launcher. `arguments` makes its fake arguments, should it need compiling."""
+    """The binary of a `@cute.jit` launcher. `arguments` makes its fake arguments, if it must be compiled."""
     if key not in _binaries:
         _binaries[key] = cache.read(key) or _compile_once(key, arch, function, arguments)
     return _binaries[key]

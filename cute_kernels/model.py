@@ -13,52 +13,75 @@ import numpy as np
 
 from . import chips
 from .config import Config
-from .device.spec import GRANULE, ROW_BYTES, Spec
+from .device import activations
+from .device.gather import gatherers
+from .device.spec import GRANULE, OUTPUT_AXES, ROW_BYTES, Axis, Spec
 from .problem import Problem
 from .schedulers import TILE_CHARGE, Dynamic, SplitK, StreamK
-from .schedulers.stream_k import LEAST_SHARE
+from .schedulers.stream_k import LARGEST_TEAM, LEAST_SHARE
 
 Array = np.ndarray
+
+_L2_BYTES = 25e6  # what each of its halves holds
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Fitted to an H100. Blackwell uses them too, for want of a measurement."""
+    """Fitted to an H100 so as to rank kernels well. Blackwell uses them too, for want of a measurement."""
 
-    launch: float = 1.41
-    scan: float = 1.72  # to read and sum the sizes of groups
-    ticket: float = 0.475  # to draw the first
-    planning: float = 0.937  # for Stream-K to find its share
-    cluster: float = 1.21
-    mma: float = 1.53e-05  # a step, for each accumulator, on an SM that is not held back by power
-    smem: float = 0.000279  # a step, for each row of 128 bytes that moves through shared memory
-    lone: float = 1.01  # how much slower one warpgroup feeds the tensor cores than two
-    promotion: float = 1.16
-    scaling: float = 1.05
-    load: float = 0.000348  # a row into one SM
-    zero_fill: float = 0.00282  # a row past a tensor's end
+    # Once for a launch
+    launch: float = 0.547
+    scan: float = 0.755  # to read and sum the sizes of groups
+    ticket: float = 0.69  # to draw the first
+    planning: float = 0.921  # for Stream-K to find its share
+    cluster: float = 0.975
+    # One K step on one SM. A row is 128 bytes of an operand.
+    mma: float = 1.36e-05  # an accumulator, if power holds nothing back
+    smem: float = 0.000239  # a row that moves through shared memory
+    step: float = 0.0483  # to hand a stage over
+    lone: float = 1.13  # factor for one warpgroup instead of two
+    tall: float = 1.09  # factor for two bands of rows in each of two warpgroups
+    promotion: float = 1.28  # factor for FP8
+    scaling: float = 1.03  # factor for block scales, for each band of rows
+    load: float = 0.000231  # a row that arrives
+    zero_fill: float = 0.00359  # a row past a tensor's end
     box: float = 0.02  # to issue one TMA load
-    gather: float = 0.003  # a row by cp.async
-    latency: float = 0.968  # of a load, which the stages must cover
-    shallow: float = 0.0747  # what a pipeline of three stages loses
-    step: float = 0.0326  # to hand a stage over
-    exposed: float = 0.277  # the part of an exposed epilogue that no other limit hides
-    sparse: float = 0.024  # what memory loses to SMs that load nothing
-    skew: float = 1.27  # the longest group, over the total divided by the root of the number of groups
-    tail: float = 0.902  # of the longest tile: how far apart workers end
-    store: float = 1.58e-05  # an output element that is not hidden
-    tile: float = 0.0741  # between two tiles
-    power_mma: float = 1.32e-05  # the whole card's energy, as time on one SM: an accumulator's step
-    power_l2: float = 0.000494  # a row from L2
-    power_dram: float = 0.0855  # of the time that memory takes
-    l2: float = 0.00146  # a row from L2, on one SM, while all others load too
-    misaligned: float = 1.6  # for rows that straddle L2's lines
-    dram: float = 3.65e-07  # a byte
-    drift: float = 0.0595  # what fixed shares of uneven tiles lose
-    fixup: float = 0.742
-    fixup_element: float = 8.39e-05
-    fixup_peer: float = 0.236
-    sharpness: float = 4.09  # of the maximum that joins the limits
+    gather: float = 0.0065  # a row by cp.async, from one warp
+    latency: float = 0.588  # of a load, which the stages must cover
+    shallow: float = 0.19  # the part that a pipeline of three stages loses
+    # One tile
+    store: float = 3.64e-05  # an output element
+    narrow: float = 1.81  # the part that subtiles of 16 columns add to it
+    threaded: float = 3.78  # the part that ordinary stores add
+    tile: float = 0.0367  # between two tiles
+    member: float = 0.0826  # to make descriptors for a member of a list
+    exposed: float = 0.0235  # the part of an exposed epilogue that no other limit hides
+    # Balance
+    skew: float = 1.33  # the deepest group, over the mean times the root of the number of groups
+    tail: float = 0.509  # how far apart workers end, in longest tiles
+    drift: float = 0.0213  # the part that fixed shares of uneven tiles lose
+    streaming: float = 0.0855  # the part that the fixup's code costs whole tiles
+    # The whole card, as time on one SM
+    power_mma: float = 5.06e-06  # an accumulator's step
+    power_l2: float = 0.000184  # a row from L2
+    power_dram: float = 0.565  # the part of memory's time
+    l2: float = 0.00146  # a row from L2
+    unshared: float = 0.151  # the part of a multicast's saving that does not show
+    misaligned: float = 1.82  # factor for rows that straddle L2's lines
+    dram: float = 3.3e-07  # a byte
+    sparse: float = 0.0311  # the part that memory loses to SMs that load nothing
+    grain: float = 0.0215  # of a tile: what memory loses while the last ones end
+    oversize: float = 0.0108  # the part lost for each doubling of a ragged tile beyond its rows
+    staggered: float = 0.587  # the part of their loads that teams at different K miss in L2
+    # Joining a split tile
+    fixup: float = 1.11
+    fixup_element: float = 0.00015
+    fixup_peer: float = 0.163
+    fixup_read: float = 3.55e-06  # an element of each peer
+    sharpness: float = 3.01  # of the maximum that joins the limits
+
+
+H100 = Rates()
 
 
 class Kernels:
@@ -69,16 +92,22 @@ class Kernels:
             return np.array(value, dtype=float)[:, None]
 
         self.specs = specs
-        slabs = {axis: [chips.kernel_for(spec).slab(axis) for spec in specs] for axis in ("m", "n")}  # type: ignore[arg-type]
-        self.tile = {axis: column([s.spec.extent(s.axis) for s in slabs[axis]]) for axis in "mn"}
-        self.partners = {axis: column([s.spec.partners(s.axis) for s in slabs[axis]]) for axis in "mn"}
-        self.flexible = {axis: column([s.spec.cut(s.axis).granule for s in slabs[axis]]) > 0 for axis in "mn"}
-        self.box = {axis: column([s.box[1] if s.k_major else s.line for s in slabs[axis]]) for axis in "mn"}
-        self.line = {axis: column([s.line * s.size / ROW_BYTES for s in slabs[axis]]) for axis in "mn"}
-        self.boxes = sum(column([len(s.parts(0)) for s in slabs[axis]]) for axis in "mn")
+        slabs = {axis: [chips.kernel_for(spec).slab(axis) for spec in specs] for axis in OUTPUT_AXES}
+        self.tile = {axis: column([s.spec.extent(s.axis) for s in slabs[axis]]) for axis in OUTPUT_AXES}
+        self.partners = {axis: column([s.spec.partners(s.axis) for s in slabs[axis]]) for axis in OUTPUT_AXES}
+        self.flexible = {
+            axis: column([s.spec.cut(s.axis).granule for s in slabs[axis]]) > 0 for axis in OUTPUT_AXES
+        }
+        self.box = {
+            axis: column([s.box[1] if s.k_major else s.line for s in slabs[axis]]) for axis in OUTPUT_AXES
+        }
+        self.line = {axis: column([s.line * s.size / ROW_BYTES for s in slabs[axis]]) for axis in OUTPUT_AXES}
+        self.boxes = column([len(a.parts(0) + b.parts(0)) for a, b in zip(*slabs.values(), strict=True)])
+        self.gatherers = column([gatherers(spec) for spec in specs])
         self.ctas = self.partners["m"] * self.partners["n"]
         self.swap_ab = column([spec.swap_ab for spec in specs]) > 0
         self.hidden = column([spec.pingpong or spec.arch != "sm_90a" for spec in specs]) > 0
+        self.narrow = column([spec.mma_tile[1] % 32 for spec in specs]) > 0
         self.stages = column([spec.stages for spec in specs])
         self.dynamic = column([isinstance(spec.scheduler, Dynamic) for spec in specs]) > 0
         self.streams = column([isinstance(spec.scheduler, StreamK) for spec in specs]) > 0
@@ -106,6 +135,27 @@ class Estimate(NamedTuple):
         return f"about {time:.0f} us on an H100: {waves:.2f} waves, limited by {limit}{joining}"
 
 
+class _Workload(NamedTuple):
+    tiles: Array  # of clusters
+    depth: Array
+    area: Array  # accumulators of a CTA
+    fetched: Array  # rows that a CTA asks L2 for in a step
+    store: Array  # an epilogue's time
+    time: Array  # a whole tile's
+    bytes: float  # the least that memory must move
+
+    def total(self, each: Array | float) -> Array:
+        return (self.tiles * each).sum(axis=1, keepdims=True)
+
+
+class _Balance(NamedTuple):
+    waves: Array
+    busiest: Array  # the time of the worker that ends last
+    peers: Array  # of the tile with the most fragments
+    idle: Array  # the part of the SMs' time without a tile
+    reread: Array  # bytes that teams at different K load apart
+
+
 class _Axis(NamedTuple):
     tiles: Array  # of clusters
     computed: Array  # rows in a CTA's MMA
@@ -114,55 +164,58 @@ class _Axis(NamedTuple):
 
 
 def estimate(
-    problem: Problem, config: Config, kernels: Kernels, sm_count: int, rates: Rates = Rates()
-) -> Estimate:  # noqa: B008
-    count, extents = _groups(problem, config)
-    uneven = problem.shape.ragged if problem.shape.groups > 1 and not problem.members else None
-    m, n = (_axis(kernels, axis, extents[axis], axis == uneven, problem) for axis in "mn")
-    depth = extents["k"] / problem.step + 0.5 if uneven == "k" else np.ceil(extents["k"] / problem.step)
-    tiles = count * m.tiles * n.tiles
-    area = m.computed * n.computed
-    fetched = _fetched_rows(problem, kernels, m, n, rates)
-    step = _step_time(problem, kernels, m, n, fetched, rates)
-
-    def total(x: Array) -> Array:
-        return (tiles * x).sum(axis=1, keepdims=True)
-
-    store = rates.store * area * problem.d.size / 2 * (1 + _effort(problem))
-    each = np.where(kernels.hidden, np.maximum(depth * step, store / 2), depth * step + store + rates.tile)
-    workers = sm_count // kernels.ctas
-    waves = total(np.ones_like(each)) / workers
-    mean = total(each) / np.maximum(waves * workers, 1e-9)
-    # Routing is skewed: expect the longest group to hold 1 / sqrt(groups) of all there is.
-    longest = (
-        mean * min(rates.skew * math.sqrt(problem.shape.groups), problem.shape.groups)
-        if uneven == "k"
-        else each.max(axis=1, keepdims=True)
-    )
-    mean_depth = total(depth) / np.maximum(waves * workers, 1e-9)
-    varied = bool(uneven or problem.members)
-    busiest, peers = _busiest(kernels, waves, mean, longest, mean_depth, varied, rates)
-    busiest += kernels.hidden * store.max(
-        axis=1, keepdims=True
-    )  # the last epilogue has nothing to hide behind
-
+    problem: Problem, config: Config, kernels: Kernels, sm_count: int, rates: Rates = H100
+) -> Estimate:
+    load = _workload(problem, config, kernels, rates)
+    balance = _balance(problem, kernels, load, sm_count // kernels.ctas, rates)
     share = kernels.ctas / sm_count
-    idle = np.where(peers > 1, 0, 1 - waves / np.ceil(waves + 1e-9))
-    memory = rates.dram * _bytes(problem, count, extents) * (1 + rates.sparse * idle)
-    l2 = rates.l2 * total(depth * fetched) * share
-    power = (rates.power_mma * total(depth * area) + rates.power_l2 * total(depth * fetched)) * share
-    power += rates.power_dram * memory
-    elements = kernels.tile["m"] * kernels.tile["n"]
-    fixup = (peers > 1) * (
-        rates.fixup + rates.fixup_element * elements * (1 - 1 / peers) + rates.fixup_peer * peers
-    )
-    start = rates.launch + rates.scan * (problem.geometry.smem_bytes > 0) + rates.cluster * (kernels.ctas > 1)
-    start += rates.ticket * kernels.dynamic + rates.planning * kernels.streams
-    start += rates.exposed * ~kernels.hidden * total(store + rates.tile) * share
-    limits = np.stack([busiest, power, l2, memory]) + 1e-9
+    busiest = balance.busiest + kernels.hidden * load.store.max(
+        axis=1, keepdims=True
+    )  # nothing hides the last
+
+    memory = rates.dram * (load.bytes + rates.staggered * balance.reread) * (1 + rates.sparse * balance.idle)
+    memory += rates.grain * load.time.max(axis=1, keepdims=True) / balance.peers
+    fetched = load.total(load.depth * load.fetched) * share
+    power = rates.power_mma * load.total(load.depth * load.area) * share + rates.power_l2 * fetched
+    limits = np.stack([busiest, power + rates.power_dram * memory, rates.l2 * fetched, memory]) + 1e-9
     peak = limits.max(axis=0)
-    time = start + fixup + peak * ((limits / peak) ** rates.sharpness).sum(axis=0) ** (1 / rates.sharpness)
-    return Estimate(*(x[:, 0] for x in (time, waves, busiest, power, l2, memory, fixup)))
+    time = peak * ((limits / peak) ** rates.sharpness).sum(axis=0) ** (1 / rates.sharpness)
+
+    time *= 1 + rates.oversize * np.log2(
+        kernels.tile["m"] * kernels.tile["n"] / load.area.max(axis=1, keepdims=True)
+    )
+
+    peers, elements = balance.peers, kernels.tile["m"] * kernels.tile["n"]
+    fixup = rates.fixup + rates.fixup_element * elements * (1 - 1 / peers)
+    fixup = (peers > 1) * (fixup + (rates.fixup_peer + rates.fixup_read * elements) * peers)
+    time += fixup + rates.exposed * ~kernels.hidden * load.total(load.store + rates.tile) * share
+    time += rates.launch + rates.scan * (problem.geometry.smem_bytes > 0) + rates.cluster * (kernels.ctas > 1)
+    time += rates.ticket * kernels.dynamic + rates.planning * kernels.streams
+    return Estimate(*(x[:, 0] for x in (time, balance.waves, *limits, fixup)))
+
+
+def _workload(problem: Problem, config: Config, kernels: Kernels, rates: Rates) -> _Workload:
+    count, extents = _groups(problem, config)
+    m, n = (_axis(kernels, axis, extents[axis], problem) for axis in OUTPUT_AXES)
+    steps = extents["k"] / problem.step
+    depth = steps + 0.5 if _uneven(problem) == "k" else np.ceil(steps)
+    area = m.computed * n.computed
+    effort = 1 + _effort(problem, rates) + rates.narrow * kernels.narrow
+    store = rates.store * area * problem.d.size / 2 * effort
+    loop = depth * _step_time(problem, kernels, m, n, rates) + rates.member * bool(problem.members)
+    time = np.where(kernels.hidden, np.maximum(loop, store), loop + store + rates.tile)
+    fetched = _fetched_rows(problem, kernels, m, n, rates)
+    traffic = (extents["m"] + extents["n"]) * extents["k"] * problem.a.size + extents["m"] * extents[
+        "n"
+    ] * problem.d.size
+    return _Workload(
+        count * m.tiles * n.tiles, depth, area, fetched, store, time, float((count * traffic).sum())
+    )
+
+
+def _uneven(problem: Problem) -> str | None:
+    """The axis whose groups have sizes that only the device knows."""
+    return problem.shape.ragged if problem.shape.groups > 1 and not problem.members else None
 
 
 def _groups(problem: Problem, config: Config) -> tuple[Array, dict[str, Array]]:
@@ -180,7 +233,8 @@ def _groups(problem: Problem, config: Config) -> tuple[Array, dict[str, Array]]:
     return np.array([[count]]), {axis: np.array([[extent]], float) for axis, extent in extents.items()}
 
 
-def _axis(kernels: Kernels, axis: str, extent: Array, uneven: bool, problem: Problem) -> _Axis:
+def _axis(kernels: Kernels, axis: Axis, extent: Array, problem: Problem) -> _Axis:
+    uneven = axis == _uneven(problem)
     tile, partners, box = kernels.tile[axis], kernels.partners[axis], kernels.box[axis]
     extent = np.maximum(extent, 1e-3)
     # Sizes that only the device knows are taken to be exponentially distributed.
@@ -198,65 +252,91 @@ def _axis(kernels: Kernels, axis: str, extent: Array, uneven: bool, problem: Pro
 
 
 def _fetched_rows(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, rates: Rates) -> Array:
-    """Lines of 128 bytes that a CTA asks L2 for in a step. Partners share theirs."""
+    """Partners share their rows."""
     rows = np.zeros(1)
-    for axis, other, own, matrix in (("m", "n", m, problem.a), ("n", "m", n, problem.b)):
+    for axis, other, own, matrix in zip(
+        OUTPUT_AXES, OUTPUT_AXES[::-1], (m, n), (problem.a, problem.b), strict=True
+    ):
         pitch = getattr(problem.shape, matrix.minor) * matrix.size
         straddles = rates.misaligned if pitch % ROW_BYTES and pitch > ROW_BYTES else 1
         sharers = 1 if axis == "m" and problem.gathers else kernels.partners[other]
-        rows = rows + own.loaded / sharers * straddles / np.sqrt(kernels.line[axis])
+        part = 1 / sharers + rates.unshared * (1 - 1 / sharers)
+        rows = rows + own.loaded * part * straddles / np.sqrt(kernels.line[axis])
     return rows
 
 
-def _step_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, fetched: Array, rates: Rates) -> Array:
+def _step_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, rates: Rates) -> Array:
     rows = np.where(kernels.swap_ab, n.computed, m.computed)
     columns = np.where(kernels.swap_ab, m.computed, n.computed)
     moved = rows + rows / 64 * columns + m.loaded + n.loaded  # each 64 rows read all the columns again
-    multiply = np.maximum(rates.mma * rows * columns, rates.smem * moved) * np.where(
-        rows == 64, rates.lone, 1
-    )
+    multiply = np.maximum(rates.mma * rows * columns, rates.smem * moved)
+    multiply = multiply * np.where(rows == 64, rates.lone, np.where(rows == 256, rates.tall, 1))
     if problem.summation != "direct":
         multiply = multiply * rates.promotion * np.where(kernels.hidden, 1.5, 1)
     if problem.summation == "block-scaled":
-        multiply = multiply * rates.scaling * np.where(kernels.swap_ab, 2, 1)
-    load = rates.load * fetched + rates.zero_fill * (m.zeros / m.tiles**0.25 + n.zeros / n.tiles**0.25)
-    issue = np.maximum(rates.box * kernels.boxes, rates.gather * kernels.tile["m"] * problem.gathers)
-    slowest = np.maximum(
-        np.maximum(multiply + rates.step, load), np.maximum(issue, rates.latency / (kernels.stages - 1))
+        multiply = multiply * rates.scaling ** np.ceil(rows / 128) * np.where(kernels.swap_ab, 2, 1)
+    zeros = m.zeros / m.tiles**0.25 + n.zeros / n.tiles**0.25  # only the last tile has them
+    load = rates.load * (m.loaded + n.loaded) + rates.zero_fill * zeros
+    issue = np.maximum(
+        rates.box * kernels.boxes, rates.gather * m.loaded / kernels.gatherers * problem.gathers
     )
+    latency = rates.latency / (kernels.stages - 1)
+    slowest = np.maximum(np.maximum(multiply + rates.step, load), np.maximum(issue, latency))
     return slowest * (1 + rates.shallow / np.maximum(kernels.stages - 2, 0.5) ** 2)
 
 
-def _busiest(
-    kernels: Kernels, waves: Array, mean: Array, longest: Array, depth: Array, varied: bool, rates: Rates
-) -> tuple[Array, Array]:
-    """The time of the worker that ends last, and how many fragments a split tile has."""
+def _balance(problem: Problem, kernels: Kernels, load: _Workload, workers: Array, rates: Rates) -> _Balance:
+    tiles = np.maximum(load.total(1.0), 1e-9)
+    waves, mean, depth = tiles / workers, load.total(load.time) / tiles + 1e-9, load.total(load.depth) / tiles
+    longest, groups = load.time.max(axis=1, keepdims=True), problem.shape.groups
+    if _uneven(problem) == "k":
+        longest = mean * min(rates.skew * math.sqrt(groups), groups)
+    varied = bool(_uneven(problem) or problem.members)
+    drift = 1 + rates.drift * varied * ~kernels.dynamic
+
     splits = np.minimum(kernels.splits, np.maximum(depth, 1))
     dealt = np.ceil(waves * splits - 1e-6) * mean / splits
     if varied:
-        ragged_end = np.where(waves > 1, waves * mean + rates.tail * longest / splits, longest / splits)
-        dealt = np.maximum(ragged_end * np.where(kernels.dynamic, 1, 1 + rates.drift), longest / splits)
+        tail = 1 if _uneven(problem) == "k" else rates.tail  # the deepest group may well come last
+        ending = waves * mean * drift + tail * longest / splits
+        dealt = np.maximum(np.where(waves * splits > 1, ending, 0), longest / splits)
 
-    rest = waves % 1
-    cost = depth + TILE_CHARGE
-    share = np.maximum(rest * cost / 0.95, LEAST_SHARE)  # teams leave some workers idle
-    cuts = (rest > 0) & ((share + LEAST_SHARE <= cost) | (longest > 1.5 * mean))
-    streamed = (np.floor(waves) + np.where(cuts, share / cost, np.ceil(rest))) * mean
-    if varied:
-        streamed = streamed * (1 + rates.drift)
-    peers = np.where(
-        kernels.streams, np.where(cuts, np.maximum(cost / share * longest / (mean + 1e-9), 2), 1), splits
+    # What follows is Stream-K's own reckoning.
+    lopsided = (longest > 1.01 * mean) & (4 * longest > waves * mean)
+    whole = np.where(lopsided, 0, np.floor(waves + 1e-6))
+    rest, cost = np.maximum(tiles - whole * workers, 0), depth + TILE_CHARGE
+    team = _team_size(problem, rest, tiles / max(groups, 1), workers)
+    teams = workers // team
+    share = np.maximum(rest / team * cost / teams, LEAST_SHARE)
+    cuts = (rest > 0) & ((share + LEAST_SHARE <= cost) | lopsided)
+    streamed = (whole + np.where(cuts, share / cost, rest > 0)) * mean * (1 + rates.streaming)
+    streamed = streamed * np.where(whole > 0, drift, 1)
+    peers = np.where(cuts, np.clip(cost / share * longest / mean, 2, teams + 1), 1)
+
+    staggered = kernels.streams & cuts & (varied | (teams % np.maximum(rest / team, 1) != 0))
+    rows = 2 * np.sqrt(team * kernels.ctas * kernels.tile["m"] * kernels.tile["n"])  # of a team, in a step
+    reread = staggered * np.maximum(rest / team * depth * rows * ROW_BYTES - load.bytes * rest / tiles, 0)
+    peers = np.where(kernels.streams, peers, splits)
+    idle = np.where(peers > 1, 0, 1 - waves / np.ceil(waves))
+    return _Balance(
+        waves, np.where(kernels.streams, streamed, dealt), peers, idle, reread * (load.bytes > _L2_BYTES)
     )
-    return np.where(kernels.streams, streamed, dealt), np.minimum(peers, 132)
 
 
-def _effort(problem: Problem) -> float:
+def _team_size(problem: Problem, rest: Array, per_group: Array, workers: Array) -> Array:
+    if problem.members:
+        return np.ones_like(rest)
+    sizes = np.arange(1, LARGEST_TEAM + 1)
+    fits = (np.rint(rest) % sizes == 0) & (10 * (workers // sizes * sizes) >= 9 * workers)
+    if problem.shape.ragged == "k":
+        fits &= np.rint(per_group) % sizes == 0
+    elif _uneven(problem):
+        fits = sizes == 1  # the number of tiles is only a guess
+    return np.broadcast_to((fits * sizes).max(axis=-1, keepdims=True), rest.shape)
+
+
+def _effort(problem: Problem, rates: Rates) -> float:
     """The epilogue's work for an element, beyond a plain TMA store's."""
     formula = problem.formula
-    activation = {None: 0, "relu": 0.1}.get(getattr(formula.activation, "__name__", formula.activation), 3)
-    return activation / (1 + formula.gated) + 0.2 * len(formula.terms) + 2 * (not problem.d.tma)
-
-
-def _bytes(problem: Problem, count: Array, extents: dict[str, Array]) -> float:
-    m, n, k = (extents[axis] for axis in "mnk")
-    return float((count * ((m + n) * k * problem.a.size + m * n * problem.d.size)).sum())
+    activation = 0 if formula.activation in (None, activations.relu) else 1.5
+    return activation / (1 + formula.gated) + 0.2 * len(formula.terms) + rates.threaded * (not problem.d.tma)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import chips, layouts, runtime
-from .call import Call
+from .call import Call, signature_of
 from .choice import Choice, choose
 from .config import Config
 from .device import launcher
@@ -16,7 +16,7 @@ from .device.gather import Gathered
 from .device.geometry import Geometry, Masked, Ragged, Uniform, table_entries
 from .options import Options, read_options
 from .problem import Problem
-from .schedulers import Dense
+from .schedulers import Dense, Persistent
 from .shapes import FP8, Shape, read_output_type, read_shape, tf32_allowed
 
 _MOST_PLANS = 4096  # for each target; the oldest makes room
@@ -34,10 +34,27 @@ def product(call: Call) -> Tensor:
         plan = None
     if plan is None or (plan.tf32 and not tf32_allowed()):
         plan = Plan(call, target)
-        if len(target.plans) >= _MOST_PLANS:
-            target.plans.pop(next(iter(target.plans.copy())), None)
-        target.plans[call.signature()] = plan
+        _remember(target, call.signature(), plan)
     return plan.run(call)
+
+
+def bare_product(a: Tensor, b: Tensor) -> Tensor:
+    """`product(Call(a, b))`, which has `torch.mm`'s host time to beat."""
+    target = runtime.target_of(a)
+    try:
+        plan = target.plans.get(signature := (signature_of(a), signature_of(b)))
+    except RuntimeError:  # a tensor with no address
+        return product(Call(a, b))
+    if plan is None or (plan.tf32 and not tf32_allowed()):
+        plan = Plan(Call(a, b), target)
+        _remember(target, signature, plan)
+    return plan.run_bare(a, b)
+
+
+def _remember(target: runtime.Target, signature: tuple[Any, ...], plan: "Plan") -> None:
+    if len(target.plans) >= _MOST_PLANS:
+        target.plans.pop(next(iter(target.plans.copy())), None)
+    target.plans[signature] = plan
 
 
 class Kernel:
@@ -54,18 +71,19 @@ class Kernel:
         partials = choice.slots * spec.ctas * spec.tile[0] * spec.tile[1] * 4
         self._partials_at = _TICKET_BYTES + counters
         self._zero_bytes = self._partials_at + partials * spec.scheduler.atomic
+        if type(spec.scheduler) is Persistent:  # any other may draw tickets
+            self._zero_bytes = 0
         self._scratch_bytes = partials * (not spec.scheduler.atomic)
 
     def launch(self, *arguments: Any, zero_blanks: bool) -> None:
         """`arguments` are those of `launcher.launch`, up to its workspace."""
         target = self._target
         target.note(self._choice)
-        zeros = target.zeros(self._zero_bytes)
+        zeros = target.zeros(self._zero_bytes) if self._zero_bytes else 0
         partials = zeros + self._partials_at
         if self._scratch_bytes:
-            scratch = target.scratch(
-                self._scratch_bytes
-            )  # torch's allocator keeps it for this stream's launch
+            # Once it is dropped, torch's allocator gives it only to later work on this stream.
+            scratch = target.scratch(self._scratch_bytes)
             partials = target.address(scratch)
         self._launch(
             *arguments, (zeros, zeros + _TICKET_BYTES, partials), self._choice.workers, int(zero_blanks)
@@ -102,6 +120,7 @@ class Plan:
         problem = Problem(shape, a, b, d, geometry, options.formula, summation(call.a.dtype, options, config))
         choice = choose(problem, target, config, call.scheduler)
         self._kernel = Kernel(choice, target) if out.numel() and shape.groups else None
+        self._allocate = target.allocator(self._out_shape, self._out_dtype)
         tensors = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor)}
         self._reaches = {name: layouts.reach(x) for name, x in tensors.items()}
 
@@ -110,7 +129,7 @@ class Plan:
         if sizes is not None and os.environ.get("CUTE_KERNELS_CHECK", "0") != "0":
             _check_sizes(sizes, self._shape)
         if out is None:
-            out = call.a.new_empty(self._out_shape, dtype=self._out_dtype)
+            out = self._allocate()
         else:
             call = self._apart_from(out, call)
         if self._kernel is None:
@@ -127,21 +146,32 @@ class Plan:
         )
         return out
 
+    def run_bare(self, a: Tensor, b: Tensor) -> Tensor:
+        if self._kernel is None or self._copy_a or self._copy_b:
+            return self.run(Call(a, b))
+        out = self._allocate()
+        self._kernel.launch(a, b, out, None, None, None, zero_blanks=False)
+        return out
+
     def _apart_from(self, out: Tensor, call: Call) -> Call:
         """Copy any input that may share memory with `out`, except a C that is `out` itself."""
         begin = out.data_ptr()
         end = begin + self._reaches["out"]
         for name, reach in self._reaches.items():
             x = getattr(call, name)
-            if name != "out" and begin - reach < x.data_ptr() < end and begin:
-                if name != "c" or (x.data_ptr(), x.shape, x.stride(), x.dtype) != (
-                    begin,
-                    out.shape,
-                    out.stride(),
-                    out.dtype,
-                ):
-                    call = call._replace(**{name: layouts.twin(x)})
+            if (
+                name != "out"
+                and begin
+                and begin - reach < x.data_ptr() < end
+                and not (name == "c" and _same(x, out))
+            ):
+                copy: Any = layouts.twin(x)
+                call = call._replace(**{name: copy})
         return call
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return one.data_ptr() == other.data_ptr() and signature_of(one) == signature_of(other)
 
 
 def read_config(config: object) -> Config:

@@ -51,6 +51,10 @@ class Target(ABC):
         """A tensor's address, for the next launch to reach it by."""
         return tensor.data_ptr()
 
+    def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        """Makes contiguous outputs."""
+        return functools.partial(torch.empty, shape, dtype=dtype, device=self.device)
+
     def scratch(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
@@ -81,7 +85,7 @@ class Gpu(Target):
         )
 
         def launch_in_context(*arguments: Any) -> None:
-            # Making a TMA descriptor aborts in a thread that has not used CUDA yet, as autograd's may not have.
+            # Making a TMA descriptor aborts in a thread that has not used CUDA yet, such as autograd's.
             if int(driver.cuCtxGetCurrent()[1]):
                 launch(*arguments)
             else:
@@ -89,6 +93,13 @@ class Gpu(Target):
                     launch(*arguments)
 
         return launch_in_context
+
+    def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        """On the current device it skips the dispatcher, as torch's compiled code does."""
+        anywhere, index = super().allocator(shape, dtype), self.device.index
+        strides = torch.empty(shape, device="meta").stride()
+        current_device, empty = torch._C._cuda_getDevice, torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+        return lambda: empty(shape, strides, dtype) if current_device() == index else anywhere()
 
     def zeros(self, size: int) -> int:
         return self._zeros.address(size)
@@ -163,7 +174,7 @@ def use(target: Target) -> Iterator[None]:
 
 @contextlib.contextmanager
 def dry_run(arch: str = "sm_90a", sm_count: int = 132, compile: bool = True) -> Iterator[list["Choice"]]:
-    """Let calls take meta tensors, choose their kernels and compile them, and launch nothing. Yields the choices."""
+    """Let calls take meta tensors, compile their kernels and launch nothing. Yields the choices."""
     target = Dry(arch, sm_count, compile)
     with use(target):
         yield target.choices

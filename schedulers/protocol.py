@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 from cutlass import Int32
 
 TILE_CHARGE = 2
-"""What a tile costs beyond its K steps, in K steps. It also gives a tile with K = 0 a place on the cost axis."""
+"""What a tile costs beyond its depth, in K steps. So a tile with K = 0 has a place on the cost axis too."""
 
 
 class Traced:
@@ -139,7 +139,7 @@ class Space(Traced, ABC):
 
 
 class Scheduler(Traced, ABC):
-    """Deals a space's tiles to the workers. Subclass it as a frozen dataclass, whose fields are compiled in."""
+    """Deals a space's tiles to the workers. Subclass it as a frozen dataclass: its fields are compiled in."""
 
     @abstractmethod
     def run(self, space: Space, worker: Worker, queue: Queue) -> None:

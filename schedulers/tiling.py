@@ -49,7 +49,7 @@ class Cut(Traced):
         return choose(span.end > span.begin, ceil_div(span.end - self.origin(span), self.size), 0)
 
     def pieces(self, span: Span, first: Int32, count: Int32 | int = 1, of: Int32 | int | None = None) -> Span:
-        """The elements of `count` pieces from `first` on, in a span cut into `of` (by default, the fewest)."""
+        """The elements of `count` pieces from `first` on, in a span cut into `of` or the fewest."""
         origin = self.origin(span)
         if self.granule:
             total = most(self.count(span), 1) if of is None else of

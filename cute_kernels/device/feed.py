@@ -57,7 +57,7 @@ class Slab(Traced):
 
     @property
     def box(self) -> tuple[int, int]:
-        """A box's line, and its lines. Boxes are short, so that those past the end of a span can be left out."""
+        """A box's line, and its lines. Boxes are short, so that those past a span can be left out."""
         if self.k_major:
             share = math.gcd(self.run, self.rows // self.sharers)
             return self.line, next((rows for rows in (64, 56, 48, 40, 32, 24) if share % rows == 0), share)
@@ -81,7 +81,7 @@ class Slab(Traced):
 
     @property
     def strides(self) -> tuple[int, int, int]:
-        """For an MMA's matrix descriptor: the bytes from panel to panel, per 8 lines, and per quarter of k."""
+        """For an MMA's descriptor: the bytes from panel to panel, per 8 lines, and per quarter of k."""
         line_bytes, k = self.line * self.size, self.spec.tile[2]
         if self.k_major:
             return 0, 8 * line_bytes, line_bytes // 4

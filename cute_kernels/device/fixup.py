@@ -126,7 +126,7 @@ class Fixup(Traced):
             ptx.store(address + i // 4 * _CHUNK, *values[i : i + 4])
 
     def _gather(self, frame: Frame, subtile: Subtile, own: list[Float32]) -> list[Float32]:
-        """Load as much at once as the registers allow: several ranks, or else half of one."""
+        """Load as much at once as the registers allow: several ranks, or else a part of one."""
         held = self.crew.shape.rows * self.crew.shape.columns // THREADS
         room = max(8, min(96, _SPARE_REGISTERS - held) // (1 + self.spec.formula.gated))
         count = self.values if room >= self.values else 8

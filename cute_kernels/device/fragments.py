@@ -61,7 +61,7 @@ class Shape(Traced):
 
 
 class Crew(Traced):
-    """An epilogue warpgroup: the `part`-th of those that share a tile's rows, meeting at named barrier `barrier`."""
+    """An epilogue warpgroup: the `part`-th of those that share a tile's rows, with a named barrier."""
 
     def __init__(self, shape: Shape, part: Int32 | int, barrier: Int32 | int) -> None:
         self.shape = shape

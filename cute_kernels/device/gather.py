@@ -16,7 +16,7 @@ from .memory import Rows, Strided, fake_tensor
 from .params import Params
 from .queue import Job, JobQueue
 from .ring import Cursor
-from .spec import ROW_BYTES, Axis
+from .spec import ROW_BYTES, Axis, Spec
 
 _ROWS_AT_ONCE = 4  # eight lanes copy one row's 128 bytes
 
@@ -42,6 +42,11 @@ class Gathered(Ragged):
         return dataclasses.replace(params, a=Rows(Strided.of(a), Int32(a.shape[0]), indices), sizes=offsets)
 
 
+def gatherers(spec: Spec) -> int:
+    """The warps that copy rows. They take batches of 32 in turn."""
+    return spec.spare_warps if spec.tile[0] % (32 * spec.spare_warps) == 0 else 1
+
+
 class GatherLoader(Loader):
     """B comes by TMA, and the spare warps copy the rows of A with `cp.async`, in whole 16-byte chunks."""
 
@@ -49,8 +54,7 @@ class GatherLoader(Loader):
 
     @property
     def assistants(self) -> int:
-        """They take batches of 32 rows in turn."""
-        return self.spec.spare_warps if self.spec.tile[0] % (32 * self.spec.spare_warps) == 0 else 1
+        return gatherers(self.spec)
 
     @cute.jit
     def assist(self, queue: JobQueue, index: Int32) -> None:
@@ -73,7 +77,7 @@ class GatherLoader(Loader):
         cute.arch.fence_proxy("async.shared", space="cta")  # the MMA reads through the async proxy
 
     def _indices(self, rows: Span, start: Int32) -> list[Int32]:
-        """The sources of 32 rows each, and -1 for a row of zeros. Eight lanes hold those that they will copy."""
+        """The sources of 32 rows each, -1 for a row of zeros. Eight lanes hold those that they copy."""
         source: Rows = self.params.a
         lane, indices = cute.arch.lane_idx(), []
         for first in range(0, self.spec.tile[0], 32 * self.assistants):

@@ -121,7 +121,7 @@ class Mapped:
             ]
         if matrix.batched:
             slow.append((extents[0], units[0]))
-        # Fetching 256 bytes for each 128 pays where the next step or a stream wants them, and lines are aligned.
+        # Fetching 256 bytes for each 128 pays where lines are aligned and the rest is soon wanted.
         wide = ((units[outer] & 15) == 0) & (Boolean(streamed) | (matrix.minor == "k"))
         promotions = tensor_map.TensorMapL2Promotion
         value = tensor_map.create_tensor_map_tiled(

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64
 
-from .memory import Mapped, Rows, Strided
+from .memory import Mapped, Strided
 
 
 class Workspace(NamedTuple):
-    """Addresses. Counters are zero before a launch and after it, and so are the partial sums if they are atomic."""
+    """Addresses. Counters are zero before and after a launch, and so are atomic partial sums."""
 
     tickets: Int64
     counters: Int64
@@ -22,7 +22,7 @@ class Params:
     n: Int32  # of the output, so half of B's where the activation is gated
     k: Int32
     groups: Int32
-    a: Mapped | Rows
+    a: Any  # Mapped, unless the geometry loads it in a way of its own
     b: Mapped
     d: Mapped | None
     out: Strided

@@ -10,7 +10,7 @@ from ..schedulers import Span, Traced, Work
 from ..schedulers.tiling import div
 from . import ptx
 from .ring import Cursor, Ring
-from .spec import Spec
+from .spec import OUTPUT_AXES, Spec
 
 _WORDS = 12  # a job, in three 16-byte accesses
 
@@ -73,7 +73,5 @@ class JobQueue(Traced):
 def place_in_cluster(spec: Spec) -> tuple[Int32, Int32]:
     """This CTA's index along m and along n."""
     rank = cute.arch.block_idx_in_cluster() if spec.ctas > 1 else Int32(0)
-    m, n = (
-        div(rank, spec.rank_stride(axis)) & (size - 1) for axis, size in zip("mn", spec.cluster, strict=True)
-    )
+    m, n = (div(rank, spec.rank_stride(axis)) & (spec.partners(axis) - 1) for axis in OUTPUT_AXES)
     return m, n

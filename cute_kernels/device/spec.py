@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .geometry import Geometry
 
 Axis = Literal["m", "n", "k"]
+OUTPUT_AXES: tuple[Axis, Axis] = ("m", "n")
 
 ROW_BYTES = 128  # of K in one step: the span of TMA's widest swizzle
 GRANULE = 16  # the steps in which an MMA's N can follow a group's size

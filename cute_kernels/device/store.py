@@ -17,7 +17,7 @@ from .spec import Axis, Spec
 
 @dataclass(frozen=True)
 class Staging(Traced):
-    """One subtile in shared memory, laid out like the output: panels of swizzled lines along its minor axis."""
+    """One subtile in shared memory: panels of swizzled lines along the output's minor axis."""
 
     spec: Spec
     shape: Shape

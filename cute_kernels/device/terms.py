@@ -32,7 +32,7 @@ class Term(ABC):
 
 @dataclass(frozen=True)
 class Coefficient:
-    """A value for each element that varies along one axis at most: a float of the host, or a device tensor."""
+    """A value for each element that varies along one axis at most: a float, or a device tensor."""
 
     varies: Literal["never", "group", "m", "n"]
     dtype: type[Numeric] = Float32
@@ -65,7 +65,7 @@ class Coefficient:
             loaded = {offset: load(offset, frame.corner(axis)) for offset in sorted(rows)}
             return lambda subtile: [loaded[offset] for offset in frame.offsets(subtile, axis)]
 
-        # A thread needs too many columns to hold them. Lanes load one each, all at once, and trade them later.
+        # A thread needs too many columns to hold them. Lanes load one each, and trade them later.
         run = min(shape.width, 32)
         runs = [load(offset, frame.crew.lane & (run - 1)) for offset in range(0, shape.columns, run)]
 

@@ -47,6 +47,8 @@ class Hopper(Kernel):
     def staging(self) -> Staging:
         rows, columns = self.spec.mma_tile
         widest = 64 if self.spec.d.size == 2 and self.accumulators <= 128 and not self.spec.splits else 32
+        if self.accumulators > 160 and self.spec.splits and self.spec.formula.gated:
+            widest = 16  # two subtiles and their partial sums must fit beside the accumulators
         width = math.gcd(self.spec.cut(self.spec.mma_axes[1]).size, widest)
         return Staging(self.spec, Shape(rows // self.sharers, columns, wgmma.ROWS, width))
 

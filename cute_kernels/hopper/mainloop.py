@@ -54,7 +54,7 @@ class Mainloop(Traced):
         self.loader = loader
 
     def run(self, frame: Frame, issued: Callable[[], None]) -> None:
-        """Add a job's steps to the sums. `issued` is called once the tensor cores have been given the last."""
+        """Add a job's steps to the sums. `issued` is called once the tensor cores have the last."""
         axis, columns = self.spec.mma_axes[1], self.crew.shape.columns
         span = getattr(frame.job, axis)
         narrowest = GRANULE if self.spec.cut(axis).granule else columns

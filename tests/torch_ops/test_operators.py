@@ -135,11 +135,16 @@ def test_a_call_without_gradients_skips_the_dispatcher(chip, monkeypatch):
 @pytest.mark.parametrize("form", SHAPES)
 def test_torch_s_own_call_works(chip, form):
     a, b = (x[:2] if x.ndim == 3 else x for x in operands(chip, form)[:2])
-    b = torch.cat([b, b]) if form == "depth" else b  # torch lets the operands' padding differ
     offs = None if form == "batched" else chip.indices([8, 16])
     given = {"mat_a": a, "mat_b": b, "offs": offs, "bias": None, "out_dtype": None}
     live = (..., slice(16), slice(16))  # torch leaves the rest unwritten
     assert_exact(ck.grouped_mm(**given)[live], functional.grouped_mm(**given)[live])
+
+
+def test_operands_that_differ_in_k_are_refused_though_torch_takes_them(chip):
+    a, b, offs = operands(chip, "depth")
+    with pytest.raises(ValueError, match="b must have K"):
+        ck.grouped_mm(a, torch.cat([b, b]), offs=offs)
 
 
 def test_a_cuda_graph_of_both_passes_follows_new_offsets(gpu):
