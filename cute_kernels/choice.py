@@ -69,7 +69,7 @@ def _ranked(
     everything: bool = False,
 ) -> Iterator[Choice]:
     sm_count = min(sm_count, config.sm_count or sm_count)
-    schedulers = (scheduler,) if scheduler else _schedulers(problem, config)
+    schedulers = (scheduler,) if scheduler else _schedulers(config)
     kernels = _kernels(tuple(menu.offer(problem, arch, sm_count, config, each) for each in schedulers))
     estimate = model.estimate(problem, config, kernels, sm_count)
     order = np.argsort(estimate.time, kind="stable")
@@ -116,10 +116,8 @@ def _handful(problem: Problem, kernels: model.Kernels, sm_count: int) -> list[in
     return chosen
 
 
-def _schedulers(problem: Problem, config: Config) -> tuple[Scheduler, ...]:
-    """Tickets pay only where tiles differ in cost."""
-    whole = (Persistent(), Dynamic()) if problem.geometry.ragged or problem.members else (Persistent(),)
-    return whole if config.batch_invariant else (*whole, StreamK())
+def _schedulers(config: Config) -> tuple[Scheduler, ...]:
+    return (Persistent(), Dynamic()) if config.batch_invariant else (Persistent(), Dynamic(), StreamK())
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,6 +14,7 @@ import numpy as np
 from . import chips
 from .config import Config
 from .device import activations
+from .device.block_scales import BLOCK
 from .device.gather import gatherers
 from .device.spec import GRANULE, OUTPUT_AXES, ROW_BYTES, Axis, Spec
 from .problem import Problem
@@ -30,55 +31,58 @@ class Rates:
     """Fitted to an H100 so as to rank kernels well. Blackwell uses them too, for want of a measurement."""
 
     # Once for a launch
-    launch: float = 0.547
-    scan: float = 0.755  # to read and sum the sizes of groups
-    ticket: float = 0.69  # to draw the first
-    planning: float = 0.921  # for Stream-K to find its share
-    cluster: float = 0.975
+    launch: float = 0.519
+    scan: float = 0.733  # to read and sum the sizes of groups
+    ticket: float = 0.735  # to draw the first
+    planning: float = 0.918  # for Stream-K to find its share
+    cluster: float = 1.05
     # One K step on one SM. A row is 128 bytes of an operand.
     mma: float = 1.36e-05  # an accumulator, if power holds nothing back
-    smem: float = 0.000239  # a row that moves through shared memory
-    step: float = 0.0483  # to hand a stage over
-    lone: float = 1.13  # factor for one warpgroup instead of two
-    tall: float = 1.09  # factor for two bands of rows in each of two warpgroups
-    promotion: float = 1.28  # factor for FP8
-    scaling: float = 1.03  # factor for block scales, for each band of rows
-    load: float = 0.000231  # a row that arrives
-    zero_fill: float = 0.00359  # a row past a tensor's end
+    smem: float = 0.000241  # a row that moves through shared memory
+    step: float = 0.0449  # to hand a stage over
+    lone: float = 1.17  # factor for one warpgroup instead of two
+    tall: float = 1.11  # factor for two bands of rows in each of two warpgroups
+    promotion: float = 1.21  # factor for FP8
+    scaling: float = 1.05  # factor for block scales, for each band of rows
+    scale_run: float = 0.06  # the part that each scale of B beyond three adds
+    load: float = 0.000222  # a row that arrives
+    zero_fill: float = 0.00343  # a row past a tensor's end
     box: float = 0.02  # to issue one TMA load
     gather: float = 0.0065  # a row by cp.async, from one warp
-    latency: float = 0.588  # of a load, which the stages must cover
-    shallow: float = 0.19  # the part that a pipeline of three stages loses
+    latency: float = 0.555  # of a load, which the stages must cover
+    shallow: float = 0.187  # the part that a pipeline of three stages loses
     # One tile
-    store: float = 3.64e-05  # an output element
-    narrow: float = 1.81  # the part that subtiles of 16 columns add to it
-    threaded: float = 3.78  # the part that ordinary stores add
-    tile: float = 0.0367  # between two tiles
-    member: float = 0.0826  # to make descriptors for a member of a list
-    exposed: float = 0.0235  # the part of an exposed epilogue that no other limit hides
+    store: float = 3.88e-05  # an output element
+    narrow: float = 1.56  # the part that subtiles of 16 columns add to it
+    threaded: float = 3.54  # the part that ordinary stores add
+    tile: float = 0.0349  # between two tiles
+    member: float = 0.0771  # to make descriptors for a member of a list
+    exposed: float = 0.0218  # the part of an exposed epilogue that no other limit hides
     # Balance
-    skew: float = 1.33  # the deepest group, over the mean times the root of the number of groups
-    tail: float = 0.509  # how far apart workers end, in longest tiles
-    drift: float = 0.0213  # the part that fixed shares of uneven tiles lose
-    streaming: float = 0.0855  # the part that the fixup's code costs whole tiles
+    skew: float = 1.15  # the deepest group, over the mean times the root of the number of groups
+    tail: float = 0.546  # how far apart workers end, in longest tiles
+    drift: float = 0.0218  # the part that fixed shares of uneven tiles lose
+    wander: float = 0.008  # and of equal tiles, over many waves, as workers fall out of step
+    streaming: float = 0.0937  # the part that the fixup's code costs whole tiles
     # The whole card, as time on one SM
-    power_mma: float = 5.06e-06  # an accumulator's step
-    power_l2: float = 0.000184  # a row from L2
-    power_dram: float = 0.565  # the part of memory's time
-    l2: float = 0.00146  # a row from L2
-    unshared: float = 0.151  # the part of a multicast's saving that does not show
-    misaligned: float = 1.82  # factor for rows that straddle L2's lines
-    dram: float = 3.3e-07  # a byte
-    sparse: float = 0.0311  # the part that memory loses to SMs that load nothing
-    grain: float = 0.0215  # of a tile: what memory loses while the last ones end
-    oversize: float = 0.0108  # the part lost for each doubling of a ragged tile beyond its rows
-    staggered: float = 0.587  # the part of their loads that teams at different K miss in L2
+    power_mma: float = 4.29e-06  # an accumulator's step
+    power_l2: float = 0.000189  # a row from L2
+    power_dram: float = 0.673  # the part of memory's time
+    l2: float = 0.00155  # a row from L2
+    unshared: float = 0.135  # the part of a multicast's saving that does not show
+    coalesced: float = 0.171  # the part saved on rows that all SMs load at once
+    misaligned: float = 1.84  # factor for rows that straddle L2's lines
+    dram: float = 3.05e-07  # a byte
+    sparse: float = 0.0262  # the part that memory loses to SMs that load nothing
+    grain: float = 0.0184  # of a tile: what memory loses while the last ones end
+    oversize: float = 0.013  # the part lost for each doubling of a ragged tile beyond its rows
+    staggered: float = 0.677  # the part of their loads that teams at different K miss in L2
     # Joining a split tile
     fixup: float = 1.11
-    fixup_element: float = 0.00015
-    fixup_peer: float = 0.163
-    fixup_read: float = 3.55e-06  # an element of each peer
-    sharpness: float = 3.01  # of the maximum that joins the limits
+    fixup_element: float = 0.000143
+    fixup_peer: float = 0.192
+    fixup_read: float = 3.71e-06  # an element of each peer
+    sharpness: float = 2.9  # of the maximum that joins the limits
 
 
 H100 = Rates()
@@ -261,6 +265,7 @@ def _fetched_rows(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, rates:
         straddles = rates.misaligned if pitch % ROW_BYTES and pitch > ROW_BYTES else 1
         sharers = 1 if axis == "m" and problem.gathers else kernels.partners[other]
         part = 1 / sharers + rates.unshared * (1 - 1 / sharers)
+        part = part * (1 - rates.coalesced * (problem.shape.groups == 1) / np.sqrt(own.tiles))
         rows = rows + own.loaded * part * straddles / np.sqrt(kernels.line[axis])
     return rows
 
@@ -274,6 +279,8 @@ def _step_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, rates: Ra
     if problem.summation != "direct":
         multiply = multiply * rates.promotion * np.where(kernels.hidden, 1.5, 1)
     if problem.summation == "block-scaled":
+        runs = columns / np.gcd(columns.astype(int), BLOCK)  # of columns, each with a scale of its own
+        multiply = multiply * (1 + rates.scale_run * np.clip(runs - 3, 0, 4))
         multiply = multiply * rates.scaling ** np.ceil(rows / 128) * np.where(kernels.swap_ab, 2, 1)
     zeros = m.zeros / m.tiles**0.25 + n.zeros / n.tiles**0.25  # only the last tile has them
     load = rates.load * (m.loaded + n.loaded) + rates.zero_fill * zeros
@@ -292,10 +299,10 @@ def _balance(problem: Problem, kernels: Kernels, load: _Workload, workers: Array
     if _uneven(problem) == "k":
         longest = mean * min(rates.skew * math.sqrt(groups), groups)
     varied = bool(_uneven(problem) or problem.members)
-    drift = 1 + rates.drift * varied * ~kernels.dynamic
+    drift = 1 + (rates.drift if varied else rates.wander * (waves > 6)) * ~kernels.dynamic
 
     splits = np.minimum(kernels.splits, np.maximum(depth, 1))
-    dealt = np.ceil(waves * splits - 1e-6) * mean / splits
+    dealt = np.ceil(waves * splits - 1e-6) * mean / splits * drift
     if varied:
         tail = 1 if _uneven(problem) == "k" else rates.tail  # the deepest group may well come last
         ending = waves * mean * drift + tail * longest / splits
@@ -317,7 +324,7 @@ def _balance(problem: Problem, kernels: Kernels, load: _Workload, workers: Array
     rows = 2 * np.sqrt(team * kernels.ctas * kernels.tile["m"] * kernels.tile["n"])  # of a team, in a step
     reread = staggered * np.maximum(rest / team * depth * rows * ROW_BYTES - load.bytes * rest / tiles, 0)
     peers = np.where(kernels.streams, peers, splits)
-    idle = np.where(peers > 1, 0, 1 - waves / np.ceil(waves))
+    idle = np.where(peers > 1, 0, 1 - np.minimum(waves, 1))
     return _Balance(
         waves, np.where(kernels.streams, streamed, dealt), peers, idle, reread * (load.bytes > _L2_BYTES)
     )
