@@ -79,15 +79,16 @@ class Kernel:
         """`arguments` are those of `launcher.launch`, up to its workspace."""
         target = self._target
         target.note(self._choice)
+        # Once it is dropped, torch's allocator gives the scratch only to later work on this stream.
+        scratch = target.scratch(self._scratch_bytes) if self._scratch_bytes else None
         zeros = target.zeros(self._zero_bytes) if self._zero_bytes else 0
-        partials = zeros + self._partials_at
-        if self._scratch_bytes:
-            # Once it is dropped, torch's allocator gives it only to later work on this stream.
-            scratch = target.scratch(self._scratch_bytes)
-            partials = target.address(scratch)
-        self._launch(
-            *arguments, (zeros, zeros + _TICKET_BYTES, partials), self._choice.workers, int(zero_blanks)
-        )
+        partials = zeros + self._partials_at if scratch is None else target.address(scratch)
+        workspace = zeros, zeros + _TICKET_BYTES, partials
+        try:
+            self._launch(*arguments, workspace, self._choice.workers, int(zero_blanks))
+        finally:
+            if zeros:
+                target.launched(zeros)
 
 
 class Plan:

@@ -47,6 +47,9 @@ class Target(ABC):
     def zeros(self, size: int) -> int:
         """The address of `size` bytes that are zero, and that the next launch must leave so."""
 
+    def launched(self, zeros: int) -> None:  # noqa: B027
+        """Hear that the launch which took an address from `zeros` is over, as far as the host goes."""
+
     def address(self, tensor: torch.Tensor) -> int:
         """A tensor's address, for the next launch to reach it by."""
         return tensor.data_ptr()
@@ -103,6 +106,9 @@ class Gpu(Target):
 
     def zeros(self, size: int) -> int:
         return self._zeros.address(size)
+
+    def launched(self, zeros: int) -> None:
+        self._zeros.launched(zeros)
 
     @contextlib.contextmanager
     def constant(self, values: torch.Tensor) -> Iterator[int]:

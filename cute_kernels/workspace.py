@@ -52,9 +52,8 @@ class _Block:
         self.size = size
         self.address = int(_call(driver.cuMemAlloc, size)[0])
         _at_once(driver.cuMemsetD8Async, self.address, 0, size)
-        self._released = (
-            ctypes.c_uint64 * 8
-        )()  # a sem_t, which the driver's threads can post without the GIL
+        # A sem_t, which the driver's threads can post without the GIL.
+        self._released = (ctypes.c_uint64 * 8)()
         _libc.sem_init(self._released, 0, 0)
 
     def release_with(self, graph: Any) -> None:
@@ -75,13 +74,28 @@ class _Block:
         return _libc.sem_trywait(self._released) == 0
 
 
+class _Loan:
+    """A large block, which another stream may take over once the launches that used it have ended."""
+
+    def __init__(self, block: _Block) -> None:
+        self.block = block
+        self.stream = -1
+        self.launching = 0  # threads that have its address, and have not recorded `ended` yet
+        (self.ended,) = _call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+
+    @property
+    def idle(self) -> bool:
+        return not self.launching and driver.cuEventQuery(self.ended)[0] == driver.CUresult.CUDA_SUCCESS
+
+
 class Zeros:
-    """One device's blocks. They are never freed, but those of dead graphs are used again."""
+    """One device's blocks. Those of dead graphs, and large ones of idle streams, are used again."""
 
     def __init__(self, index: int) -> None:
         self._index = index
         self._blocks: list[_Block] = []
         self._streams: dict[int, _Block] = {}
+        self._loans: dict[int, _Loan] = {}  # by address
         self._captures: dict[tuple[int, int], _Block] = {}
         self._lock = threading.Lock()
 
@@ -90,11 +104,32 @@ class Zeros:
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         if stream and int(driver.cuStreamIsCapturing(stream)[1] or 0):
             return self._for_capture(stream, size)
+        if size > _SMALLEST:
+            return self._lend(stream, size)
         held = self._streams.get(stream)
-        if held is None or held.size < size:
+        if held is None:
             with self._lock, self._allocating():
                 held = self._streams[stream] = self._take(size)
         return held.address
+
+    def launched(self, address: int) -> None:
+        """Hear that the launch which asked for an address has been made, or has failed."""
+        if loan := self._loans.get(address):
+            with self._lock, primary_context(self._index):
+                _call(driver.cuEventRecord, loan.ended, loan.stream)
+                loan.launching -= 1
+
+    def _lend(self, stream: int, size: int) -> int:
+        with self._lock:
+            fitting = [loan for loan in self._loans.values() if loan.block.size >= size]
+            loan = next((loan for loan in fitting if loan.stream == stream), None)
+            if loan is None:
+                with self._allocating():
+                    loan = next((loan for loan in fitting if loan.idle), None) or _Loan(self._take(size))
+                self._loans[loan.block.address] = loan
+            loan.stream = stream
+            loan.launching += 1
+            return loan.block.address
 
     def _for_capture(self, stream: int, size: int) -> int:
         _, capture, graph, *_ = _call(driver.cuStreamGetCaptureInfo, stream)
