@@ -74,10 +74,17 @@ def test_a_dropped_barrier_before_the_store(simulated):
         run_tampered(simulated, Case(), Size(128, 64, 64), r"bar\.sync\s+\S+, 128;", orders=5)
 
 
-def test_a_dropped_barrier_before_a_cluster_leaves(simulated):
-    leave = r"barrier\.cluster\.arrive;\s*barrier\.cluster\.wait;"
-    with pytest.raises((ck.sim.MemoryAccessError, ck.sim.RaceError), match=r"exited|frees TMEM"):
-        run_tampered(simulated, Case(form="pair-n"), Size(128, 8, 64), leave, orders=40)
+def test_a_cta_that_leaves_before_its_partner_is_done(cold_cache, simulated, monkeypatch):
+    """On Hopper a CTA waits for its partner's last signals, and on Blackwell the pair meets to free TMEM."""
+    case, size = Case(form="pair-n"), Size(128, 8, 64)
+    with pytest.raises((ck.sim.MemoryAccessError, ck.sim.RaceError), match=r"exited|TMEM"):
+        if simulated.arch == "sm_90a":
+            monkeypatch.setattr(Cursor, "await_drains", lambda self: None)
+            for _ in range(40):
+                case.check(simulated, size)
+        else:
+            leave = r"barrier\.cluster\.arrive;\s*barrier\.cluster\.wait;"
+            run_tampered(simulated, case, size, leave, orders=40)
 
 
 @pytest.mark.parametrize(
