@@ -40,6 +40,11 @@ class Choice:
     def scheduler(self) -> Scheduler:
         return self.spec.scheduler
 
+    @property
+    def partial_bytes(self) -> int:
+        """Of the fp32 partial sums of split tiles."""
+        return self.slots * self.spec.ctas * self.spec.tile[0] * self.spec.tile[1] * 4
+
 
 def choose(problem: Problem, target: "Target", config: Config, scheduler: Scheduler | None) -> Choice:
     _check_scheduler(scheduler, config)
@@ -154,8 +159,7 @@ def _check_size(problem: Problem, spec: Spec) -> None:
 
 
 def _check_workspace(choice: Choice) -> None:
-    m, n, _ = choice.spec.tile
-    size = choice.slots * choice.spec.ctas * m * n * 4
+    size = choice.partial_bytes
     if size > _MAX_PARTIAL_BYTES:
         raise ValueError(
             f"scheduler {choice.scheduler} needs {size / 2**30:.1f} GiB for partial sums, and the limit is"

@@ -35,11 +35,6 @@ class Offer:
     specs: list[Spec]
 
 
-def menu(problem: Problem, arch: str) -> Iterator[Config]:
-    """The forms that the library picks from."""
-    return _menu(arch, problem.step)
-
-
 def offer(problem: Problem, arch: str, sm_count: int, config: Config, scheduler: Scheduler) -> Offer:
     """The kernels that a config allows. Raises if there are none, naming the nearest config that works."""
     parts = problem.a, problem.b, problem.d, problem.geometry, problem.formula, problem.summation

@@ -68,7 +68,7 @@ class Kernel:
             launcher.launch, lambda: (chips.kernel_for(spec), *launcher.fake_arguments(spec)), spec
         )
         counters = -(-choice.slots * spec.ctas * TALLY_BYTES // 256) * 256
-        partials = choice.slots * spec.ctas * spec.tile[0] * spec.tile[1] * 4
+        partials = choice.partial_bytes
         self._partials_at = _TICKET_BYTES + counters
         self._zero_bytes = self._partials_at + partials * spec.scheduler.atomic
         if type(spec.scheduler) is Persistent:  # any other may draw tickets

@@ -84,13 +84,6 @@ def in_peer(address: Int32, rank: Int32 | int) -> Int32:
     return asm("mapa.shared::cluster.u32 $0, $1, $2;", address, Int32(rank), returns=[Int32], pure=True)[0]
 
 
-def barrier_any(barrier: Int32, threads: int, value: Boolean) -> Boolean:
-    """Meet at a named barrier, and learn whether any thread brought a true value."""
-    return asm(f"bar.red.or.pred $0, $1, {threads}, $2;", Int32(barrier), Boolean(value), returns=[Boolean])[
-        0
-    ]
-
-
 def swizzle(offset: Int32, row_bytes: int) -> Int32:
     """Where TMA and the MMA keep a byte of a tile whose rows are `row_bytes` long (16 to 128)."""
     return offset ^ ((offset >> 3) & (row_bytes - 16))
