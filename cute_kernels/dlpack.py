@@ -1,6 +1,7 @@
 """Arrays of other libraries, such as CuPy and JAX, seen as torch tensors for the length of one call."""
 
 import collections
+import ctypes
 import sys
 import threading
 from collections.abc import Callable
@@ -14,6 +15,13 @@ from .call import Call
 # An array's library knows nothing of our stream, and may reuse its memory as soon as we let go of it.
 _in_use: collections.deque[tuple[torch.cuda.Event, list[Tensor]]] = collections.deque()
 _lock = threading.Lock()
+
+_READ_ONLY, _IS_COPIED = 1, 2  # DLPack's flags
+_READ_ONLY_OUT = "out is read-only: pass out.copy(), or leave it out"
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 def is_foreign(x: object) -> bool:
@@ -35,20 +43,97 @@ def _library(array: object) -> str:
 
 
 def _view(name: str, array: Any) -> Tensor:
-    backwards = any(stride < 0 for stride in getattr(array, "strides", ()))  # which torch cannot express
     if name == "out" and _library(array) in ("jax", "jaxlib"):
         raise TypeError(
             "out is a JAX array, which must not change: leave it out,"
             " and pass the result to jax.dlpack.from_dlpack"
         )
-    if name == "out" and backwards:
-        raise ValueError(f"out has negative strides, {array.strides}: pass a contiguous array")
-    if name == "out" and not getattr(getattr(array, "flags", None), "writeable", True):
-        raise ValueError("out is read-only: pass out.copy(), or leave it out")  # torch ignores DLPack's flag
-    try:  # this makes our stream wait for the producer's
-        return torch.from_dlpack(array.copy() if backwards else array)
+    try:  # `from_dlpack` makes our stream wait for the producer's
+        try:
+            return torch.from_dlpack(_Inspected(name, array))
+        except _OutOfPlace:
+            if name == "out":
+                raise
+        if hasattr(array, "copy"):
+            return torch.from_dlpack(_Inspected(name, array.copy()))
+        return torch.from_dlpack(_Inspected(name, array), copy=True)
     except BufferError as error:
         raise TypeError(f"{name} cannot be passed through DLPack, so pass a tensor: {error}") from None
+
+
+class _OutOfPlace(ValueError):
+    """An array that cannot be used where it lies."""
+
+
+class _Inspected:
+    """An array whose export is checked. torch ignores its flags, and aborts on a negative stride."""
+
+    def __init__(self, name: str, array: Any) -> None:
+        self._name = name
+        self._array = array
+
+    def __dlpack_device__(self) -> Any:
+        return self._array.__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        name, array = self._name, self._array
+        if name == "out" and not getattr(getattr(array, "flags", None), "writeable", True):
+            raise ValueError(_READ_ONLY_OUT)  # before DLPack 1.0, such an array has no export
+        capsule = array.__dlpack__(**options)
+        flags, export = _open(capsule)
+        if name == "out" and flags & _READ_ONLY:
+            raise ValueError(_READ_ONLY_OUT)
+        if name == "out" and flags & _IS_COPIED:
+            raise ValueError("out exports a copy of itself, which the result would not leave: leave it out")
+        strides = export.strides[: export.ndim] if export.strides else []
+        if not flags & _IS_COPIED:  # a library may have divided a negative stride as an unsigned number
+            strides.extend(getattr(array, "strides", None) or ())
+        if any(stride < 0 for stride in strides):
+            raise _OutOfPlace(f"{name} has negative strides: pass a contiguous array")
+        if ((export.data or 0) + export.byte_offset) % (size := max(export.bits // 8, 1)):
+            raise _OutOfPlace(
+                f"{name} must start on a multiple of its elements' {size} bytes: pass a new array"
+            )
+        return capsule
+
+
+class _Export(ctypes.Structure):
+    """DLPack's `DLTensor`."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    """DLPack's `DLManagedTensorVersioned`."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("owner", ctypes.c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+        ("export", _Export),
+    )
+
+
+def _open(capsule: Any) -> tuple[int, _Export]:
+    """A capsule's flags and tensor, which last as long as it does."""
+    kind = _capsule_name(capsule)
+    address = _capsule_pointer(capsule, kind)
+    if kind == b"dltensor":
+        return 0, _Export.from_address(address)
+    if kind != b"dltensor_versioned" or (managed := _Versioned.from_address(address)).major != 1:
+        raise BufferError("its capsule is not of DLPack 0 or 1")
+    return managed.flags, managed.export
 
 
 def _hand_back(views: list[Tensor], libraries: set[str], device: torch.device) -> None:

@@ -114,6 +114,8 @@ def check_memory(name: str, tensor: Tensor) -> None:
             f"{name} has no memory of its own, as under vmap or once its storage is freed:"
             f" pass a plain tensor, such as {name}.to_local() of a DTensor"
         )
+    if tensor.numel() and address % (size := tensor.element_size()):
+        raise ValueError(f"{name} must start on a multiple of its elements' {size} bytes: pass a new tensor")
 
 
 def _check_input_types(a: Tensor, b: Tensor) -> None:

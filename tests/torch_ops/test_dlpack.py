@@ -54,6 +54,54 @@ def test_arrays_that_cannot_be_written_or_exported(simulated):
         ck.gemm(a, np.ones((16, 16), ">f2"))
 
 
+class Bare:
+    """An array with nothing but DLPack's two methods. `forced` replace the consumer's options."""
+
+    def __init__(self, array, **forced):
+        self._array, self._forced = array, forced
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options | self._forced)
+
+    def __dlpack_device__(self):
+        return self._array.__dlpack_device__()
+
+
+def off_alignment(tensor):
+    array = np.frombuffer(bytearray(tensor.nbytes + 1), np.float16, offset=1).reshape(tensor.shape)
+    array[:] = tensor.numpy()
+    return array
+
+
+versioned = pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="needs DLPack 1")
+
+
+@versioned
+def test_what_cannot_be_read_where_it_lies_is_copied(simulated):
+    a, bias = (simulated.integers(*shape, dtype=torch.float16) for shape in ((16, 16), (16,)))
+    for wrap in (np.asarray, Bare):
+        result = ck.gemm(wrap(a.numpy()[::-1]), wrap(off_alignment(a)), bias=wrap(off_alignment(bias)))
+        assert_exact(result, reference(a.flip(0), a, bias=bias))
+    assert_exact(ck.gemm(Bare(a.numpy(), max_version=None), a), reference(a, a))
+
+
+@versioned
+def test_an_export_that_cannot_take_the_result_is_refused(simulated):
+    a = simulated.ones(16, 16, dtype=torch.float16)
+    blank = np.zeros((16, 16), np.float16)
+    for out, message in [
+        (Bare(np.frombuffer(bytes(512), np.float16).reshape(16, 16)), "out is read-only"),
+        (Bare(blank, copy=True), "out exports a copy"),
+        (Bare(blank[::-1]), "out has negative strides"),
+        (Bare(blank[::-1], max_version=None), "out has negative strides"),
+        (off_alignment(a), "out must start on a multiple of its elements' 2 bytes"),
+        (torch.from_numpy(off_alignment(a)), "out must start on a multiple of its elements' 2 bytes"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ck.gemm(a, a, out=out)
+    assert not simulated.simulator.launches
+
+
 def test_cupy_work_before_and_after_is_in_order(gpu, addresses):
     cupy = pytest.importorskip("cupy")
     theirs, ours = cupy.cuda.Stream(non_blocking=True), torch.cuda.Stream()
