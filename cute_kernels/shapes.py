@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .call import Call
 from .device.spec import Axis
+from .overlap import overlaps_itself
 
 MAX_EXTENT = 2**31 - 2**16  # coordinates are Int32, and a tile may reach past the end
 MAX_GROUPS = 2**20
@@ -74,7 +75,7 @@ def read_output_type(call: Call, shape: tuple[int, ...]) -> torch.dtype:
             raise ValueError(f"out must have shape {shape}, not {tuple(out.shape)}")
         if dtype not in (None, out.dtype):
             raise TypeError(f"out_dtype is {dtype} but out is {out.dtype}: leave out_dtype out")
-        if _overlaps_itself(out):
+        if overlaps_itself(out):
             raise ValueError(
                 f"elements of out share memory (strides {out.stride()}): pass a contiguous tensor"
             )
@@ -166,12 +167,3 @@ def _check_indices(name: str, indices: Tensor) -> None:
         raise TypeError(f"{name} must be torch.int32 or torch.int64, not {indices.dtype}")
     if indices.ndim != 1:
         raise ValueError(f"{name} must be 1-D, not of shape {tuple(indices.shape)}")
-
-
-def _overlaps_itself(tensor: Tensor) -> bool:
-    reach = 1
-    for stride, extent in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if extent > 1 and stride < reach:
-            return tensor.numel() > 0
-        reach += stride * (extent - 1)
-    return False

@@ -4,6 +4,7 @@ import bisect
 import collections
 import contextlib
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from .. import layouts
 from ..call import Call
 from ..device.members import Members, Role, extents
 from ..device.spec import Axis, Matrix
+from ..overlap import overlapping_pair
 from ..runtime import Target
 from ..shapes import Shape, check_memory, read_output_type, read_shape
 from .product import BLOCK_SCALES, ROW_SCALES, Product, copy_others, per_member
@@ -66,6 +68,7 @@ class ListPlan:
         self._members = members
         self._copies = {"a": copies_a, "b": copies_b}
         self._reaches = {name: [layouts.reach(x) for x in tensors] for name, tensors in lists.items()}
+        self._known_apart: list[int] = []  # the outputs' distances from the first, when last checked
 
     def run(self, call: Call, lists: Lists) -> list[Tensor]:
         product, first = self._product, lists["a"][0]
@@ -99,11 +102,20 @@ class ListPlan:
         """Copy any input that may share memory with an output, except a C that is its own member's output."""
         outs = lists["out"]
         written = _Spans([(x.data_ptr(), size) for x, size in zip(outs, self._reaches["out"], strict=True)])
+        if written.interleave:
+            self._check_apart(outs)
         for name in lists.keys() - {"out"}:
             for index, (x, reach) in enumerate(zip(lists[name], self._reaches[name], strict=True)):
                 if written.meet(x.data_ptr(), reach) and not (name == "c" and _same(x, outs[index])):
                     lists[name][index] = layouts.twin(x)
         return copy_others(call, lists, lambda x: written.meet(x.data_ptr(), layouts.reach(x)))
+
+    def _check_apart(self, outs: list[Tensor]) -> None:
+        addresses = [x.data_ptr() for x in outs if x.numel()]
+        arrangement = [address - addresses[0] for address in addresses]
+        if arrangement != self._known_apart and (pair := overlapping_pair(outs)):
+            raise ValueError(f"out[{pair[0]}] and out[{pair[1]}] lie in the same memory: give each its own")
+        self._known_apart = arrangement
 
 
 class _Spans:
@@ -113,8 +125,7 @@ class _Spans:
         spans = sorted(span for span in spans if all(span))
         self._begins = [begin for begin, _ in spans]
         self._ends = list(itertools.accumulate((begin + size for begin, size in spans), max))
-        if len(set(self._begins)) < len(spans):
-            raise ValueError("two members of out are the same memory: give each its own")
+        self.interleave = any(map(operator.lt, self._begins[1:], self._ends))
 
     def meet(self, begin: int, size: int) -> bool:
         earlier = bisect.bisect_left(self._begins, begin + size)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.members import SMALL, check_members
 
 import cute_kernels as ck
 from cute_kernels.schedulers import Dense
@@ -75,10 +76,19 @@ def test_weights_that_require_gradients_serve_under_no_grad():
     assert [x.shape for x in result] == [(4, 8), (6, 5)]
 
 
-def test_two_members_may_not_share_an_output(simulated):
-    x = simulated.integers(8, 8)
-    with pytest.raises(ValueError, match="same memory"):
-        ck.grouped_gemm([x, x], [x, x], out=[simulated.nans(8, 8)] * 2)
+def test_two_members_may_not_share_an_element(simulated):
+    x, wide = simulated.integers(8, 8), simulated.nans(16, 24)
+
+    def multiply(*corners):
+        outs = [wide[row : row + 8, column : column + 8] for row, column in corners]
+        check_members([x] * 3, [x] * 3, out=outs, config=SMALL)
+
+    for corner in [(0, 0), (0, 7), (7, 0), (7, 7)]:
+        multiply((0, 0), (8, 16), (0, 8))  # their addresses interleave, and one plan serves all these
+        wide.fill_(torch.nan)
+        with pytest.raises(ValueError, match=r"out\[0\] and out\[2\] lie in the same memory"):
+            multiply((0, 0), (8, 16), corner)
+        assert wide.isnan().all()
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,12 @@ def test_the_output_may_be_an_operand(chip):
     check(a, b, out=a, config=Case().config(chip, sm_count=1), scheduler=ck.schedulers.Persistent())
 
 
+@pytest.mark.parametrize("unit", [1, 8], ids=["by threads", "by TMA"])
+def test_the_rows_of_an_outputs_matrices_may_weave_through_each_other(chip, unit):
+    out = chip.nans(8 * unit).as_strided((3, 2, unit), (2 * unit, 3 * unit, 1))
+    Case("batched").check(chip, Size(2, unit, 24, (0,) * 3), out=out)
+
+
 def test_one_plan_serves_tensors_at_other_addresses_and_alignments(chip):
     flat, b = chip.integers(24 * 64 + 8), chip.integers(64, 16, layout="column")
     for start in (0, 8, 1, 4):
