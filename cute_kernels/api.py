@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from . import dlpack, ops, plan
-from .call import Call
+from .call import Call, refuse_unknown
 from .config import Config
 from .schedulers import Scheduler
 
@@ -41,7 +41,12 @@ def gemm(a: Tensor, b: Tensor, **options: Unpack[Options]) -> Tensor:
         and not (ops.is_watched((a, b)) or _is_any_autocast_enabled())
     ):
         return plan.bare_product(a, b)
-    return _product(Call(a, b, False, None, None, None, **options), a, b, *options.values())
+    try:
+        call = Call(a, b, False, None, None, None, **options)
+    except TypeError:
+        refuse_unknown("gemm", options, Options.__annotations__)
+        raise
+    return _product(call, a, b, *options.values())
 
 
 def grouped_mm(
@@ -73,7 +78,12 @@ def grouped_mm(
         a, b = _either("a", a, mat_a), _either("b", b, mat_b)
     if is_dynamo_compiling():
         options = ops.with_literal_defaults(options)
-    return _product(Call(a, b, True, offs, counts, gather, **options), a, b, *options.values())
+    try:
+        call = Call(a, b, True, offs, counts, gather, **options)
+    except TypeError:
+        refuse_unknown("grouped_mm", options, ("offs", "counts", "gather", *Options.__annotations__))
+        raise
+    return _product(call, a, b, *options.values())
 
 
 def _either(name: str, ours: Tensor | None, torchs: Tensor | None) -> Tensor | None:

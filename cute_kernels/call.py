@@ -1,6 +1,7 @@
 """The arguments of one public call."""
 
-from collections.abc import Callable
+import difflib
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,3 +52,19 @@ class Call(NamedTuple):
 def signature_of(tensor: Tensor) -> tuple[Any, ...]:
     at = tensor.data_ptr()
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, at & 15, not at, tensor.is_neg()
+
+
+def refuse_unknown(function: str, given: Iterable[str], accepted: Collection[str]) -> None:
+    """Raise for a keyword that a public function does not take, and name the one that was likely meant."""
+    name = next((name for name in given if name not in accepted), None)
+    if name is None:
+        return
+    if name in ("offs", "counts", "gather"):
+        advice = "that is for grouped_mm"
+    elif name in Config.__dataclass_fields__:
+        advice = f"pass config=Config({name}=...)"
+    elif name.lower().startswith("trans"):
+        advice = "a transpose is a view, so pass a.mT or b.mT"
+    else:
+        advice = f"the nearest is {difflib.get_close_matches(name.lower(), accepted, 1, 0)[0]!r}"
+    raise TypeError(f"{function} has no option {name!r}: {advice}. It takes {', '.join(accepted)}") from None

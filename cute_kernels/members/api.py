@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import runtime
-from ..call import Call, signature_of
+from ..call import Call, refuse_unknown, signature_of
 from ..config import Config
 from ..schedulers import Scheduler
 from ..shapes import tf32_allowed
@@ -52,10 +52,7 @@ def grouped_gemm(a: Any, b: Any, **options: Any) -> Any:
     """
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(grouped_gemm)(a, b, **options)
-    if unknown := options.keys() - Options.__optional_keys__:
-        raise TypeError(
-            f"grouped_gemm has no option {min(unknown)!r}: it takes {list(Options.__annotations__)}"
-        )
+    refuse_unknown("grouped_gemm", options, Options.__annotations__)
     call = Call(a, b, True, **options)
     if isinstance(a, GroupedTensor):
         return _run(FlatPlan, call, read_operands(call), a.data)

@@ -128,6 +128,24 @@ def test_grouped_mm(chip, changes, error, message):
     _assert_refused(chip, ck.grouped_mm, GROUPED | changes, error, message)
 
 
+@pytest.mark.parametrize(
+    ("function", "keyword", "advice"),
+    [
+        (ck.gemm, "activaton", "the nearest is 'activation'"),
+        (ck.gemm, "offs", "that is for grouped_mm"),
+        (ck.gemm, "grouped", "the nearest is"),
+        (ck.gemm, "trans_b", "a transpose is a view"),
+        (ck.grouped_mm, "offsets", "the nearest is 'offs'"),
+        (ck.grouped_mm, "sm_count", r"pass config=Config\(sm_count="),
+        (ck.grouped_gemm, "output_dtype", "the nearest is 'out_dtype'"),
+    ],
+)
+def test_a_wrong_keyword(function, keyword, advice):
+    a = torch.ones(16, 16, dtype=torch.bfloat16)
+    with pytest.raises(TypeError, match=f"^{function.__name__} has no option '{keyword}': {advice}"):
+        function(a, a, alpha=2.0, **{keyword: 1})
+
+
 def test_an_output_that_overlaps_itself(chip):
     out = chip.nans(1, 24).expand(16, 24)
     _assert_refused(chip, ck.gemm, DENSE | {"out": out}, ValueError, "share memory")
