@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_kernels as ck
-from cute_kernels import tuning
 from cute_kernels.bench import quack_peer
 from cute_kernels.bench.cases import Case
 from cute_kernels.bench.contender import Contender, Unsupported, explain
@@ -34,16 +33,8 @@ class Request:
 
     def launches(self, compile: bool = False) -> list[Any]:
         """What the call would launch on the target, whose entries in the tuning file count."""
-        options = self.options()
-        if self.scheduler == AUTO and self.config is None:
-            key = self._dry_run(options, compile=False)[0].problem.key
-            if tuned := tuning.lookup(self.target.name, key):
-                options["config"], options["scheduler"] = tuned
-        return self._dry_run(options, compile)
-
-    def _dry_run(self, options: dict[str, Any], compile: bool) -> list[Any]:
-        with ck.dry_run(arch=self.target.arch, sm_count=self.target.sm_count, compile=compile) as launches:
-            call_library(self.case, make_operands(self.case, "meta"), **options)
+        with ck.dry_run(self.target.arch, self.target.sm_count, compile, self.target.name) as launches:
+            call_library(self.case, make_operands(self.case, "meta"), **self.options())
         return list(launches)
 
     def describe(self) -> str:

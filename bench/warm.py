@@ -2,7 +2,7 @@
 
 import argparse
 
-from cute_kernels import cache
+from cute_kernels import cache, tuning
 from cute_kernels.bench import options
 from cute_kernels.bench.precompile import Request, precompile
 
@@ -25,4 +25,6 @@ def run(args: argparse.Namespace) -> int:
         print(f"FAILED: {request.case.name} ({request.scheduler}): {failure}")
     print(f"Calls ready for {target.arch} with {target.sm_count} SMs: {len(requests) - len(failures)}")
     print(f"New entries in {cache.directory()}: {len(set(cache.entries()) - before)}")
+    if (tuned := tuning.load(tuning.path())) and target.name not in tuned:
+        print(f"No tuned choice was compiled. For those, pass --gpu-name {' or '.join(map(repr, tuned))}")
     return int(bool(failures))

@@ -147,8 +147,8 @@ class Simulated(Target):
 
 
 class Dry(Target):
-    def __init__(self, arch: str, sm_count: int, compile: bool) -> None:
-        super().__init__(f"dry {arch}", arch, sm_count, torch.device("meta"))
+    def __init__(self, arch: str, sm_count: int, compile: bool, gpu_name: str | None = None) -> None:
+        super().__init__(gpu_name or f"dry {arch}", arch, sm_count, torch.device("meta"))
         self.choices: list[Choice] = []
         self._compile = compile
 
@@ -179,9 +179,14 @@ def use(target: Target) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def dry_run(arch: str = "sm_90a", sm_count: int = 132, compile: bool = True) -> Iterator[list["Choice"]]:
-    """Let calls take meta tensors, compile their kernels and launch nothing. Yields the choices."""
-    target = Dry(arch, sm_count, compile)
+def dry_run(
+    arch: str = "sm_90a", sm_count: int = 132, compile: bool = True, gpu_name: str | None = None
+) -> Iterator[list["Choice"]]:
+    """Let calls take meta tensors, compile their kernels and launch nothing. Yields the choices.
+
+    With `gpu_name`, calls follow that GPU's entries in the tuning file, as they would on it.
+    """
+    target = Dry(arch, sm_count, compile, gpu_name)
     with use(target):
         yield target.choices
 
@@ -190,9 +195,8 @@ def target_of(tensor: torch.Tensor, name: str = "a") -> Target:
     target = _stand_in.get()
     if target is not None:
         if tensor.device != target.device:
-            raise ValueError(
-                f"{name} is on {tensor.device}, but a {target.name} takes tensors on {target.device}"
-            )
+            kind = "dry run" if isinstance(target, Dry) else target.name
+            raise ValueError(f"{name} is on {tensor.device}, but a {kind} takes tensors on {target.device}")
         return target
     if not tensor.is_cuda:
         raise ValueError(

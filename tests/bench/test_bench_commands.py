@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -6,8 +7,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from cute_kernels import tuning
-from cute_kernels.bench import benchmark
+import cute_kernels as ck
+from cute_kernels import cache, jit, runtime, tuning
+from cute_kernels.bench import benchmark, operands
 from cute_kernels.bench.cases import Case
 from cute_kernels.bench.cli import main
 from cute_kernels.bench.precompile import Request
@@ -89,6 +91,7 @@ def test_a_tuned_kernel_is_the_one_to_precompile():
     tuning.store("here", {here.launches()[0].problem.key: choice})
     assert here.describe().startswith("64x32x64") and here.describe().endswith("SplitK(splits=3)")
     assert elsewhere.describe() != here.describe()
+    assert dataclasses.replace(here, config=Config()).describe() == here.describe()
 
 
 def test_tune_leaves_a_malformed_file_alone(fake_gpu, tuning_file, capsys):
@@ -159,3 +162,20 @@ def test_warm_fills_the_cache_and_cache_clears_it(tmp_path, monkeypatch, capsys)
     assert "Entries: 1 " in capsys.readouterr().out
     assert cli("cache --clear") == 0
     assert "Entries: 0 " in capsys.readouterr().out
+
+
+def test_after_warm_a_tuned_call_compiles_nothing(cold_cache, monkeypatch):
+    case = Case("a", "test", "dense", "bf16", 64, 64, 512)
+    choice = Config(tile=(64, 32, 64), cluster=(1, 1)), SplitK(3)
+    tuning.store("H100", {Request(case, Target("sm_90a", 4)).launches()[0].problem.key: choice})
+    warm = "warm --shape 64x64x512 --jobs 1 --arch sm_90a --gpu-sms 4 --gpu-name"
+    assert "No tuned choice" not in in_subprocess(f"{warm} H100")
+    assert len(cache.entries()) == 1
+
+    monkeypatch.setattr(jit, "_compile", lambda *arguments: pytest.fail("a kernel was compiled"))
+    with ck.sim.simulate("sm_90a", sm_count=4) as simulator:
+        given = operands.make_operands(case, "cpu")
+        runtime.target_of(given.a).name = "H100"
+        operands.call_library(case, given)
+    assert len(simulator.launches) == 1
+    assert "pass --gpu-name 'H100'" in in_subprocess(f"{warm} H10")
