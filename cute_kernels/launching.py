@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-import cutlass.cute as cute
 from cutlass import Float32, Int32
-from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+from cutlass.cute.runtime import make_fake_stream
 from torch import Tensor
 
 from . import runtime
+from .device.memory import fake_tensor
 from .layouts import DTYPES
+from .shapes import check_memory
 
 
 def launch(launcher: Callable[..., None], *arguments: Any) -> None:
@@ -22,6 +23,7 @@ def launch(launcher: Callable[..., None], *arguments: Any) -> None:
     if not tensors:
         raise TypeError("arguments must include a tensor, whose device says where to launch")
     for tensor in tensors:
+        check_memory("tensor", tensor)
         if tensor.device != tensors[0].device:
             raise ValueError(f"the tensors must share a device, not {tensors[0].device} and {tensor.device}")
         if tensor.dtype not in DTYPES:
@@ -45,11 +47,15 @@ def _kind(value: Any) -> Any:
     """What the compiled code depends on."""
     if isinstance(value, Tensor):
         return "tensor", str(value.dtype), value.ndim
-    return type(value) if _is_dynamic(value) else ("constant", value)
+    return type(value) if _is_dynamic(value) else ("constant", value, _types(value))
+
+
+def _types(value: Any) -> Any:
+    """`(2,)` equals `(2.0,)`, and compiles to other code."""
+    return tuple(map(_types, value)) if isinstance(value, tuple) else type(value)
 
 
 def _fake(value: Any) -> Any:
     if isinstance(value, Tensor):
-        shape, strides = (tuple(symbol() for _ in value.shape) for symbol in (cute.sym_int, cute.sym_int64))
-        return make_fake_tensor(DTYPES[value.dtype], shape, strides)
+        return fake_tensor(DTYPES[value.dtype], value.ndim)
     return {int: Int32, float: Float32}[type(value)](0) if _is_dynamic(value) else value

@@ -87,7 +87,9 @@ def _run(kind: Any, call: Call, operands: dict[str, Any], first: Tensor) -> Any:
 
 def _signature(x: list[Tensor] | GroupedTensor) -> tuple[Any, ...]:
     if isinstance(x, GroupedTensor):
-        return x.shape, tuple(x.arrays), x.groups, x.transposed, x.dtype, x.device
+        arrays = x.arrays
+        memory = [(not each.data_ptr(), each.is_neg()) for each in (x.data, *arrays.values())]
+        return x.shape, x.groups, x.transposed, x.dtype, x.device, *arrays, *memory
     return tuple(map(signature_of, x))
 
 

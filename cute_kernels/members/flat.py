@@ -147,7 +147,8 @@ def _check_operands(operands: Operands, product: Product, fixed: dict[str, int |
     for role in product.geometry.roles:
         if (x := operands.get(role.name)) is None:
             continue
-        check_memory(f"{role.name}.data", x.data)
+        for part, tensor in {"data": x.data, **x.arrays}.items():
+            check_memory(f"{role.name}.{part}", tensor)
         if x.device != device:
             raise ValueError(f"{role.name} is on {x.device} but a is on {device}: move it there")
         for side, extent, found in zip(("rows", "columns"), (role.rows, role.columns), x.fixed, strict=True):

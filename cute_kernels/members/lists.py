@@ -18,7 +18,7 @@ from ..device.members import Members, Role, extents
 from ..device.spec import Axis, Matrix
 from ..overlap import overlapping_pair
 from ..runtime import Target
-from ..shapes import Shape, check_memory, read_output_type, read_shape
+from ..shapes import MAX_GROUPS, Shape, check_memory, read_output_type, read_shape
 from .product import BLOCK_SCALES, ROW_SCALES, Product, copy_others, per_member
 
 Lists = dict[str, list[Tensor]]
@@ -27,6 +27,8 @@ Dims = tuple[int, int, int]
 
 def read_lists(call: Call) -> Lists:
     """A list for each operand that has a matrix for each member."""
+    if len(call.a) > MAX_GROUPS:
+        raise ValueError(f"a holds {len(call.a)} matrices, and the limit is {MAX_GROUPS}")
     return {name: _as_list(name, x, len(call.a)) for name, x in per_member(call).items()}
 
 

@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import cutlass.cute as cute
 import torch
-from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+from cutlass.cute.runtime import make_fake_stream
 from torch import Tensor
 
 from .. import runtime
+from ..device.memory import fake_tensor
 from ..layouts import DTYPES
 from ..ops import is_traced
 from . import kernels
@@ -53,7 +53,7 @@ def sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The fields of a `Routing`, from (tokens, top_k) expert ids. Ids outside `[0, experts)` are foreign."""
     offs, tokens, pairs, rows = _new_routing(ids, experts)
     if ids.numel():
-        _launch(kernels.sort, (ids.shape[1],), ids.contiguous(), offs, tokens, pairs, rows)
+        _launch(kernels.sort, (ids.shape[1],), _packed(ids), offs, tokens, pairs, rows)
     else:
         offs.zero_()
     return offs, tokens, pairs, rows
@@ -66,7 +66,7 @@ def _new_rows(x: Tensor, rows: Tensor) -> Tensor:
 @_operator(_new_rows)
 def spread(x: Tensor, rows: Tensor) -> Tensor:
     """Each row's token. The rows of foreign pairs are left unwritten."""
-    x, out = x.contiguous(), _new_rows(x, rows)
+    x, out = _packed(x), _new_rows(x, rows)
     if out.numel():
         _launch(kernels.spread, (rows.shape[1], _width(x)), x, rows, out)
     return out
@@ -79,10 +79,10 @@ def _new_tokens(y: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
 @_operator(_new_tokens)
 def combine(y: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
     """The sum of each token's rows, weighted if there are weights."""
-    y, out = y.contiguous(), _new_tokens(y, rows, weights)
+    y, out = _packed(y), _new_tokens(y, rows, weights)
     if y.numel() == 0:
         return out.zero_()
-    weights = None if weights is None else weights.contiguous()
+    weights = None if weights is None else _packed(weights)
     _launch(kernels.combine, (rows.shape[1], _width(y)), y, rows, weights, out)
     return out
 
@@ -96,7 +96,7 @@ def swiglu(z: Tensor, pairs: Tensor, weights: Tensor) -> Tensor:
     """Each row's gated activations, times its routing weight."""
     h = _new_activations(z, pairs, weights)
     if h.numel():
-        _launch(kernels.swiglu, (_width(h, z),), z, pairs, weights.contiguous(), h)
+        _launch(kernels.swiglu, (_width(h, z),), z, pairs, _packed(weights), h)
     return h
 
 
@@ -109,8 +109,13 @@ def swiglu_backward(d_h: Tensor, z: Tensor, pairs: Tensor, weights: Tensor) -> t
     """The result of `swiglu`, and the gradients of z and of the weights."""
     outputs = _new_gradients(d_h, z, pairs, weights)
     if pairs.numel():
-        _launch(kernels.swiglu_backward, (_width(d_h, z),), d_h, z, pairs, weights.contiguous(), *outputs)
+        _launch(kernels.swiglu_backward, (_width(d_h, z),), d_h, z, pairs, _packed(weights), *outputs)
     return outputs
+
+
+def _packed(x: Tensor) -> Tensor:
+    """A tensor whose memory holds its values, row by row."""
+    return (x.resolve_neg() if x.is_neg() else x).contiguous()
 
 
 def _width(*matrices: Tensor) -> int:
@@ -133,9 +138,5 @@ def _launch(function: Callable[..., None], constants: tuple[int, ...], *tensors:
 
 
 def _fake_arguments(constants: tuple[int, ...], types: tuple[Any, ...]) -> tuple[Any, ...]:
-    def tensor(dtype: torch.dtype, rank: int) -> cute.Tensor:
-        shape, strides = (tuple(symbol() for _ in range(rank)) for symbol in (cute.sym_int, cute.sym_int64))
-        return make_fake_tensor(DTYPES[dtype], shape, strides)
-
-    tensors = [None if kind is None else tensor(*kind) for kind in types]
+    tensors = [None if kind is None else fake_tensor(DTYPES[kind[0]], kind[1]) for kind in types]
     return *constants, *tensors, make_fake_stream(use_tvm_ffi_env_stream=True)

@@ -65,7 +65,10 @@ def _activate(z: Tensor, activation: Activation) -> Tensor:
         gate, up = z.chunk(2, dim=1)
         return torch.nn.functional.silu(gate) * up
     function = _ELEMENTWISE[activation] if isinstance(activation, str) else activation
-    return function(z).to(z.dtype)
+    h = function(z)
+    if h.ndim != 2 or h.shape[0] != z.shape[0]:
+        raise ValueError(f"activation must return a matrix of {z.shape[0]} rows, not {tuple(h.shape)}")
+    return h.to(z.dtype)
 
 
 def _check(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation) -> None:

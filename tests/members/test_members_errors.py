@@ -1,5 +1,7 @@
 """What grouped_gemm and GroupedTensor refuse, before any launch."""
 
+import dataclasses
+
 import pytest
 import torch
 from support.members import SMALL, check_members
@@ -109,3 +111,12 @@ def test_two_members_may_not_share_an_element(simulated):
 def test_bad_grouped_tensors(arguments, error, message):
     with pytest.raises(error, match=message):
         ck.GroupedTensor(**{"data": empty(64), "shape": (4, 4)} | arguments)
+
+
+@pytest.mark.parametrize("part", ["data", "first_dims"])
+def test_a_plan_does_not_serve_a_grouped_tensor_whose_memory_holds_its_negation(part):
+    negated = dataclasses.replace(GA, **{part: torch._neg_view(getattr(GA, part))})
+    with ck.dry_run(compile=False):
+        ck.grouped_gemm(GA, GB)
+        with pytest.raises(ValueError, match=rf"a\.{part}\.resolve_neg"):
+            ck.grouped_gemm(negated, GB)

@@ -222,3 +222,22 @@ def test_mistakes_are_named(simulated):
     out = ck.moe.experts(ids=ids, **leaves | {"x": leaves["x"].requires_grad_()})
     with pytest.raises(ValueError, match="no second derivatives"):
         torch.autograd.grad(out.sum(), leaves["x"], create_graph=True)
+
+
+def _small_layer(chip):
+    x, up, down = (chip.integers(*shape) for shape in ((5, 16), (2, 16, 8), (2, 8, 16)))
+    return x, torch.randint(2, (5, 2)), chip.scales(5, 2), up, down
+
+
+def test_weights_whose_memory_holds_their_negation(simulated):
+    x, ids, weights, up, down = _small_layer(simulated)
+    plain, negated = (
+        ck.moe.experts(x, ids, each, up, down, activation="relu")
+        for each in (weights, torch._neg_view(-weights))
+    )
+    assert plain.any() and torch.equal(negated, plain)
+
+
+def test_an_activation_must_keep_the_rows(simulated):
+    with pytest.raises(ValueError, match="activation must return a matrix of 10 rows"):
+        ck.moe.experts(*_small_layer(simulated), activation=lambda z: z.chunk(2)[0])
