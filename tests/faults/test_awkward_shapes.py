@@ -65,6 +65,9 @@ def test_fp8_sums_are_promoted(chip):
     a, b = (chip.ones(side, k, dtype=torch.float8_e4m3fn) for _ in range(2))
     for scheduler in (None, ck.schedulers.Persistent()):
         assert (ck.gemm(a, b.mT, out_dtype=torch.float32, scheduler=scheduler) == k).all()
+    options = {"out_dtype": torch.float32, "scheduler": ck.schedulers.Persistent()}
+    assert (ck.grouped_mm(a, b.mT, offs=chip.indices([k]), **options) == k).all()
+    assert (ck.grouped_gemm([a], [b.mT], **options)[0] == k).all()
 
 
 @pytest.mark.parametrize("case", MENU_CASES, ids=str)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from support import SCHEDULERS, Case, Size, assert_exact, check
+from support.members import SMALL, check_members, grouped, operands
 
 import cute_kernels as ck
 
@@ -34,6 +35,16 @@ def test_idle_ctas_and_the_step_after_the_last_tile_read_no_group(chip, schedule
     three = chip.size(Size(3072, 1024, 640, (1024, 2048, 3072)), Size(48, 16, 200, (16, 32, 48)))
     for size in (three, Size(16, 16, 64, (16,)), Size(16, 16, 64, (0, 0, 0))):
         Case("ragged-m", scheduler=scheduler).check(chip, size)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+def test_idle_ctas_and_the_step_after_the_last_tile_read_no_member(chip, scheduler):
+    options = {"config": SMALL, "scheduler": SCHEDULERS[scheduler]}
+    for shapes in ([chip.size((1024, 1024, 640), (16, 16, 200))] * 3, [(16, 16, 64)], [(0, 16, 64)] * 3):
+        a, b = operands(chip, shapes)
+        check_members(a, b, **options)
+        check_members(grouped(chip, a, (True, False)), grouped(chip, b, (False, False), True), **options)
 
 
 def test_a_total_k_of_zero_gives_zeros(chip):
@@ -113,3 +124,12 @@ def test_c_is_not_read_where_beta_is_zero(chip):
     assert (result[0] == 16).all()
     assert (result[1] == 17).all()
     assert (ck.gemm(a, b, c=c, beta=0.0) == 16).all()
+
+
+@pytest.mark.parametrize("geometry", ["ragged-m", "ragged-k", "ragged-n", "masked"])
+def test_a_groups_c_is_not_read_where_its_beta_is_zero(chip, geometry):
+    arguments = Case(geometry, epilogue="own").arguments(chip, Size(24, 24, 24, (9, 24)))
+    first = {"ragged-m": slice(9), "ragged-n": (..., slice(9))}.get(geometry, 0)
+    arguments["c"][first] = math.nan
+    result = check(**arguments | {"beta": chip.put([0.0, 1.0]), "out": None})
+    assert not result.isnan().any()

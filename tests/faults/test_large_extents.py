@@ -3,10 +3,14 @@
 import pytest
 import torch
 from support import Case, Size, assert_exact, check, reference
+from support.members import SMALL, check_members
 
 import cute_kernels as ck
+from cute_kernels.schedulers import Persistent, StreamK
+from cute_kernels.shapes import MAX_EXTENT, MAX_GROUPS
 
 big = pytest.mark.xdist_group("gigabytes")
+FAR = 2**30 + 8
 
 
 def _integers(*shape):
@@ -30,15 +34,43 @@ def test_a_million_rows_of_2048(gpu):
 
 
 @big
-@pytest.mark.parametrize("geometry", ["ragged-m", "batched"])
-def test_strides_that_reach_past_2_to_the_31(chip, tmp_path, geometry):
-    stride = 2**30 + 8
-    inputs, output = (_vast(chip, 2 * stride + 2**16, tmp_path / name) for name in ("inputs", "output"))
-    arguments = Case(geometry, epilogue="own").arguments(chip, Size(3, 16, 16, (1, 1, 3)))
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(Case(geometry, epilogue="own") for geometry in ("batched", "ragged-m", "ragged-n", "masked")),
+        Case("ragged-m", epilogue="own", gather=True),
+        Case("ragged-k", epilogue="own"),
+    ],
+    ids=str,
+)
+def test_strides_that_reach_past_2_to_the_31(chip, tmp_path, case):
+    """The third index along each tensor's first axis lies beyond 2^31 elements."""
+    inputs, output = (_vast(chip, 2 * FAR + 2**16, tmp_path / name) for name in ("inputs", "output"))
+    arguments = case.arguments(
+        chip, Size(3, 16, 3 if case.geometry in ("ragged-k", "ragged-n") else 16, (1, 1, 3))
+    )
+    if case.gather:
+        arguments |= {"a": chip.integers(3, 16), "gather": chip.indices([2, 0, 2])}
     for place, name in enumerate(["a", "b", "c", "bias", "out"]):
         near, space = arguments[name], output if name == "out" else inputs
-        arguments[name] = space.as_strided(near.shape, (stride, *near.stride()[1:]), 4096 * place).copy_(near)
+        strides = (FAR, 1) if near.ndim == 2 else (FAR, *near.stride()[1:])
+        arguments[name] = space.as_strided(near.shape, strides, 4096 * place).copy_(near)
     check(**arguments)
+
+
+@big
+def test_members_that_lie_past_2_to_the_31(chip, tmp_path):
+    inputs, output = (_vast(chip, 2 * FAR + 2**16, tmp_path / name) for name in ("inputs", "output"))
+    starts = chip.indices([2 * FAR, 0, FAR], torch.int64)
+    a, out = (ck.GroupedTensor(space, (3, 16), offsets=starts) for space in (inputs, output))
+    b = ck.GroupedTensor(inputs, (16, 16), offsets=starts + 4096)
+    for member in a.unbind() + b.unbind():
+        member.random_(-2, 3)
+    options = {"config": SMALL, "scheduler": Persistent()}
+    check_members(a, b, out=out, **options)
+
+    rows = inputs.as_strided((3, 16), (FAR, 1))  # the first row of each member of a
+    check_members([rows], b.unbind()[:1], out=[output.as_strided((3, 16), (FAR, 1))], **options)
 
 
 def _vast(chip, elements, file):
@@ -68,3 +100,55 @@ def test_thousands_of_groups_that_are_mostly_empty(simulated, groups):
 def test_65536_tiles_along_m(gpu):
     rows = 65536 * 128
     Case("ragged-m", a="packed", out="packed").check(gpu, Size(rows, 8, 8, (rows // 3, rows)))
+
+
+@pytest.mark.parametrize("form", ["ragged-m", "ragged-k", "masked", "grouped tensors"])
+def test_as_many_groups_as_the_limit(chip, form):
+    groups, options = chip.size(MAX_GROUPS, 40), {"config": SMALL, "scheduler": Persistent()}
+    sizes = (torch.arange(groups, device=chip.device) % 7 == (groups - 1) % 7).int()  # the last has a row
+    x, w = chip.integers(groups, 1, 8, layout="packed"), chip.integers(groups, 8, 8, layout="packed")
+    live = sizes.bool()
+    rows, products = x[live, 0], (x.float().mT * w.float()).sum(1) * sizes[:, None]
+    if form == "ragged-m":
+        assert_exact(ck.grouped_mm(rows, w, offs=sizes.cumsum(0), **options), products[live])
+    elif form == "ragged-k":
+        outer = x.float().mT * x.float() * sizes[:, None, None]
+        assert_exact(ck.grouped_mm(rows.mT, rows, offs=sizes.cumsum(0), **options), outer)
+    elif form == "masked":
+        assert_exact(ck.grouped_mm(x, w, counts=sizes, **options)[:, 0], products)
+    else:
+        a, b = ck.GroupedTensor(rows, rows.shape, sizes), ck.GroupedTensor(w, (8, 8))
+        assert_exact(ck.grouped_gemm(a, b, **options).data.view(-1, 8), products[live])
+
+
+def test_a_list_of_16384_members(chip):
+    groups = chip.size(16384, 40)
+    a, b = chip.integers(groups, 2, 8), chip.integers(groups, 8, 8)
+    result = ck.grouped_gemm(a.unbind(), b.unbind(), config=SMALL, scheduler=Persistent())
+    assert_exact(torch.stack(result), a.double() @ b.double())
+
+
+@big
+@pytest.mark.parametrize("ragged", [False, True])
+def test_as_many_rows_as_the_limit(chip, ragged):
+    rows = chip.size(MAX_EXTENT, 200)
+    a, b = chip.ones(1, 8).expand(rows, 8), chip.ones(2, 8, 1)
+    b[1] = 2
+    if ragged:
+        result = ck.grouped_mm(a, b, offs=chip.indices([rows - 70, rows - 1]))
+    else:
+        result = ck.gemm(a, b[0])
+    assert result[-70:, 0].tolist() == ([16] * 69 + [0] if ragged else [8] * 70)
+    assert all((part == 8).all() for part in result[:-70].split(2**28))
+
+
+@big
+def test_as_deep_as_the_limit(chip):
+    depth = chip.size(MAX_EXTENT, 1024)
+    line = torch.zeros(depth, dtype=torch.bfloat16, device=chip.device)
+    for value, place in enumerate((0, depth // 2 + 1, depth - 1), start=1):
+        line[place : place + 1] = value
+    a, options = line[None], {"config": SMALL, "scheduler": StreamK()}
+    assert ck.gemm(a, a.mT, **options).item() == 1 + 4 + 9
+    halves = ck.grouped_mm(a, a.mT, offs=chip.indices([depth - 3, depth]), **options)
+    assert halves.flatten().tolist() == [1 + 4, 9]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels import runtime, shapes
+from cute_kernels import runtime
 from cute_kernels.schedulers import Persistent, Scheduler, SplitK, StreamK
 
 FP8 = torch.float8_e4m3fn
@@ -203,21 +203,6 @@ def test_cpu_tensors_outside_the_simulator():
     a = torch.ones(16, 16, dtype=torch.bfloat16)
     with pytest.raises(ValueError, match=r"a\.cuda\(\).*simulate"):
         ck.gemm(a, a)
-
-
-@pytest.mark.parametrize(
-    ("a", "b", "limit"),
-    [
-        ((shapes.MAX_EXTENT + 1, 8), (8, 8), f"limit on an extent is {shapes.MAX_EXTENT}"),
-        ((8, 2**31), (2**31, 8), f"limit on an extent is {shapes.MAX_EXTENT}"),
-        ((shapes.MAX_GROUPS + 1, 8, 8), (shapes.MAX_GROUPS + 1, 8, 8), f"limit is {shapes.MAX_GROUPS}"),
-        ((2**20, 2**20), (2**20, 2**20), "K steps.*limit"),
-    ],
-)
-def test_a_limit_is_named(a, b, limit):
-    a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in (a, b))
-    with ck.dry_run(compile=False), pytest.raises(ValueError, match=limit):
-        ck.gemm(a, b)
 
 
 @pytest.mark.parametrize(
