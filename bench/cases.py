@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cute_kernels.shapes import MAX_EXTENT
+
 SUITE = Path(__file__).with_name("suite.json")
 
 # The floor is drawn from an H100's measured rates, on every GPU. FP8 is taken as twice the flops.
@@ -84,7 +86,10 @@ class Case:
         shape = SHAPE_FIELDS[fields["op"]]
         if unknown := sorted(fields.keys() - {"name", "family", "op", "dtype", *shape}):
             raise ValueError(f'a {fields["op"]} case has {", ".join(shape)}, and no "{unknown[0]}"')
-        return cls(**fields | {key: _shape_field(key, fields.get(key)) for key in shape})
+        case = cls(**fields | {key: _shape_field(key, fields.get(key)) for key in shape})
+        if (extent := max(sum(case.sizes), *map(max, case.products))) > MAX_EXTENT:
+            raise ValueError(f"an extent is {extent}, and the limit is {MAX_EXTENT}")
+        return case
 
 
 def load_suite(file: Path = SUITE) -> list[Case]:

@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         Table(HEADER, [_row(panel, target.sm_count) for panel in panels]).show()
         print()
         if args.svg:
-            args.svg.write_text(timeline.draw(title, panels, target.sm_count))
+            args.svg.write_text(timeline.draw(title, panels, target.sm_count), encoding="utf-8")
     return 0
 
 

@@ -56,6 +56,7 @@ def test_a_suite_loads_as_editors_save_it(tmp_path, encoding):
         ("{}", "JSON list"),
         (json.dumps([DENSE, DENSE]), "case 2: an earlier case"),
         (json.dumps([DENSE | {"m": "8"}]), 'case 1: "m" must be a positive integer'),
+        (json.dumps([DENSE | {"k": 2**64}]), "case 1: an extent is .* the limit"),
         (json.dumps([DENSE | {"op": "conv"}]), '"op" must be one of'),
         (json.dumps([DENSE | {"op": "wgrad"}]), 'no "m"'),
         (json.dumps([{"name": "a", "op": "forward", "n": 8, "k": 8, "sizes": [1, -1]}]), '"sizes" must'),
