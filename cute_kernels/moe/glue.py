@@ -43,9 +43,9 @@ def _operator(allocate: Callable[..., Any]) -> Callable[[Function], Function]:
     return register
 
 
-def _new_routing(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _new_routing(ids: Tensor, experts: int) -> Routing:
     offs, rows = ids.new_empty(experts, dtype=torch.int32), ids.new_empty(ids.shape, dtype=torch.int32)
-    return offs, rows.new_empty(ids.numel()), rows.new_empty(ids.numel()), rows
+    return Routing(offs, rows.new_empty(ids.numel()), rows.new_empty(ids.numel()), rows)
 
 
 @_operator(_new_routing)
