@@ -4,7 +4,7 @@ import collections
 import ctypes
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -79,22 +79,24 @@ class _Inspected:
         name, array = self._name, self._array
         if name == "out" and not getattr(getattr(array, "flags", None), "writeable", True):
             raise ValueError(_READ_ONLY_OUT)  # before DLPack 1.0, such an array has no export
+        if not options.get("copy"):  # a library may fail to export negative strides, or export them wrongly
+            self._check_strides(getattr(array, "strides", None) or ())
         capsule = array.__dlpack__(**options)
         flags, export = _open(capsule)
         if name == "out" and flags & _READ_ONLY:
             raise ValueError(_READ_ONLY_OUT)
         if name == "out" and flags & _IS_COPIED:
             raise ValueError("out exports a copy of itself, which the result would not leave: leave it out")
-        strides = export.strides[: export.ndim] if export.strides else []
-        if not flags & _IS_COPIED:  # a library may have divided a negative stride as an unsigned number
-            strides.extend(getattr(array, "strides", None) or ())
-        if any(stride < 0 for stride in strides):
-            raise _OutOfPlace(f"{name} has negative strides: pass a contiguous array")
+        self._check_strides(export.strides[: export.ndim] if export.strides else ())
         if ((export.data or 0) + export.byte_offset) % (size := max(export.bits // 8, 1)):
             raise _OutOfPlace(
                 f"{name} must start on a multiple of its elements' {size} bytes: pass a new array"
             )
         return capsule
+
+    def _check_strides(self, strides: Iterable[int]) -> None:
+        if any(stride < 0 for stride in strides):
+            raise _OutOfPlace(f"{self._name} has negative strides: pass a contiguous array")
 
 
 class _Export(ctypes.Structure):
