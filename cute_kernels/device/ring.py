@@ -1,5 +1,7 @@
 """A ring of shared-memory slots between a producer and its consumers, guarded by mbarriers."""
 
+import copy
+
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
@@ -19,12 +21,19 @@ class Ring(Traced):
         self.empty = smem.allocate_array(Int64, depth)
         self._initialise(fills, drains)
 
+    def part(self, slot: Int32) -> "Ring":
+        """One slot, as a ring of its own."""
+        part = copy.copy(self)
+        part.depth, part.full, part.empty = 1, self.full + slot, self.empty + slot
+        return part
+
     @cute.jit
     def _initialise(self, fills: cutlass.Constexpr[int], drains: cutlass.Constexpr[int]) -> None:
-        slot = cute.arch.thread_idx()[0]
-        if slot < self.depth:
-            cute.arch.mbarrier_init(self.full + slot, fills)
-            cute.arch.mbarrier_init(self.empty + slot, drains)
+        """One thread, at fixed addresses. With a barrier for each lane, a fence would precede each."""
+        if cute.arch.thread_idx()[0] == 0:
+            for slot in cutlass.range_constexpr(self.depth):
+                cute.arch.mbarrier_init(self.full + slot, fills)
+                cute.arch.mbarrier_init(self.empty + slot, drains)
 
 
 class Cursor(Traced):
