@@ -10,6 +10,8 @@ from .protocol import TILE_CHARGE, Block, Group, Space, Tile, Worker
 from .sizes import Sizes
 from .tiling import Tiling, ceil_div, choose, div, least, most
 
+_WAYS = 8  # in which a round of a search cuts the table
+
 
 class Mark(NamedTuple):
     """What lies before a group."""
@@ -23,7 +25,7 @@ class Grouped(Space):
     """Tiles of all groups, one group after another.
 
     One scan fills `table`, an Int32 tensor of shape (3, entries), with the mark of every `stride`-th group.
-    A lookup bisects it and walks on from there, so any number of groups fits. `entries` is a power of
+    A lookup searches it and walks on from there, so any number of groups fits. `entries` is a power of
     two, and at least the worker's lanes.
     """
 
@@ -75,16 +77,22 @@ class Grouped(Space):
     def _seek(self, field: cutlass.Constexpr[str], target: Int32) -> tuple[Int32, Mark, Block]:
         """The group in which a field of the marks passes `target`."""
         row = Mark._fields.index(field)
-        entry = Int32(0)
-        for level in cutlass.range_constexpr(1, self._entries.bit_length()):
-            probe = entry + (self._entries >> level)
-            entry = choose(self._table[row, probe] <= target, probe, entry)
+        entry = self._search(row, target)
         group, mark = entry * self._stride, self._read(entry)
-        following = self._after(group, mark)
+        block, following = self.sizes.block(group, mark.edge), self._after(group, mark)
         while (following[row] <= target) & (group + 1 < self.groups):
             group, mark = group + 1, following
-            following = self._after(group, mark)
-        return group, mark, self.sizes.block(group, mark.edge)
+            block, following = self.sizes.block(group, mark.edge), self._after(group, mark)
+        return group, mark, block
+
+    def _search(self, row: int, target: Int32) -> Int32:
+        """The last entry that has not passed `target`. Each round's reads are under way together."""
+        entry, span = Int32(0), self._entries
+        while span > 1:
+            step = max(span // _WAYS, 1)
+            passed = [choose(self._table[row, entry + i] <= target, step, 0) for i in range(step, span, step)]
+            entry, span = sum(passed, entry), step
+        return entry
 
     @cute.jit
     def _scan(self, worker: Worker) -> tuple[Int32, Int32, Int32]:
@@ -93,7 +101,8 @@ class Grouped(Space):
         first = worker.lane * run
 
         reach = Int32(0)
-        for group in cutlass.range(first * self._stride, least((first + run) * self._stride, self.groups)):
+        end = least((first + run) * self._stride, self.groups)
+        for group in cutlass.range(first * self._stride, end, unroll=1):
             reach = self.sizes.advance(group, reach)
         edge, _ = worker.scan(reach, "max")
 

@@ -1,5 +1,7 @@
 """A cluster as its scheduler sees it: its number, warp scans, and tickets."""
 
+import functools
+import operator
 from typing import Literal
 
 import cutlass
@@ -29,10 +31,12 @@ class WarpWorker(Traced):
         self._mailbox = mailbox
 
     def scan(self, value: Int32, op: Literal["sum", "max"]) -> tuple[Int32, Int32]:
-        for distance in (1, 2, 4, 8, 16):
-            earlier = self._from_below(value, distance)
-            value = value + earlier if op == "sum" else most(value, earlier)
-        return self._from_below(value, 1), cute.arch.shuffle_sync(value, self.lanes - 1)
+        """In two rounds of shuffles that do not wait for each other: over four lanes, and over the fours."""
+        combine = operator.add if op == "sum" else most
+        earlier = value
+        for distances in (range(1, 5), range(0, self.lanes, 4)):
+            earlier = functools.reduce(combine, [self._from_below(earlier, each) for each in distances])
+        return earlier, cute.arch.warp_redux_sync(Int32(value), "add" if op == "sum" else "max")
 
     def sync(self) -> None:
         cute.arch.sync_warp()
@@ -51,6 +55,8 @@ class WarpWorker(Traced):
         return number if self._mailbox is None else self._mailbox.broadcast(number)
 
     def _from_below(self, value: Int32, distance: int) -> Int32:
+        if distance == 0:
+            return value
         return choose(self.lane >= distance, cute.arch.shuffle_sync_up(value, distance), 0)
 
 
