@@ -74,18 +74,18 @@ def _ranked(
     everything: bool = False,
 ) -> Iterator[Choice]:
     sm_count = min(sm_count, config.sm_count or sm_count)
-    schedulers = (scheduler,) if scheduler else _schedulers(config)
-    kernels = _kernels(tuple(menu.offer(problem, arch, sm_count, config, each) for each in schedulers))
+    offers = (menu.offer(problem, arch, sm_count, *each) for each in _freedoms(config, scheduler))
+    kernels = _kernels(tuple(offers))
     estimate = model.estimate(problem, config, kernels, sm_count)
     order = np.argsort(estimate.time, kind="stable")
     if len(order) > _HANDFUL and problem.shape.ragged in (None, "m") and not (problem.members or everything):
         order = order[np.isin(order, _handful(_whatever_m(problem), kernels, sm_count))]
     for index in order:
         spec = kernels.specs[index]
-        tiles, workers = _most_tiles(problem, spec), sm_count // spec.ctas
+        tiles, workers = _most_tiles(problem, spec), int(model.resident(spec.ctas, sm_count))
         if not spec.splits:
             workers = max(1, min(workers, tiles))
-        fields = {name: getattr(spec, name) for name in ("tile", "cluster", "pingpong", "swap_ab", "stages")}
+        fields = {name: getattr(spec, name) for name in (*menu.FORM, "stages")}
         slots = spec.scheduler.slots(workers, tiles)
         yield Choice(
             problem, spec, dataclasses.replace(config, **fields), workers, slots, estimate.explain(index)
@@ -121,8 +121,14 @@ def _handful(problem: Problem, kernels: model.Kernels, sm_count: int) -> list[in
     return chosen
 
 
-def _schedulers(config: Config) -> tuple[Scheduler, ...]:
-    return (Persistent(), Dynamic()) if config.batch_invariant else (Persistent(), Dynamic(), StreamK())
+def _freedoms(config: Config, scheduler: Scheduler | None) -> list[tuple[Config, Scheduler]]:
+    """What to choose among. A cluster cuts K only if asked to, or if all of that choice is left to us."""
+    uncut = dataclasses.replace(config, cluster_k=config.cluster_k or 1)
+    if scheduler is not None:
+        return [(uncut, scheduler)]
+    if config.batch_invariant:
+        return [(uncut, Persistent()), (uncut, Dynamic())]
+    return [(uncut if config.cluster else config, Persistent()), (uncut, Dynamic()), (uncut, StreamK())]
 
 
 @functools.lru_cache(maxsize=256)

@@ -38,6 +38,8 @@ class Config:
     """Depth of the load pipeline."""
     space: type[Dense] | None = None
     """A subclass of `Dense` that says which tiles of a dense or batched product to compute."""
+    cluster_k: int | None = None
+    """CTAs along k, which share a tile's steps and add their sums in shared memory. Hopper only."""
 
     def __post_init__(self) -> None:
         for name, example in (("tile", (128, 256, 64)), ("cluster", (2, 1))):
@@ -49,7 +51,8 @@ class Config:
             for extent, usual in zip(value, example, strict=True):
                 require_positive(f"each extent of {name}", extent, usual)
             object.__setattr__(self, name, tuple(value))
-        for name, usual in (("sm_count", 100), ("avg_m", 512), ("avg_n", 512), ("avg_k", 512), ("stages", 4)):
+        counts = {"sm_count": 100, "avg_m": 512, "avg_n": 512, "avg_k": 512, "stages": 4, "cluster_k": 2}
+        for name, usual in counts.items():
             if getattr(self, name) is not None:
                 require_positive(name, getattr(self, name), usual)
         for name in ("batch_invariant", "fast_accum", "pingpong", "swap_ab"):

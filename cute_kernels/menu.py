@@ -13,6 +13,7 @@ from .problem import Problem
 from .schedulers import Scheduler
 
 CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]
+_LARGEST_CLUSTER = 8  # that every CUDA device can run
 
 # The MMA's M, the Ns that go with it, and whether it runs in pingpong.
 _SHAPES = {
@@ -24,8 +25,12 @@ _SHAPES = {
     ],
     "sm_100a": [(64, (64,), False), (128, (16, 32, 64, 128, 192, 256), False)],
 }
+# The MMA's M, its Ns, and the CTAs along K, for products with too few tiles to fill the chip.
+_LAYERED = {
+    "sm_90a": [(64, (16, 32, 48, 64, 128), (2, 3)), (128, (16, 32, 64), (2, 3)), (128, (96, 128), (2,))]
+}
 _SHAPES["sm_103a"] = _SHAPES["sm_100a"]
-_FORM = ("tile", "cluster", "pingpong", "swap_ab")
+FORM = ("tile", "cluster", "pingpong", "swap_ab", "cluster_k")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,8 +44,8 @@ def offer(problem: Problem, arch: str, sm_count: int, config: Config, scheduler:
     """The kernels that a config allows. Raises if there are none, naming the nearest config that works."""
     parts = problem.a, problem.b, problem.d, problem.geometry, problem.formula, problem.summation
     blank = Spec(arch, *parts, (0, 0, 0), (1, 1), False, False, 2, scheduler, scheduler.slots(1024, 1024) > 0)
-    wishes = Config(stages=config.stages, **{name: getattr(config, name) for name in _FORM})
-    return _offer(blank, wishes, min(sm_count, 4))
+    wishes = Config(stages=config.stages, **{name: getattr(config, name) for name in FORM})
+    return _offer(blank, wishes, min(sm_count, _LARGEST_CLUSTER))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,10 +56,12 @@ def _offer(blank: Spec, wishes: Config, most_ctas: int) -> Offer:
         return Offer(found)
     tiles = [wishes.tile] if wishes.tile else list(dict.fromkeys(form.tile for form in forms))
     clusters = [wishes.cluster] if wishes.cluster else CLUSTERS[:3]
-    found, objections = _fitting(blank, wishes, most_ctas, _every_form(tiles, clusters))
+    found, objections = _fitting(
+        blank, wishes, most_ctas, _every_form(tiles, clusters, wishes.cluster_k or 1)
+    )
     if found:
         return Offer(found)
-    given = {name: getattr(wishes, name) for name in (*_FORM, "stages") if getattr(wishes, name) is not None}
+    given = {name: getattr(wishes, name) for name in (*FORM, "stages") if getattr(wishes, name) is not None}
     nearest = _nearest(blank, wishes, most_ctas)
     raise ValueError(
         f"config with {_show(given)} cannot work on {blank.arch}: {objections[0]}."
@@ -66,14 +73,20 @@ def _menu(arch: str, step: int) -> Iterator[Config]:
     for rows, widths, pingpong in _SHAPES[arch]:
         for columns, swap_ab, cluster in itertools.product(widths, (False, True), CLUSTERS[:3]):
             m, n = (columns, rows) if swap_ab else (rows, columns)
-            yield Config((m, n, step), cluster, pingpong=pingpong, swap_ab=swap_ab)
+            yield Config((m, n, step), cluster, pingpong=pingpong, swap_ab=swap_ab, cluster_k=1)
+    for rows, widths, depths in _LAYERED.get(arch, []):
+        for columns, swap_ab, layers in itertools.product(widths, (False, True), depths):
+            m, n = (columns, rows) if swap_ab else (rows, columns)
+            yield Config((m, n, step), (1, 1), pingpong=False, swap_ab=swap_ab, cluster_k=layers)
 
 
 def _every_form(
-    tiles: Iterable[tuple[int, int, int] | None], clusters: list[tuple[int, int]]
+    tiles: Iterable[tuple[int, int, int] | None], clusters: list[tuple[int, int]], layers: int = 1
 ) -> list[Config]:
     combinations = itertools.product(tiles, clusters, (False, True), (False, True))
-    return [Config(tile, cluster, pingpong=p, swap_ab=s) for tile, cluster, s, p in combinations]
+    return [
+        Config(tile, cluster, pingpong=p, swap_ab=s, cluster_k=layers) for tile, cluster, s, p in combinations
+    ]
 
 
 def _fitting(
@@ -82,8 +95,8 @@ def _fitting(
     """Of the forms that agree with the wishes: the kernels that work, and the rules that the others break."""
     found, objections = [], []
     for form in forms:
-        if all(getattr(wishes, name) in (None, getattr(form, name)) for name in _FORM):
-            spec = dataclasses.replace(blank, **{name: getattr(form, name) for name in _FORM})
+        if all(getattr(wishes, name) in (None, getattr(form, name)) for name in FORM):
+            spec = dataclasses.replace(blank, **{name: getattr(form, name) for name in FORM})
             if objection := _objection(spec, wishes.stages, most_ctas):
                 objections.append(objection)
             else:
@@ -99,6 +112,8 @@ def _objection(spec: Spec, stages: int | None, most_ctas: int) -> str | None:
         return f"a tile's k must span {ROW_BYTES} bytes, which is {step} elements"
     if spec.cluster not in CLUSTERS:
         return f"a cluster must be one of {CLUSTERS}"
+    if spec.ctas > _LARGEST_CLUSTER:
+        return f"a cluster may have {_LARGEST_CLUSTER} CTAs, counting those along k"
     if spec.ctas > most_ctas:
         return f"a cluster of {spec.ctas} does not fit on {most_ctas} SMs"
     if objection := kernel.objection():

@@ -77,6 +77,11 @@ class Rates:
     grain: float = 0.0184  # of a tile: what memory loses while the last ones end
     oversize: float = 0.013  # the part lost for each doubling of a ragged tile beyond its rows
     staggered: float = 0.677  # the part of their loads that teams at different K miss in L2
+    crowded: float = 0.4  # the part of a GPC's limit that shows, where CTAs may bunch in a few
+    solo: float = 0.5  # of a tile's time on its own: the least that memory's last wave takes
+    # Joining a cluster's layers
+    exchange: float = 0.3
+    exchange_element: float = 0.00012
     # Joining a split tile
     fixup: float = 1.11
     fixup_element: float = 0.000143
@@ -108,7 +113,9 @@ class Kernels:
         self.line = {axis: column([s.line * s.size / ROW_BYTES for s in slabs[axis]]) for axis in OUTPUT_AXES}
         self.boxes = column([len(a.parts(0) + b.parts(0)) for a, b in zip(*slabs.values(), strict=True)])
         self.gatherers = column([gatherers(spec) for spec in specs])
-        self.ctas = self.partners["m"] * self.partners["n"]
+        self.trims = {axis: column([s.trims for s in slabs[axis]]) > 0 for axis in OUTPUT_AXES}
+        self.layers = column([spec.layers for spec in specs])
+        self.ctas = column([spec.ctas for spec in specs])
         self.swap_ab = column([spec.swap_ab for spec in specs]) > 0
         self.hidden = column([spec.pingpong or spec.arch != "sm_90a" for spec in specs]) > 0
         self.narrow = column([spec.mma_tile[1] % 32 for spec in specs]) > 0
@@ -149,7 +156,7 @@ class _Workload(NamedTuple):
     bytes: float  # the least that memory must move
 
     def total(self, each: Array | float) -> Array:
-        return (self.tiles * each).sum(axis=1, keepdims=True)
+        return (self.tiles * each).sum(axis=-1, keepdims=True)
 
 
 class _Balance(NamedTuple):
@@ -167,35 +174,48 @@ class _Axis(NamedTuple):
     zeros: Array  # rows past the end, in the last tile
 
 
+def resident(ctas: Array | int, sm_count: int) -> Array:
+    """The clusters that run at once. Each lies in one GPC, so those of more than two leave SMs over."""
+    return np.where(np.greater(ctas, 2), sm_count - sm_count // 9, sm_count) // ctas
+
+
 def estimate(
     problem: Problem, config: Config, kernels: Kernels, sm_count: int, rates: Rates = H100
 ) -> Estimate:
     load = _workload(problem, config, kernels, rates)
-    balance = _balance(problem, kernels, load, sm_count // kernels.ctas, rates)
+    balance = _balance(problem, kernels, load, resident(kernels.ctas, sm_count), rates)
     share = kernels.ctas / sm_count
     busiest = balance.busiest + kernels.hidden * load.store.max(
-        axis=1, keepdims=True
+        axis=-1, keepdims=True
     )  # nothing hides the last
 
     memory = rates.dram * (load.bytes + rates.staggered * balance.reread) * (1 + rates.sparse * balance.idle)
-    memory += rates.grain * load.time.max(axis=1, keepdims=True) / balance.peers
+    memory = memory + rates.grain * load.time.max(axis=-1, keepdims=True) / balance.peers
     fetched = load.total(load.depth * load.fetched) * share
     power = rates.power_mma * load.total(load.depth * load.area) * share + rates.power_l2 * fetched
-    limits = np.stack([busiest, power + rates.power_dram * memory, rates.l2 * fetched, memory]) + 1e-9
+    limits = (
+        np.stack(np.broadcast_arrays(busiest, power + rates.power_dram * memory, rates.l2 * fetched, memory))
+        + 1e-9
+    )
     peak = limits.max(axis=0)
     time = peak * ((limits / peak) ** rates.sharpness).sum(axis=0) ** (1 / rates.sharpness)
 
-    time *= 1 + rates.oversize * np.log2(
-        kernels.tile["m"] * kernels.tile["n"] / load.area.max(axis=1, keepdims=True)
+    time = time * 1 + time * rates.oversize * np.log2(
+        kernels.tile["m"] * kernels.tile["n"] / load.area.max(axis=-1, keepdims=True)
     )
 
     peers, elements = balance.peers, kernels.tile["m"] * kernels.tile["n"]
     fixup = rates.fixup + rates.fixup_element * elements * (1 - 1 / peers)
     fixup = (peers > 1) * (fixup + (rates.fixup_peer + rates.fixup_read * elements) * peers)
-    time += fixup + rates.exposed * ~kernels.hidden * load.total(load.store + rates.tile) * share
-    time += rates.launch + rates.scan * (problem.geometry.smem_bytes > 0) + rates.cluster * (kernels.ctas > 1)
-    time += rates.ticket * kernels.dynamic + rates.planning * kernels.streams
-    return Estimate(*(x[:, 0] for x in (time, balance.waves, *limits, fixup)))
+    time = time + fixup + rates.exposed * ~kernels.hidden * load.total(load.store + rates.tile) * share
+    time = (
+        time
+        + rates.launch
+        + rates.scan * (problem.geometry.smem_bytes > 0)
+        + rates.cluster * (kernels.ctas > 1)
+    )
+    time = time + rates.ticket * kernels.dynamic + rates.planning * kernels.streams
+    return Estimate(*(x[..., 0] for x in (time, balance.waves, *limits, fixup)))
 
 
 def _workload(problem: Problem, config: Config, kernels: Kernels, rates: Rates) -> _Workload:
@@ -203,9 +223,13 @@ def _workload(problem: Problem, config: Config, kernels: Kernels, rates: Rates) 
     m, n = (_axis(kernels, axis, extents[axis], problem) for axis in OUTPUT_AXES)
     steps = extents["k"] / problem.step
     depth = steps + 0.5 if _uneven(problem) == "k" else np.ceil(steps)
+    depth = depth / kernels.layers
     area = m.computed * n.computed
     effort = 1 + _effort(problem, rates) + rates.narrow * kernels.narrow
-    store = rates.store * area * problem.d.size / 2 * effort
+    store = rates.store * area * problem.d.size / 2 * effort / kernels.layers
+    store = store + (kernels.layers > 1) * (
+        rates.exchange + rates.exchange_element * area * (1 - 1 / kernels.layers)
+    )
     loop = depth * _step_time(problem, kernels, m, n, rates) + rates.member * bool(problem.members)
     time = np.where(kernels.hidden, np.maximum(loop, store), loop + store + rates.tile)
     fetched = _fetched_rows(problem, kernels, m, n, rates)
@@ -247,12 +271,9 @@ def _axis(kernels: Kernels, axis: Axis, extent: Array, problem: Problem) -> _Axi
     computed = np.where(kernels.flexible[axis], np.clip(live + GRANULE / 2 / tiles, GRANULE, tile), tile)
     if axis == problem.geometry.ragged:
         return _Axis(tiles, computed, np.clip(live + box / 2, box, tile), np.zeros_like(live))
-    return _Axis(
-        tiles,
-        computed,
-        np.where(tiles > 1, tile, np.minimum(np.ceil(extent / box) * box, tile)),
-        -extent % box,
-    )
+    trimmed = kernels.trims[axis] & (extent < tile)
+    loaded = np.where(tiles > 1, tile, np.minimum(np.ceil(extent / box) * box, tile))
+    return _Axis(tiles, computed, np.where(trimmed, extent, loaded), np.where(trimmed, 0, -extent % box))
 
 
 def _fetched_rows(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, rates: Rates) -> Array:
@@ -295,9 +316,9 @@ def _step_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, rates: Ra
 def _balance(problem: Problem, kernels: Kernels, load: _Workload, workers: Array, rates: Rates) -> _Balance:
     tiles = np.maximum(load.total(1.0), 1e-9)
     waves, mean, depth = tiles / workers, load.total(load.time) / tiles + 1e-9, load.total(load.depth) / tiles
-    longest, groups = load.time.max(axis=1, keepdims=True), problem.shape.groups
+    longest, groups = load.time.max(axis=-1, keepdims=True), problem.shape.groups
     if _uneven(problem) == "k":
-        longest = mean * min(rates.skew * math.sqrt(groups), groups)
+        longest = mean * np.minimum(rates.skew * math.sqrt(groups), groups)
     varied = bool(_uneven(problem) or problem.members)
     drift = 1 + (rates.drift if varied else rates.wander * (waves > 6)) * ~kernels.dynamic
 

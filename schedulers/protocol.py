@@ -62,6 +62,7 @@ class Work(NamedTuple):
 
     A tile cut into `peers` fragments ranks them in K order and owns the slots `[slot, slot + peers)`.
     `final` is a hint that the worker has nothing to do afterwards, so it may stay and share the summing.
+    It is 2 rather than 1 where the worker of the tile's last fragment has more to do, and takes no share.
     """
 
     tile: Tile

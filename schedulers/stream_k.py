@@ -84,6 +84,7 @@ def _push_share(space: Space, first: Int32, worker: Worker, queue: Queue) -> Non
         if team <= closer:  # or else this share holds only the tile's charge
             steps = least(high - start, tile.depth) - (begin - start)
             slot = 2 * (member * teams + opener)
-            final = Int32(start + tile.depth + TILE_CHARGE >= high)
+            end = start + tile.depth + TILE_CHARGE
+            final = choose(end < high, 0, choose(end < least((closer + 1) * share, total), 2, 1))
             queue.push(Work(tile, begin - start, steps, slot, team - opener, closer - opener + 1, final))
         index, begin = index + size, start + tile.depth + TILE_CHARGE

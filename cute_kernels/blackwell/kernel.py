@@ -58,6 +58,8 @@ class Blackwell(Kernel):
         rows, columns = self.spec.mma_tile
         if rows not in _ROWS or columns % 16 or columns > 256:
             return f"one side must be among {_ROWS}, and the other a multiple of 16 up to 256"
+        if self.spec.cluster_k > 1:
+            return "cluster_k must be 1"
         if self.mma.bands * columns > COLUMNS:
             return f"the sums would take {self.mma.bands * columns} columns of TMEM, and {COLUMNS} fit"
         if self._held_sums > _MOST_HELD_SUMS:
@@ -70,7 +72,9 @@ class Blackwell(Kernel):
         stages = Stages(smem, self.slab("m"), self.slab("n"))
         buffers = smem.allocate_array(Uint8, self._staging_bytes, byte_alignment=1024)
         loader = self._loader(smem, spec, params, stages, drains=spec.ctas // mma.ctas)
-        producer = Producer(smem, spec, params, loader, readers=1 + 4 * self.consumers)
+        producer = Producer(
+            smem, spec, params, loader, readers=1 + 4 * self.consumers, forecasts=self.forecasts
+        )
         tmem = Tmem(smem, mma, buffers=self._accumulators, crews=self.consumers)
         publish_barriers(spec.ctas)
 

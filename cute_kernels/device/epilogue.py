@@ -42,8 +42,10 @@ class Epilogue(Traced):
         if self._fixup is None:
             self._finish(frame, accumulator, Int32(EVERYTHING))
         else:
-            self._finish(frame, accumulator, self._fixup.arrive(frame, accumulator))
-            self._fixup.leave(frame)
+            duty = self._fixup.arrive(frame, accumulator)
+            tally = self._fixup.leave(frame)
+            self._finish(frame, accumulator, duty)
+            self._fixup.tidy(frame, tally)
 
     def close(self) -> None:
         self._store.close()

@@ -1,17 +1,18 @@
 """How one operand's tile lies in shared memory, and which TMA boxes put it there."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int16, Int32
+from cutlass import Boolean, Int16, Int32
 
 from ..schedulers import Traced
-from ..schedulers.tiling import ceil_div, div, least, most
+from ..schedulers.tiling import ceil_div, choose, div, least, most
 from . import ptx
 from .memory import Box, Mapped
-from .queue import Job, place_in_cluster
+from .queue import Job, layer_in_cluster, place_in_cluster
 from .spec import ROW_BYTES, Axis, Spec
 
 
@@ -27,11 +28,14 @@ class Slab(Traced):
     axis: Axis
     rows: int
     sharers: int
+    trims: bool = False  # whether an operand with fewer rows comes as one box of its own height
 
     @staticmethod
     def multicast(spec: Spec, axis: Axis) -> "Slab":
         """The whole tile, shared with the CTAs that lie along the other axis."""
-        return Slab(spec, axis, spec.extent(axis), spec.ctas // spec.partners(axis))
+        trims = spec.layer_ctas == 1 and spec.halves(axis) == 1 and spec.geometry.trims
+        sharers = spec.layer_ctas // spec.partners(axis)
+        return Slab(spec, axis, spec.extent(axis), sharers, trims and spec.operand(axis).minor == "k")
 
     @property
     def k_major(self) -> bool:
@@ -143,25 +147,38 @@ class Feed(Traced):
 
     def live_bytes(self, job: Job) -> Int32:
         """What `load` brings into each sharer's slab, from all sharers."""
-        return self.slab.live_rows(job) * (self.slab.spec.halves(self.slab.axis) * ROW_BYTES)
+        rows = self._if_trimmed(self._source.trimmed, self.slab.live_rows(job))
+        return rows * (self.slab.spec.halves(self.slab.axis) * ROW_BYTES)
 
     def load(self, job: Job, k: Int32, target: Int32, barrier: Int32) -> None:
-        """Load this CTA's part for all sharers.
+        """Load this CTA's part for all sharers."""
+        part, mask = self.sharing()
+        for box, offset, live in self._wanted(job, k, part):
+            box.load(target + offset, barrier, mask, policy=self._policy, live=live)
+
+    def prefetch(self, job: Job, k: Int32) -> None:
+        """Bring into L2 what `load` would load, where the slab has no other sharer."""
+        for box, _, live in self._wanted(job, k, 0):
+            box.prefetch(self._source.policy(), live)
+
+    def _wanted(self, job: Job, k: Int32, part: Int32 | int) -> Iterator[tuple[Box, Int32, Boolean]]:
+        """`boxes`, each with whether to load it.
 
         What lies past the job's span only feeds sums that are never stored. Such boxes are left out, for
         TMA is several times slower at filling a row with zeros than at loading it.
         """
-        part, mask = self.sharing()
-        rows = self.slab.spec.cut(self.slab.axis).size
+        rows, end = self.slab.spec.cut(self.slab.axis).size, self._if_trimmed(1, self.slab.live_rows(job))
         for (box, offset), (row, _, _) in zip(self.boxes(job, k, part), self.slab.parts(part), strict=True):
-            live = row - div(Int32(row), rows) * rows < self.slab.live_rows(job)
-            box.load(target + offset, barrier, mask, policy=self._policy, live=live)
+            yield box, offset, row - div(Int32(row), rows) * rows < end
 
     def load_alone(self, job: Job, k: Int32, target: Int32, barrier: Int32) -> None:
         """Load the whole slab, for this CTA only."""
         for part in range(self.slab.sharers):
             for box, offset in self.boxes(job, k, part):
                 box.load(target + offset, barrier)
+
+    def _if_trimmed(self, trimmed: Int32 | int, whole: Int32) -> Int32:
+        return choose(self._source.trimmed > 0, trimmed, whole) if self.slab.trims else whole
 
     def sharing(self) -> tuple[Int32 | int, Int16 | None]:
         """Which part of the slab this CTA loads, and the mask of the CTAs that it loads for."""
@@ -171,4 +188,5 @@ class Feed(Traced):
         place = dict(zip("mn", place_in_cluster(spec), strict=True))
         other: Axis = "n" if axis == "m" else "m"
         first = sum(1 << (i * spec.rank_stride(other)) for i in range(self.slab.sharers))
-        return place[other], Int32(first) << (place[axis] * spec.rank_stride(axis))
+        rank = layer_in_cluster(spec) * spec.layer_ctas + place[axis] * spec.rank_stride(axis)
+        return place[other], Int32(first) << rank

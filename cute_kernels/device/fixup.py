@@ -50,6 +50,7 @@ class Fixup(Traced):
         if frame.job.peers > 1:
             claims, waiting = self._claims(frame), Boolean(True)
             unsaved = ~claims
+            self._recall(frame)
             while waiting:  # a second time only to give the claims back
                 for subtile in self.crew.shape.subtiles:
                     if frame.live(subtile) & self._must_save(frame, subtile, unsaved):
@@ -62,11 +63,15 @@ class Fixup(Traced):
                 waiting, unsaved = duty < 0, claims
         return duty
 
-    @cute.jit
-    def leave(self, frame: Frame) -> None:
-        """Count this fragment out, once its duty is done. The last to leave zeroes the tally."""
-        if (frame.job.peers > 1) & (self.crew.thread == 0) & (self._claims(frame) != 0):
-            self._tally(frame, Int64(1 << _LEFT), order="relaxed")
+    def leave(self, frame: Frame) -> Int64:
+        """Count this fragment out, now that it knows its duty. Returns the tally before, for `tidy`."""
+        leaves = (frame.job.peers > 1) & (self.crew.thread == 0) & (self._claims(frame) != 0)
+        text = f"mov.b64 $0, -1; @$2 atom.relaxed.gpu.global.add.u64 $0, [$1], {1 << _LEFT};"
+        return ptx.asm(text, self._place(frame), leaves, returns=[Int64])[0]
+
+    def tidy(self, frame: Frame, before: Int64) -> None:
+        """The last to leave zeroes the tally. This comes after the duty, which so hides the round trip."""
+        self._zero_if_empty(frame, before + (1 << _LEFT))
 
     @cute.jit
     def total(self, frame: Frame, subtile: cutlass.Constexpr[Subtile], own: list[Float32]) -> list[Float32]:
@@ -77,22 +82,24 @@ class Fixup(Traced):
         return sums
 
     def _claims(self, frame: Frame) -> Int32:
-        """Every `peers`-th subtile, for a fragment that ends its worker's work."""
+        """The fragments that end their workers' work take the subtiles in turn."""
         job, count = frame.job, min(len(frame.results), 16)
+        sharers = job.peers - Int32(job.final == 2)
         claims = Int32(0)
         for i in range(count if count > 1 else 0):
-            claims |= Int32(1) << least(job.rank + i * least(job.peers, 16), 16)
-        return choose(job.final != 0, claims & ((1 << count) - 1), 0)
+            claims |= Int32(1) << least(job.rank + i * least(sharers, 16), 16)
+        return choose((job.final != 0) & (job.rank < sharers), claims & ((1 << count) - 1), 0)
 
     @cute.jit
     def _negotiate(self, frame: Frame, claims: Int32, giving_back: Boolean) -> Int32:
         """One thread's part. Returns the duty, or -1 if the others have not come in time."""
         peers, duty = frame.job.peers, claims
         if giving_back:
-            if _arrived(self._tally(frame, -Int64(claims))) < peers:  # or else the last has counted on them
+            if _arrived(self._add(frame, -Int64(claims))) < peers:  # or else the last has counted on them
                 duty = Int32(0)
         else:
-            tally = self._tally(frame, Int64(claims + (1 << _ARRIVED)) + (Int64(claims == 0) << _LEFT))
+            tally = self._add(frame, Int64(claims + (1 << _ARRIVED)) + (Int64(claims == 0) << _LEFT))
+            self._zero_if_empty(frame, tally)
             if _arrived(tally) == peers:
                 duty = (~Int32(tally) & EVERYTHING) | claims
             elif claims != 0:
@@ -105,17 +112,23 @@ class Fixup(Traced):
                 duty = choose(_arrived(tally) == peers, claims, -1)
         return duty
 
-    @cute.jit
-    def _tally(self, frame: Frame, change: Int64, order: cutlass.Constexpr[str] = "acq_rel") -> Int64:
+    def _add(self, frame: Frame, change: Int64) -> Int64:
         """Add to the tally, and return its new value."""
-        place = self._place(frame)
-        tally = (
-            ptx.asm(f"atom.{order}.gpu.global.add.u64 $0, [$1], $2;", place, change, returns=[Int64])[0]
-            + change
+        text = "atom.acq_rel.gpu.global.add.u64 $0, [$1], $2;"
+        return ptx.asm(text, self._place(frame), change, returns=[Int64])[0] + change
+
+    def _zero_if_empty(self, frame: Frame, tally: Int64) -> None:
+        all_left = Int32(tally >> _LEFT) == frame.job.peers
+        ptx.asm("@$1 st.relaxed.gpu.global.b64 [$0], 0;", self._place(frame), all_left)
+
+    def _recall(self, frame: Frame) -> None:
+        """A last fragment whose worker went on was saved long ago, and may have left L2. Fetch it back."""
+        job, shape = frame.job, self.crew.shape
+        start = self._partial(job.slot + job.peers - 1, shape.subtiles[0])
+        wanted = (job.final == 2) & (job.rank == 0) & (self.crew.thread == 0)
+        ptx.asm(
+            f"@$1 cp.async.bulk.prefetch.L2.global [$0], {4 * shape.rows * shape.columns};", start, wanted
         )
-        if Int32(tally >> _LEFT) == frame.job.peers:
-            ptx.asm("st.relaxed.gpu.global.b64 [$0], 0;", place)
-        return tally
 
     def _must_save(self, frame: Frame, subtile: Subtile, unsaved: Int32) -> Boolean:
         return frame.among(subtile, unsaved)
@@ -179,6 +192,9 @@ class Fixup(Traced):
 
 class AtomicFixup(Fixup):
     """Fragments add into the tile's first slot as they arrive. Whoever takes a sum leaves zeros."""
+
+    def _recall(self, frame: Frame) -> None:
+        """The other fragments' additions bring the sums back."""
 
     def _must_save(self, frame: Frame, subtile: Subtile, unsaved: Int32) -> Boolean:
         return unsaved < 0  # everything, and at the first call

@@ -8,7 +8,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
 from ..schedulers import Traced
-from .queue import Job
+from .queue import Job, layer_in_cluster
 from .spec import Axis, Spec
 
 THREADS = 128
@@ -47,6 +47,19 @@ class Shape(Traced):
     def subtiles(self) -> list[Subtile]:
         rows, columns = range(0, self.rows, self.height), range(0, self.columns, self.width)
         return [Subtile(row, column) for row in rows for column in columns]
+
+    def results(self, spec: Spec) -> list[Subtile]:
+        """The subtiles of the output: of a gated tile, the first half."""
+        return [subtile for subtile in self.subtiles if subtile.column < spec.cut(spec.mma_axes[1]).size]
+
+    def result_of(self, spec: Spec, subtile: Subtile) -> int:
+        """The index of the result that a subtile goes into."""
+        column = subtile.column % spec.cut(spec.mma_axes[1]).size
+        return self.results(spec).index(Subtile(subtile.row, column))
+
+    def owner(self, spec: Spec, subtile: Subtile) -> int:
+        """The layer of the cluster that finishes a subtile."""
+        return self.result_of(spec, subtile) * spec.layers // len(self.results(spec))
 
     @cached_property
     def elements(self) -> list[tuple[int, int]]:
@@ -128,15 +141,18 @@ class Frame(Traced):
 
     @property
     def results(self) -> list[Subtile]:
-        """The subtiles of the output: of a gated tile, the first half."""
-        columns = self.spec.cut(self.spec.mma_axes[1]).size
-        return [subtile for subtile in self.crew.shape.subtiles if subtile.column < columns]
+        return self.crew.shape.results(self.spec)
 
     def among(self, subtile: Subtile, chosen: Int32) -> Boolean:
         """Whether the result that a subtile goes into is in a set with a bit for each, modulo 16."""
-        result = Subtile(subtile.row, subtile.column % self.spec.cut(self.spec.mma_axes[1]).size)
-        return (chosen & (1 << self.results.index(result) % 16)) != 0
+        return (chosen & (1 << self.crew.shape.result_of(self.spec, subtile) % 16)) != 0
 
-    def live(self, subtile: Subtile) -> Boolean:
+    def touches(self, subtile: Subtile) -> Boolean:
         """Whether any of a subtile belongs to the job."""
         return (self.start(subtile, "m") < self.job.m.end) & (self.start(subtile, "n") < self.job.n.end)
+
+    def live(self, subtile: Subtile) -> Boolean:
+        """Whether this CTA has anything of a subtile to finish."""
+        return self.touches(subtile) & (
+            layer_in_cluster(self.spec) == self.crew.shape.owner(self.spec, subtile)
+        )

@@ -37,6 +37,11 @@ class Geometry(Traced):
         return 0
 
     @property
+    def trims(self) -> bool:
+        """Whether an operand's boxes may follow its number of rows at launch."""
+        return self.ragged != "k"
+
+    @property
     def loader(self) -> "type[Loader] | None":
         """Its own way to fill the stages, if it needs one."""
         return None
@@ -178,6 +183,6 @@ class Masked(Scanned):
 @cute.jit
 def _last_edge(sizes: Sizes) -> Int32:
     edge = Int32(0)
-    for group in cutlass.range(cute.arch.lane_idx(), sizes.groups, 32):
+    for group in cutlass.range(cute.arch.lane_idx(), sizes.groups, 32, unroll=1):
         edge = sizes.advance(group, edge)
     return most(cute.arch.warp_redux_sync(edge, "max"), 0)

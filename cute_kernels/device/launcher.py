@@ -10,6 +10,7 @@ from cutlass.cute.runtime import make_fake_stream
 
 from ..schedulers import Traced
 from .feed import Slab
+from .forecast import forecast_bytes
 from .fragments import THREADS
 from .memory import Mapped, Strided, fake_tensor
 from .params import Params, Workspace
@@ -19,7 +20,8 @@ from .terms import FAKE_STRIDED
 
 SMEM_BYTES = 227 * 1024
 _BOOKKEEPING_BYTES = 1024  # barriers and the job queue
-_MOST_STAGES = 12
+_NEIGHBOURS = 4  # so few tiles in a row run together, and read an operand as if once
+_MOST_STAGES = 12  # more would only share memory's bandwidth out less evenly
 
 
 class Kernel(Traced, ABC):
@@ -57,19 +59,33 @@ class Kernel(Traced, ABC):
         return self.slab("m").bytes + self.slab("n").bytes
 
     @property
+    def own_bytes(self) -> int:
+        """Shared memory for what only this chip's kernel has."""
+        return 0
+
+    @property
     def most_stages(self) -> int:
         """How many stages fit in shared memory."""
         left = self._free_bytes - 2 * self.consumers * self.staging.bytes
         return min(_MOST_STAGES, left // self.stage_bytes)
 
     @property
+    def forecasts(self) -> bool:
+        """Whether a forecast suits the kernel, and its stages leave room for one."""
+        return 0 < forecast_bytes(self.spec) <= self._spare_bytes - 2 * self.consumers * self.staging.bytes
+
+    @property
     def _free_bytes(self) -> int:
-        return SMEM_BYTES - _BOOKKEEPING_BYTES - self.spec.geometry.smem_bytes
+        return SMEM_BYTES - _BOOKKEEPING_BYTES - self.spec.geometry.smem_bytes - self.own_bytes
+
+    @property
+    def _spare_bytes(self) -> int:
+        return self._free_bytes - self.spec.stages * self.stage_bytes
 
     @property
     def _buffers(self) -> int:
-        """Staging buffers of each consumer: what the stages leave, up to one for each subtile."""
-        left = self._free_bytes - self.spec.stages * self.stage_bytes
+        """Staging buffers of each consumer: what all else leaves, up to one for each subtile."""
+        left = self._spare_bytes - self.forecasts * forecast_bytes(self.spec)
         return max(2, min(len(self.staging.shape.subtiles), left // self.consumers // self.staging.bytes))
 
 
@@ -136,8 +152,10 @@ def _describe(
 
     def operand(tensor: cute.Tensor, axes: str, axis: Axis, other: Axis) -> Mapped:
         extent = spec.geometry.typical(other, Int32(d.shape["mn".index(other) - 2]), sizes)
-        streamed = extent <= getattr(spec.tiling, other).size
-        return Mapped.of(tensor, axes, spec.operand(axis), kernel.slab(axis).box, ragged, streamed)
+        readers = 1 if ragged else _NEIGHBOURS  # a group may be far larger than the mean
+        streamed = extent <= readers * getattr(spec.tiling, other).size
+        slab = kernel.slab(axis)
+        return Mapped.of(tensor, axes, spec.operand(axis), slab.box, ragged, streamed, slab.rows * slab.trims)
 
     params = Params(
         m=Int32(d.shape[-2]),

@@ -70,6 +70,10 @@ class Members(Scanned):
     def smem_bytes(self) -> int:
         return super().smem_bytes + 3 * DESCRIPTOR_BYTES  # one for each feed, and their alignment
 
+    @property
+    def trims(self) -> bool:
+        return False
+
     def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
         # No kernel writes this table, so the scan need not wait for the launch before this one.
         return Grouped(tiling, self.sizes(params), table, worker)

@@ -85,6 +85,7 @@ class Mapped:
 
     descriptor: Descriptor
     streamed: Boolean  # whether the launch reads it only once, so that L2 need not keep it
+    trimmed: Int32  # the lines of a box that holds all of the outer axis, or else zero
     batched: Constexpr[bool]
     clipped: Constexpr[bool]
 
@@ -96,8 +97,12 @@ class Mapped:
         box: tuple[int, int],
         clip: Axis | None,
         streamed: Boolean | bool = False,
+        trim_below: int = 0,
     ) -> "Mapped":
-        """Describe a tensor whose last two axes are named by `axes`. Runs in the launcher."""
+        """Describe a tensor whose last two axes are named by `axes`. Runs in the launcher.
+
+        If it has fewer lines than `trim_below`, a box is exactly that high, and TMA has no zeros to fill in.
+        """
         inner = axes.index(matrix.minor) - 2
         outer = -3 - inner
         clipped = axes[outer] == clip
@@ -123,17 +128,18 @@ class Mapped:
             slow.append((extents[0], units[0]))
         # Fetching 256 bytes for each 128 pays where lines are aligned and the rest is soon wanted.
         wide = ((units[outer] & 15) == 0) & (Boolean(streamed) | (matrix.minor == "k"))
+        trimmed = choose(extents[outer] < trim_below, extents[outer], 0)
         promotions = tensor_map.TensorMapL2Promotion
         value = tensor_map.create_tensor_map_tiled(
             address,
             matrix.dtype,
             [Int64(extents[inner]), *(Int64(extent) for extent, _ in slow)],
             [stride for _, stride in slow],
-            [*box, *[1] * (len(slow) - 1)],
+            [box[0], choose(trimmed > 0, trimmed, box[1]), *[1] * (len(slow) - 1)],
             swizzle=tensor_map.TensorMapSwizzle[_SWIZZLES[box[0] * matrix.size]],
             l2_promotion=choose(wide, int(promotions.l2_256b), int(promotions.l2_128b)),
         )
-        return Mapped(Descriptor(value), Boolean(streamed), matrix.batched, clipped)
+        return Mapped(Descriptor(value), Boolean(streamed), trimmed, matrix.batched, clipped)
 
     def box(self, group: Int32, inner: Int32, outer: Int32, outer_end: Int32) -> "Box":
         coordinates = [inner, outer]
@@ -177,11 +183,16 @@ class Box(NamedTuple):
         operands = "".join(f", ${2 + i}" for i in range(len(extras)))
         self._issue(f"{name} [$0], {{box}}, [$1]{operands};", target, barrier, *extras.values(), live=live)
 
+    def prefetch(self, policy: Int64, live: Boolean) -> None:
+        self._issue("L2.global.tile.L2::cache_hint {box}, $0;", policy, live=live, verb="prefetch.tensor")
+
     def store(self, source: Int32) -> None:
         self._issue("global.shared::cta.tile.bulk_group {box}, [$0];", source)
 
-    def _issue(self, text: str, *operands: cutlass.Numeric, live: Boolean | bool = True) -> None:
+    def _issue(
+        self, text: str, *operands: cutlass.Numeric, live: Boolean | bool = True, verb: str = "tensor"
+    ) -> None:
         rank, first = len(self.coordinates), len(operands)
         text = text.replace("{box}", f"[${first + 1}, {ptx.registers(first + 2, rank)}]")
-        text = f"@${first} cp.async.bulk.tensor.{rank}d.{text}"
+        text = f"@${first} cp.async.bulk.{verb}.{rank}d.{text}"
         ptx.asm(text, *operands, Boolean(live), self.descriptor, *map(Int32, self.coordinates))

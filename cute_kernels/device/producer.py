@@ -5,6 +5,7 @@ from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from ..schedulers import Traced
+from .forecast import Forecast
 from .loader import Loader
 from .params import Params
 from .queue import JobQueue
@@ -17,13 +18,16 @@ LOAD_WARP, SCHEDULE_WARP, SPARE_WARP = 0, 1, 2
 class Producer(Traced):
     """`readers` is how many warps of other warpgroups pop the queue."""
 
-    def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, loader: Loader, readers: int) -> None:
+    def __init__(
+        self, smem: SmemAllocator, spec: Spec, params: Params, loader: Loader, readers: int, forecasts: bool
+    ) -> None:
         self.queue = JobQueue(smem, spec, readers + 1 + loader.assistants)
         self._spec = spec
         self._params = params
         self._loader = loader
         self._mailbox = Mailbox(smem, spec.ctas) if spec.ctas > 1 else None
         self._table = spec.geometry.allocate(smem)
+        self._forecast = Forecast(smem, spec, params, loader) if forecasts else None
 
     @cute.jit
     def run(self, warp: Int32) -> None:
@@ -33,11 +37,16 @@ class Producer(Traced):
         elif warp == SCHEDULE_WARP:
             self._schedule()
         else:
+            self._foresee(warp)
             cute.arch.griddepcontrol_wait()
             if warp - SPARE_WARP < self._loader.assistants:
                 self._loader.assist(self.queue, warp - SPARE_WARP)
             if (warp == SPARE_WARP) & (self._params.zero_blanks != 0):
                 self._spec.geometry.zero_blanks(self._spec, self._params)
+
+    def _foresee(self, warp: Int32) -> None:
+        if self._forecast is not None:
+            self._forecast.run(warp == SPARE_WARP)
 
     def _schedule(self) -> None:
         spec = self._spec

@@ -7,7 +7,7 @@ from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from ..schedulers import Span, Traced, Work
-from ..schedulers.tiling import div
+from ..schedulers.tiling import div, least
 from . import ptx
 from .ring import Cursor, Ring
 from .spec import OUTPUT_AXES, Spec
@@ -35,16 +35,12 @@ class JobQueue(Traced):
     def __init__(self, smem: SmemAllocator, spec: Spec, readers: int) -> None:
         depth = spec.scheduler.lookahead
         self._spec = spec
-        self._cursor = Cursor(Ring(smem, depth, fills=1, drains=readers))
+        self._cursor = Cursor(Ring(smem, depth, fills=1, drains=32 * readers))
         self._jobs = ptx.address_of(smem.allocate_array(Int32, depth * _WORDS, byte_alignment=16))
 
     def push(self, work: Work) -> None:
-        spec, block = self._spec, work.tile.block
-        row, column = place_in_cluster(spec)
-        m = spec.cut("m").pieces(block.m, row, of=spec.cluster[0])
-        n = spec.cut("n").pieces(block.n, column, of=spec.cluster[1])
-        k = spec.cut("k").pieces(block.k, work.k_begin, work.k_count)
-        self._put([work.tile.group, *m, *n, *k, work.k_count, work.slot, work.rank, work.peers, work.final])
+        job = job_of(self._spec, work)
+        self._put([job.group, *job.m, *job.n, *job.k, *job[4:]])
 
     def close(self) -> None:
         self._put([0] * _WORDS)
@@ -52,9 +48,7 @@ class JobQueue(Traced):
     def pop(self) -> Job:
         self._cursor.wait_full()
         w = [word for i in range(0, _WORDS, 4) for word in ptx.load(self._word(i), Int32, 4)]
-        cute.arch.sync_warp()  # one lane frees the slot for all
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(self._cursor.empty)
+        cute.arch.mbarrier_arrive(self._cursor.empty)
         self._cursor.advance()
         return Job(w[0], Span(w[1], w[2]), Span(w[3], w[4]), Span(w[5], w[6]), *w[7:])
 
@@ -70,8 +64,24 @@ class JobQueue(Traced):
         return self._jobs + 4 * (self._cursor.slot * _WORDS + index)
 
 
+def job_of(spec: Spec, work: Work) -> Job:
+    block, (row, column) = work.tile.block, place_in_cluster(spec)
+    m = spec.cut("m").pieces(block.m, row, of=spec.cluster[0])
+    n = spec.cut("n").pieces(block.n, column, of=spec.cluster[1])
+    each = div(work.k_count, spec.layers)
+    spare, layer = work.k_count - each * spec.layers, layer_in_cluster(spec)
+    steps = each + Int32(layer < spare)
+    k = spec.cut("k").pieces(block.k, work.k_begin + layer * each + least(layer, spare), steps)
+    return Job(work.tile.group, m, n, k, steps, work.slot, work.rank, work.peers, work.final)
+
+
 def place_in_cluster(spec: Spec) -> tuple[Int32, Int32]:
     """This CTA's index along m and along n."""
-    rank = cute.arch.block_idx_in_cluster() if spec.ctas > 1 else Int32(0)
+    rank = cute.arch.block_idx_in_cluster() if spec.layer_ctas > 1 else Int32(0)
     m, n = (div(rank, spec.rank_stride(axis)) & (spec.partners(axis) - 1) for axis in OUTPUT_AXES)
     return m, n
+
+
+def layer_in_cluster(spec: Spec) -> Int32:
+    """This CTA's index along k."""
+    return div(cute.arch.block_idx_in_cluster(), spec.layer_ctas) if spec.layers > 1 else Int32(0)

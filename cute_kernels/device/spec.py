@@ -49,10 +49,20 @@ class Spec(Traced):
     stages: int
     scheduler: Scheduler
     splits: bool  # whether the scheduler may cut a tile
+    cluster_k: int = 1
+
+    @property
+    def layers(self) -> int:
+        """A cluster's layers have the same tiles, and share their K steps."""
+        return self.cluster_k
+
+    @property
+    def layer_ctas(self) -> int:
+        return self.cluster[0] * self.cluster[1]
 
     @property
     def ctas(self) -> int:
-        return self.cluster[0] * self.cluster[1]
+        return self.layer_ctas * self.layers
 
     @property
     def spare_warps(self) -> int:

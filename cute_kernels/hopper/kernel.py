@@ -18,6 +18,7 @@ from ..device.ring import Cursor, Ring, publish_barriers
 from ..device.store import Staging, store_for
 from ..schedulers import Traced
 from . import wgmma
+from .exchange import Exchange, Inbox, Inboxes, LayeredEpilogue
 from .mainloop import Mainloop, mainloop_for
 
 _MOST_ACCUMULATORS = 208  # of a thread's 240 registers
@@ -46,8 +47,9 @@ class Hopper(Kernel):
     @property
     def staging(self) -> Staging:
         rows, columns = self.spec.mma_tile
-        widest = 64 if self.spec.d.size == 2 and self.accumulators <= 128 and not self.spec.splits else 32
-        if self.accumulators > 160 and self.spec.splits and self.spec.formula.gated:
+        joins = self.spec.splits or self.spec.layers > 1
+        widest = 64 if self.spec.d.size == 2 and self.accumulators <= 128 and not joins else 32
+        if self.accumulators > 160 and joins and self.spec.formula.gated:
             widest = 16  # two subtiles and their partial sums must fit beside the accumulators
         width = math.gcd(self.spec.cut(self.spec.mma_axes[1]).size, widest)
         return Staging(self.spec, Shape(rows // self.sharers, columns, wgmma.ROWS, width))
@@ -69,10 +71,13 @@ class Hopper(Kernel):
             Uint8, self.consumers * self._buffers * self.staging.bytes, byte_alignment=1024
         )
         loader = loader_for(self.spec)(
-            smem, self.spec, params, stages, drains=4 * self.sharers * self.spec.ctas
+            smem, self.spec, params, stages, drains=4 * self.sharers * self.spec.layer_ctas
         )
-        producer = Producer(smem, self.spec, params, loader, readers=4 * self.consumers)
+        producer = Producer(
+            smem, self.spec, params, loader, readers=4 * self.consumers, forecasts=self.forecasts
+        )
         turns = Ring(smem, 1, fills=THREADS, drains=THREADS)
+        inboxes = self._inboxes(smem)
         publish_barriers(self.spec.ctas)
         cute.arch.griddepcontrol_launch_dependents()
 
@@ -82,9 +87,17 @@ class Hopper(Kernel):
             producer.run(warp)
         else:
             self._set_registers(producing=False)
-            self._consumer(params, loader, ptx.address_of(buffers), turns, (warp >> 2) - 1).run(
+            self._consumer(params, loader, ptx.address_of(buffers), turns, inboxes, (warp >> 2) - 1).run(
                 producer.queue
             )
+
+    @property
+    def own_bytes(self) -> int:
+        return self.consumers * Inbox(self.spec, self.staging.shape).bytes
+
+    def _inboxes(self, smem: SmemAllocator) -> Inboxes | None:
+        inbox = Inbox(self.spec, self.staging.shape)
+        return Inboxes(smem, inbox, self.consumers) if self.spec.layers > 1 else None
 
     def _set_registers(self, producing: bool) -> None:
         """Move registers from the producer to two consumers, if the even share of 168 is short."""
@@ -96,7 +109,13 @@ class Hopper(Kernel):
                 cute.arch.setmaxregister_increase(consumer)
 
     def _consumer(
-        self, params: Params, loader: Loader, buffers: Int32, turns: Ring, index: Int32
+        self,
+        params: Params,
+        loader: Loader,
+        buffers: Int32,
+        turns: Ring,
+        inboxes: Inboxes | None,
+        index: Int32,
     ) -> "Consumer":
         spec, staging = self.spec, self.staging
         crew = Crew(staging.shape, part=index if self.sharers > 1 else 0, barrier=1 + index)
@@ -105,6 +124,10 @@ class Hopper(Kernel):
             staging, params, crew, buffers + index * self._buffers * staging.bytes, self._buffers
         )
         epilogue = Epilogue(spec, params, crew, store)
+        if inboxes is not None:
+            epilogue = LayeredEpilogue(
+                spec, params, crew, store, Exchange(inboxes, crew, index, mainloop.sums)
+            )
         return (
             PingpongConsumer(mainloop, epilogue, turns, index)
             if spec.pingpong

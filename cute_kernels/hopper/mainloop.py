@@ -11,6 +11,7 @@ from ..device.block_scales import ScaleStream
 from ..device.fragments import Crew, Frame, Shape, Subtile
 from ..device.loader import Loader
 from ..device.params import Params
+from ..device.queue import layer_in_cluster
 from ..device.ring import Cursor
 from ..device.spec import GRANULE, ROW_BYTES, Spec
 from ..device.terms import Values
@@ -124,8 +125,9 @@ class Mainloop(Traced):
     @cute.jit
     def release(self, stage: Int32, ready: Boolean) -> None:
         """Tell every CTA that loads into a stage that this warp has read it."""
-        if ready & (self.crew.lane < self.spec.ctas):
-            peer = self.crew.lane if cutlass.const_expr(self.spec.ctas > 1) else None
+        if ready & (self.crew.lane < self.spec.layer_ctas):
+            first = layer_in_cluster(self.spec) * self.spec.layer_ctas
+            peer = first + self.crew.lane if cutlass.const_expr(self.spec.layer_ctas > 1) else None
             cute.arch.mbarrier_arrive(self.cursor.ring.empty + stage, peer)
 
 

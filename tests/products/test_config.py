@@ -10,7 +10,7 @@ from support.menu import meta_arguments
 
 import cute_kernels as ck
 from cute_kernels import plan
-from cute_kernels.schedulers import SplitK
+from cute_kernels.schedulers import Persistent, SplitK
 
 ARCHES = ["sm_90a", "sm_100a"]
 
@@ -56,6 +56,40 @@ def test_batch_invariance_picks_one_way_to_cut_k_for_every_batch(arch):
     chosen = {choice_for("dense", Size(m, 32, 7168), arch, config).scheduler for m in (1, 64, 257, 10**5)}
     assert len(chosen) == 1
     assert chosen.pop().batch_invariant
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scheduler": Persistent()},
+        {"config": ck.Config(cluster=(1, 1))},
+        {"config": ck.Config(batch_invariant=True)},
+    ],
+    ids=["scheduler", "cluster", "batch_invariant"],
+)
+def test_a_cluster_cuts_k_only_where_the_caller_leaves_it_open(options):
+    a, w = (torch.empty(rows, 8192, dtype=torch.bfloat16, device="meta") for rows in (64, 2048))
+    with ck.dry_run(compile=False) as choices:
+        ck.gemm(a, w.mT)
+        ck.gemm(a, w.mT, **options)
+    assert [choice.config.cluster_k > 1 for choice in choices] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("arch", "fields", "rule"),
+    [("sm_100a", {"cluster_k": 2}, "cluster_k must be 1"), ("sm_90a", {"cluster_k": 9}, "may have 8 CTAs")],
+)
+def test_layers_that_cannot_work_are_refused(arch, fields, rule):
+    with pytest.raises(ValueError, match=f"{rule}.*nearest valid one has .*cluster_k=1"):
+        choice_for("dense", Size(64, 64, 4096), arch, ck.Config(**fields))
+
+
+@pytest.mark.parametrize("layers", [2, 5, 8])
+def test_layers_with_one_subtile_or_fewer_steps_than_layers(chip, layers):
+    config = ck.Config(tile=(64, 16, 64), cluster_k=layers if chip.hopper else 1, sm_count=2 * layers)
+    with chip.simulating(sm_count=2 * layers):
+        for k in (0, 72, 1000):
+            Case(epilogue="bias-relu").check(chip, Size(130, 40, k), config=config)
 
 
 @pytest.mark.parametrize("scheduler", ["dynamic", "stream-k"])

@@ -1,7 +1,5 @@
 """Every scheduler on every geometry, in every form of the kernel."""
 
-import math
-
 import pytest
 from support import DEEP, FORMS, GEOMETRIES, SCHEDULERS, WIDE, Case, pairwise
 
@@ -10,7 +8,7 @@ from cute_kernels.schedulers import Persistent, SplitK
 
 @pytest.mark.parametrize("case", pairwise(geometry=GEOMETRIES, scheduler=SCHEDULERS, form=FORMS), ids=str)
 def test_many_shallow_tiles_and_a_few_deep_ones(chip, case):
-    with chip.simulating(sm_count=max(4, 2 * math.prod(FORMS[case.form]["cluster"]))):
+    with chip.simulating(sm_count=max(4, 2 * case.ctas)):
         case.check(chip, DEEP)
         case.check(chip, WIDE)  # on the counters that the first launch left
 

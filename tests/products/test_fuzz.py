@@ -28,8 +28,7 @@ def test_random_products_equal_the_reference(chip, tf32, kernel, pytestconfig):
     family = draw_kernel(rng)
     for _ in range(count):
         case, size = draw_strides(rng, family), draw_size(rng, family, chip)
-        ctas = math.prod(FORMS[case.form]["cluster"])
-        sm_count = rng.choice([None, rng.randint(ctas, 8), rng.randint(ctas, chip.sm_count)])
+        sm_count = rng.choice([None, rng.randint(case.ctas, 8), rng.randint(case.ctas, chip.sm_count)])
         if chip.simulated:
             chip.simulator.resident_clusters = rng.choice([None, 1, 2])
         try:

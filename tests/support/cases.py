@@ -28,7 +28,7 @@ SCHEDULERS = {
     "stream-k": StreamK(),
     "atomic": StreamK(deterministic=False),
 }
-# Blackwell has no pingpong, and runs those tiles plainly. There, two CTAs along the MMA's M share one MMA.
+# Blackwell has no pingpong or layers, and runs those tiles plainly. Its pairs along the MMA's M share an MMA.
 FORMS = {
     "single": {"tile": (128, 64), "cluster": (1, 1)},
     "pair-m": {"tile": (128, 128), "cluster": (2, 1)},
@@ -38,6 +38,9 @@ FORMS = {
     "pingpong-pair": {"tile": (128, 64), "cluster": (2, 1), "pingpong": True},
     "swapped": {"tile": (32, 128), "cluster": (1, 1), "swap_ab": True},
     "swapped-pair": {"tile": (64, 128), "cluster": (1, 2), "swap_ab": True, "pingpong": True},
+    "layers": {"tile": (128, 128), "cluster": (1, 1), "cluster_k": 2},
+    "swapped-layers": {"tile": (48, 64), "cluster": (1, 1), "swap_ab": True, "cluster_k": 3},
+    "layered-pairs": {"tile": (64, 64), "cluster": (1, 2), "pingpong": True, "cluster_k": 2},
 }
 EPILOGUES = {
     "plain": (),
@@ -127,6 +130,11 @@ class Case:
             or (self.scales == "block" and (gated or self.geometry in ("ragged-k", "ragged-n")))
         )
 
+    @property
+    def ctas(self):
+        """The most that its cluster has on any chip."""
+        return math.prod(FORMS[self.form]["cluster"]) * FORMS[self.form].get("cluster_k", 1)
+
     def check(self, chip, size=WIDE, **changes):
         """Run it against the reference. `changes` replace arguments of the call."""
         return check(**self.arguments(chip, size) | changes)
@@ -135,7 +143,8 @@ class Case:
         form = {"pingpong": False, "swap_ab": False} | FORMS[self.form] if self.form else {}
         if form:
             form["tile"] = (*form["tile"], 128 // self._dtypes[0].itemsize)
-            form["pingpong"] &= chip.hopper
+            if not chip.hopper:
+                form |= {"pingpong": False, "cluster_k": 1}
         return ck.Config(**form | fields, fast_accum=self.fast_accum)
 
     def arguments(self, chip, size=WIDE):

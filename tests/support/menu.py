@@ -67,8 +67,8 @@ def _deal(arch):
 
 
 def _form(config):
-    return config.tile[:2], config.pingpong, config.swap_ab
+    return config.tile[:2], config.pingpong, config.swap_ab, config.cluster_k > 1
 
 
 def _order(candidate):
-    return _form(candidate[0]), candidate[0].cluster, repr(candidate[1])
+    return _form(candidate[0]), candidate[0].cluster, candidate[0].cluster_k, repr(candidate[1])
