@@ -51,7 +51,12 @@ def choose(problem: Problem, target: "Target", config: Config, scheduler: Schedu
     if type(scheduler) is SplitK:
         scheduler = _without_idle_splits(scheduler, problem)
     tuned = tuning.lookup(target.name, problem.key) if scheduler is None and config == Config() else None
-    choice = next(_ranked(problem, target.arch, target.sm_count, *(tuned or (config, scheduler))))
+    try:
+        choice = next(_ranked(problem, target.arch, target.sm_count, *(tuned or (config, scheduler))))
+    except ValueError as error:
+        if not tuned:
+            raise
+        raise ValueError(f'tuning file {tuning.path()}: "{target.name}", "{problem.key}": {error}') from None
     _check_size(problem, choice.spec)
     _check_workspace(choice)
     return dataclasses.replace(choice, reason="tuned") if tuned else choice
@@ -139,9 +144,8 @@ def _kernels(offers: tuple[menu.Offer, ...]) -> model.Kernels:
 def _most_tiles(problem: Problem, spec: Spec) -> int:
     """An upper bound, whatever the sizes on the device."""
     shape, tiling = problem.shape, spec.tiling
-    if problem.members and shape.ragged is None:
-        rows, columns = tiling.m.size, tiling.n.size * spec.halves("n")
-        return sum(-(-m // rows) * -(-n // columns) for m, n, _ in problem.members)
+    if _listed(problem):
+        return sum(_member_tiles(problem, spec))
 
     def count(axis: Axis) -> int:
         extent, cut = getattr(shape, axis) // spec.halves(axis), getattr(tiling, axis)
@@ -152,12 +156,27 @@ def _most_tiles(problem: Problem, spec: Spec) -> int:
     return count("m") * count("n") * (shape.groups if shape.batched else 1)
 
 
+def _listed(problem: Problem) -> bool:
+    """Whether the host knows each member's shape."""
+    return bool(problem.members) and problem.shape.ragged is None
+
+
+def _member_tiles(problem: Problem, spec: Spec) -> list[int]:
+    rows, columns = spec.tiling.m.size, spec.tiling.n.size * spec.halves("n")
+    return [-(-m // rows) * -(-n // columns) for m, n, _ in problem.members]
+
+
 def _check_size(problem: Problem, spec: Spec) -> None:
+    def each(k: int) -> int:
+        return max(-(-k // problem.step) + TILE_CHARGE, getattr(spec.scheduler, "splits", 1))
+
     shape = problem.shape
-    depth = -(-shape.k // spec.tile[2])
-    if shape.ragged == "k":
-        depth = depth // max(shape.groups, 1) + 3
-    cost = _most_tiles(problem, spec) * max(depth + TILE_CHARGE, getattr(spec.scheduler, "splits", 1))
+    if _listed(problem):
+        members = zip(_member_tiles(problem, spec), problem.members, strict=True)
+        cost = sum(tiles * each(k) for tiles, (_, _, k) in members)
+    else:
+        k = shape.k // max(shape.groups, 1) + 3 * problem.step if shape.ragged == "k" else shape.k
+        cost = _most_tiles(problem, spec) * each(k)
     if cost > _MAX_COST:
         raise ValueError(
             f"the product has {cost} K steps of {spec.tile} tiles, and the limit is {_MAX_COST}: split it"

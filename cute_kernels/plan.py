@@ -19,7 +19,6 @@ from .problem import Problem
 from .schedulers import Dense, Persistent
 from .shapes import FP8, Shape, read_output_type, read_shape, tf32_allowed
 
-_MOST_PLANS = 4096  # for each target; the oldest makes room
 _TICKET_BYTES = 256
 
 
@@ -34,7 +33,7 @@ def product(call: Call) -> Tensor:
         plan = None
     if plan is None or (plan.tf32 and not tf32_allowed()):
         plan = Plan(call, target)
-        _remember(target, call.signature(), plan)
+        target.remember(call.signature(), plan)
     return plan.run(call)
 
 
@@ -47,14 +46,8 @@ def bare_product(a: Tensor, b: Tensor) -> Tensor:
         return product(Call(a, b))
     if plan is None or (plan.tf32 and not tf32_allowed()):
         plan = Plan(Call(a, b), target)
-        _remember(target, signature, plan)
+        target.remember(signature, plan)
     return plan.run_bare(a, b)
-
-
-def _remember(target: runtime.Target, signature: tuple[Any, ...], plan: "Plan") -> None:
-    if len(target.plans) >= _MOST_PLANS:
-        target.plans.pop(next(iter(target.plans.copy())), None)
-    target.plans[signature] = plan
 
 
 class Kernel:
@@ -126,13 +119,14 @@ class Plan:
         self._reaches = {name: layouts.reach(x) for name, x in tensors.items()}
 
     def run(self, call: Call) -> Tensor:
-        out, sizes = call.out, call.counts if call.offs is None else call.offs
-        if sizes is not None and os.environ.get("CUTE_KERNELS_CHECK", "0") != "0":
-            _check_sizes(sizes, self._shape)
+        out = call.out
         if out is None:
             out = self._allocate()
         else:
             call = self._apart_from(out, call)
+        sizes = call.counts if call.offs is None else call.offs
+        if sizes is not None and os.environ.get("CUTE_KERNELS_CHECK", "0") != "0":
+            _check_sizes(sizes, self._shape)
         if self._kernel is None:
             return out.zero_() if call.out is None else out
         address = self._target.address

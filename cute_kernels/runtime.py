@@ -18,6 +18,8 @@ from .workspace import Constants, Zeros, primary_context
 if TYPE_CHECKING:
     from .choice import Choice
 
+_MOST_PLANS = 4096  # for each target
+
 
 class Target(ABC):
     """A chip, real or not, with the kernels and plans that belong to it."""
@@ -30,6 +32,12 @@ class Target(ABC):
         self.device = device
         self.plans: dict[Any, Any] = {}
         self._kernels: dict[str, Callable[..., None]] = {}
+
+    def remember(self, signature: Any, plan: Any) -> None:
+        """Keep a plan. The oldest makes room."""
+        if len(self.plans) >= _MOST_PLANS:
+            self.plans.pop(next(iter(self.plans.copy())), None)
+        self.plans[signature] = plan
 
     def kernel(
         self, function: Callable[..., None], arguments: Callable[[], tuple[Any, ...]], *parts: Any

@@ -15,8 +15,6 @@ from .flat import FlatPlan, read_operands
 from .lists import ListPlan, read_lists
 from .tensor import GroupedTensor
 
-_MOST_PLANS = 4096  # for each target; the oldest makes room
-
 Matrices = Sequence[Tensor] | GroupedTensor
 
 
@@ -79,9 +77,7 @@ def _run(kind: Any, call: Call, operands: dict[str, Any], first: Tensor) -> Any:
         plan = None
     if plan is None:
         plan = kind(call, operands, target)
-        if len(target.plans) >= _MOST_PLANS:
-            target.plans.pop(next(iter(target.plans.copy())), None)
-        target.plans[signature] = plan
+        target.remember(signature, plan)
     return plan.run(call, operands)
 
 

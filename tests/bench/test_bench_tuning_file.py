@@ -1,7 +1,9 @@
 import json
 
 import pytest
+import torch
 
+import cute_kernels as ck
 from cute_kernels import tuning
 from cute_kernels.config import Config
 from cute_kernels.schedulers import Persistent, SplitK, StreamK
@@ -63,3 +65,16 @@ def test_a_malformed_file_is_named_and_never_overwritten(tuning_file, text, plac
     with pytest.raises(ValueError, match=place):
         tuning.store("H100", {"a": CHOICE})
     assert tuning_file.read_text() == text
+
+
+def test_an_entry_that_cannot_work_names_its_place(tuning_file):
+    a = torch.empty(64, 64, dtype=torch.bfloat16, device="meta")
+    with ck.dry_run(compile=False) as choices:
+        ck.gemm(a, a)
+    key = choices[0].problem.key
+    tuning.store("H100", {key: (Config(tile=(64, 64, 48)), Persistent())})
+    with (
+        ck.dry_run(compile=False, gpu_name="H100"),
+        pytest.raises(ValueError, match=f'tuning.json: "H100", "{key}": .*128 bytes'),
+    ):
+        ck.gemm(a, a)

@@ -75,6 +75,13 @@ def test_the_cost(choices):
     assert len(choices) == 1
 
 
+def test_the_cost_of_a_list_counts_each_members_own_depth(choices):
+    ck.grouped_gemm([empty(8, 2**24), empty(2**14, 64)], [empty(2**24, 8), empty(64, 2**15)])
+    with pytest.raises(ValueError, match=f"K steps.*limit is {EXTENT}"):
+        ck.grouped_gemm([empty(2**14, 2**24)], [empty(2**24, 2**15)])
+    assert len(choices) == 1
+
+
 def test_the_stride_of_gathered_rows(choices):
     gathered(empty(2, 2**31 - 8)[:, :8])
     with pytest.raises(ValueError, match=r"limit .* is 4 GiB"):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Case, Size, check
+from support import Case, Size, assert_exact, check, multiply, reference
 
 import cute_kernels as ck
 
@@ -54,3 +54,12 @@ def test_the_check_switch_raises_on_bad_values(chip, monkeypatch, geometry, cuts
     case.check(chip, Size(24, 24, 24, (0, 9, 24)))
     monkeypatch.setenv("CUTE_KERNELS_CHECK", "0")
     check(**arguments)
+
+
+def test_offsets_may_lie_in_the_output(chip):
+    a, b = chip.integers(chip.size(40_000, 600), 16), chip.integers(2, 16, 8)
+    out = chip.nans(len(a), 8, dtype=torch.float32)
+    offs = out[0, :2].view(torch.int32).copy_(torch.tensor([len(a) // 2, len(a)]))
+    expected = reference(a, b, offs=offs, out_dtype=torch.float32)
+    with chip.simulating(resident_clusters=1):
+        assert_exact(multiply(a, b, offs=offs, out=out), expected)

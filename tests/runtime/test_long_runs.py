@@ -11,7 +11,7 @@ from support import DEEP, Case, Size, assert_exact, multiply, reference, streams
 from support.menu import meta_arguments
 
 import cute_kernels as ck
-from cute_kernels import plan, runtime
+from cute_kernels import runtime
 
 MIB = 2**20
 SOAK = [pytest.mark.soak, pytest.mark.timeout(500, method="thread")]
@@ -103,7 +103,7 @@ def test_memory_is_flat_over_streams_and_graphs_that_are_dropped(gpu, count):
 
 
 def test_old_plans_make_room_for_new_ones(monkeypatch):
-    monkeypatch.setattr(plan, "_MOST_PLANS", 8)
+    monkeypatch.setattr(runtime, "_MOST_PLANS", 8)
     with ck.dry_run(compile=False):
         for rows in range(1, 30):
             call = meta_arguments(Case(), "sm_90a", Size(rows, 64, 64))
