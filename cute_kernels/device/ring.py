@@ -4,7 +4,7 @@ import copy
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from ..schedulers import Traced
@@ -84,6 +84,39 @@ class Cursor(Traced):
         laps = div(ahead, self.ring.depth)
         self._state[1] = self.phase ^ (laps & 1)
         self._state[0] = ahead - laps * self.ring.depth
+
+
+class ClusterCursor(Cursor):
+    """For slots that threads of other CTAs fill with `st.async`, which takes ordering at cluster scope.
+
+    The fences are those for shared memory alone: a full one would wait for the stores to the output.
+    """
+
+    def wait_full(self) -> None:
+        super().wait_full()
+        _acquire(self.full, self.phase)
+
+    def wait_empty(self) -> None:
+        super().wait_empty()
+        _acquire(self.empty, self.phase ^ 1)
+
+    def announce(self, cta: Int32, size: Int32 | int) -> None:
+        """Arrive at a CTA's slot, to which this warp sends `size` bytes."""
+        text = "mbarrier.arrive.expect_tx.relaxed.cluster.shared::cluster.b64 _, [$0], $1;"
+        ptx.asm(text, ptx.in_peer(ptx.address_of(self.full), cta), Int32(size))
+
+    def free(self, cta: Int32 | int) -> None:
+        """Tell a CTA that our slot has been read."""
+        ptx.asm("fence.release.sync_restrict::shared::cta.cluster;")
+        text = "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [$0];"
+        ptx.asm(text, ptx.in_peer(ptx.address_of(self.empty), cta))
+
+
+def _acquire(barrier: cute.Pointer, phase: Int32) -> None:
+    """See again, now at cluster scope, that a phase has ended."""
+    text = "mbarrier.test_wait.parity.relaxed.cluster.shared::cta.b64 $0, [$1], $2;"
+    ptx.asm(text, ptx.address_of(barrier), phase, returns=[Boolean])
+    ptx.asm("fence.acquire.sync_restrict::shared::cluster.cluster;")
 
 
 def publish_barriers(ctas: int) -> None:

@@ -4,7 +4,6 @@ import functools
 import operator
 from typing import Literal
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 from cutlass.memory import SmemAllocator
@@ -12,7 +11,7 @@ from cutlass.memory import SmemAllocator
 from ..schedulers import Traced
 from ..schedulers.tiling import choose, div, most
 from . import ptx
-from .ring import Cursor, Ring
+from .ring import ClusterCursor, Ring
 
 
 class WarpWorker(Traced):
@@ -65,7 +64,7 @@ class Mailbox(Traced):
 
     def __init__(self, smem: SmemAllocator, ctas: int) -> None:
         self._ctas = ctas
-        self._cursor = Cursor(Ring(smem, 1, fills=1, drains=ctas))
+        self._cursor = ClusterCursor(Ring(smem, 1, fills=1, drains=ctas))
         self._box = ptx.address_of(smem.allocate_array(Int32, 1))
 
     @cute.jit
@@ -81,7 +80,7 @@ class Mailbox(Traced):
             self._cursor.wait_empty()
             if lane < self._ctas:
                 box, full = ptx.in_peer(self._box, lane), ptx.in_peer(ptx.address_of(self._cursor.full), lane)
-                cute.arch.mbarrier_arrive_and_expect_tx(self._cursor.full, 4, lane)
+                self._cursor.announce(lane, 4)
                 ptx.asm(
                     "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];",
                     box,
@@ -91,6 +90,6 @@ class Mailbox(Traced):
         self._cursor.wait_full()
         number = cute.arch.shuffle_sync(ptx.load(self._box, Int32)[0], 0)
         if lane == 0:
-            cute.arch.mbarrier_arrive(self._cursor.empty, cutlass.Int32(0))
+            self._cursor.free(0)
         self._cursor.advance()
         return number

@@ -14,7 +14,7 @@ from ..device.epilogue import Epilogue
 from ..device.fragments import THREADS, Accumulator, Crew, Frame, Shape, Subtile
 from ..device.params import Params
 from ..device.queue import Job, layer_in_cluster
-from ..device.ring import Cursor, Ring
+from ..device.ring import ClusterCursor, Ring
 from ..device.spec import Spec
 from ..device.store import Store
 from ..schedulers import Traced
@@ -68,7 +68,7 @@ class Exchange(Traced):
         self._crew = crew
         self._sums = sums
         self._start = inboxes.start + index * self._inbox.bytes + 16 * crew.thread
-        self._cursor = Cursor(inboxes.ring.part(index))
+        self._cursor = ClusterCursor(inboxes.ring.part(index))
         self._layer = layer_in_cluster(self._spec)
 
     @cute.jit
@@ -82,7 +82,7 @@ class Exchange(Traced):
                 self._send(subtile, owner)
                 sent += choose(self._crew.lane == owner, self._inbox.subtile_bytes // 4, 0)
         if self._signals:
-            cute.arch.mbarrier_arrive_and_expect_tx(self._cursor.full, sent, self._cta(self._crew.lane))
+            self._cursor.announce(self._cta(self._crew.lane), sent)
         self._cursor.wait_full()
 
     def read(self, subtile: Subtile) -> list[Float32]:
@@ -98,7 +98,7 @@ class Exchange(Traced):
         """Tell the other layers that this warp has read its inbox."""
         cute.arch.sync_warp()
         if self._signals:
-            cute.arch.mbarrier_arrive(self._cursor.empty, self._cta(self._crew.lane))
+            self._cursor.free(self._cta(self._crew.lane))
         self._cursor.advance()
 
     def close(self) -> None:
