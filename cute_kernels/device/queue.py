@@ -7,7 +7,7 @@ from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from ..schedulers import Span, Traced, Work
-from ..schedulers.tiling import div, least
+from ..schedulers.tiling import choose, div, least
 from . import ptx
 from .ring import Cursor, Ring
 from .spec import OUTPUT_AXES, Spec
@@ -21,7 +21,7 @@ class Job(NamedTuple):
     group: Int32
     m: Span
     n: Span
-    k: Span
+    k: Span  # empty only if the tile's is: a layer that gets no step has all of it
     steps: Int32
     slot: Int32
     rank: Int32
@@ -68,11 +68,16 @@ def job_of(spec: Spec, work: Work) -> Job:
     block, (row, column) = work.tile.block, place_in_cluster(spec)
     m = spec.cut("m").pieces(block.m, row, of=spec.cluster[0])
     n = spec.cut("n").pieces(block.n, column, of=spec.cluster[1])
-    each = div(work.k_count, spec.layers)
-    spare, layer = work.k_count - each * spec.layers, layer_in_cluster(spec)
-    steps = each + Int32(layer < spare)
-    k = spec.cut("k").pieces(block.k, work.k_begin + layer * each + least(layer, spare), steps)
+    steps, k = _share_of_k(spec, work)
     return Job(work.tile.group, m, n, k, steps, work.slot, work.rank, work.peers, work.final)
+
+
+def _share_of_k(spec: Spec, work: Work) -> tuple[Int32, Span]:
+    each, layer = div(work.k_count, spec.layers), layer_in_cluster(spec)
+    spare = work.k_count - each * spec.layers
+    steps, whole = each + Int32(layer < spare), work.tile.block.k
+    own = spec.cut("k").pieces(whole, work.k_begin + layer * each + least(layer, spare), steps)
+    return steps, Span(*(choose(steps > 0, x, y) for x, y in zip(own, whole, strict=True)))
 
 
 def place_in_cluster(spec: Spec) -> tuple[Int32, Int32]:

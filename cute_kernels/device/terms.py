@@ -92,7 +92,7 @@ class Scale(Term):
 
     def prepare(self, argument: Any, frame: Frame) -> Step:
         # An empty group's sum is zero, whatever its scale: one made from no values is often inf or NaN.
-        factors = self.by.prepare(argument, frame, live=(frame.job.steps > 0) | (frame.job.peers > 1))
+        factors = self.by.prepare(argument, frame, live=frame.job.k.end > frame.job.k.begin)
         return lambda subtile, values: [x * f for x, f in zip(values, factors(subtile), strict=True)]
 
 

@@ -84,6 +84,12 @@ def test_layers_that_cannot_work_are_refused(arch, fields, rule):
         choice_for("dense", Size(64, 64, 4096), arch, ck.Config(**fields))
 
 
+@pytest.mark.parametrize("scheduler", ["persistent", "split-k"])
+def test_a_layer_that_gets_no_step_still_scales_its_subtiles(chip, scheduler):
+    case = Case("ragged-k", scheduler=scheduler, form="layers", epilogue="per-group")
+    case.check(chip, Size(24, 120, 200, (0, 2, 3, 190)))
+
+
 @pytest.mark.parametrize("layers", [2, 5, 8])
 def test_layers_with_one_subtile_or_fewer_steps_than_layers(chip, layers):
     config = ck.Config(tile=(64, 16, 64), cluster_k=layers if chip.hopper else 1, sm_count=2 * layers)
