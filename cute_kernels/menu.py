@@ -26,9 +26,8 @@ _SHAPES = {
     "sm_100a": [(64, (64,), False), (128, (16, 32, 64, 128, 192, 256), False)],
 }
 # The MMA's M, its Ns, and the CTAs along K, for products with too few tiles to fill the chip.
-_LAYERED = {
-    "sm_90a": [(64, (16, 32, 48, 64, 128), (2, 3)), (128, (16, 32, 64), (2, 3)), (128, (96, 128), (2,))]
-}
+_LAYERED = {"sm_90a": [(64, (16, 32, 48, 64), (2, 3)), (128, (16, 64), (2, 3)), (128, (128,), (2,))]}
+_NARROWEST_SHARED = 64  # columns; for narrower tiles a multicast saves too little
 _SHAPES["sm_103a"] = _SHAPES["sm_100a"]
 FORM = ("tile", "cluster", "pingpong", "swap_ab", "cluster_k")
 
@@ -73,7 +72,8 @@ def _menu(arch: str, step: int) -> Iterator[Config]:
     for rows, widths, pingpong in _SHAPES[arch]:
         for columns, swap_ab, cluster in itertools.product(widths, (False, True), CLUSTERS[:3]):
             m, n = (columns, rows) if swap_ab else (rows, columns)
-            yield Config((m, n, step), cluster, pingpong=pingpong, swap_ab=swap_ab, cluster_k=1)
+            if cluster == (1, 1) or columns >= _NARROWEST_SHARED:
+                yield Config((m, n, step), cluster, pingpong=pingpong, swap_ab=swap_ab, cluster_k=1)
     for rows, widths, depths in _LAYERED.get(arch, []):
         for columns, swap_ab, layers in itertools.product(widths, (False, True), depths):
             m, n = (columns, rows) if swap_ab else (rows, columns)

@@ -16,7 +16,7 @@ from cutlass.memory import SmemAllocator
 from ..schedulers import Traced
 from ..schedulers.tiling import choose, least
 from . import ptx
-from .fragments import THREADS, Accumulator, Crew, Frame, Subtile
+from .fragments import THREADS, Accumulator, Crew, Frame, Shape, Subtile
 from .params import Workspace
 from .spec import Spec
 
@@ -140,8 +140,7 @@ class Fixup(Traced):
 
     def _gather(self, frame: Frame, subtile: Subtile, own: list[Float32]) -> list[Float32]:
         """Load as much at once as the registers allow: several ranks, or else a part of one."""
-        held = self.crew.shape.rows * self.crew.shape.columns // THREADS
-        room = max(8, min(96, _SPARE_REGISTERS - held) // (1 + self.spec.formula.gated))
+        room = max(8, room_for_partials(self.crew.shape) // (1 + self.spec.formula.gated))
         count = self.values if room >= self.values else 8
         sums = []
         for i in range(0, self.values, count):
@@ -213,6 +212,11 @@ class AtomicFixup(Fixup):
         for address in addresses:
             ptx.store(address, *[Float32(0)] * 4)
         return sums
+
+
+def room_for_partials(shape: Shape) -> int:
+    """The registers that a thread can spare beside its accumulators."""
+    return min(96, _SPARE_REGISTERS - shape.rows * shape.columns // THREADS)
 
 
 def _arrived(tally: Int64) -> Int32:

@@ -1,0 +1,11 @@
+"""A small model of a kernel's time, from wave fill, traffic and fixup. It rates many kernels at once.
+
+Arrays have a row for each kernel, and a column for each kind of group. Times are in microseconds.
+"""
+
+from .balance import resident
+from .kernels import Kernels
+from .rates import H100, Rates
+from .total import Estimate, estimate
+
+__all__ = ["H100", "Estimate", "Kernels", "Rates", "estimate", "resident"]

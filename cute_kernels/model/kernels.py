@@ -1,0 +1,56 @@
+"""Kernels as columns of numbers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .. import chips
+from ..device.fixup import room_for_partials
+from ..device.gather import gatherers
+from ..device.spec import OUTPUT_AXES, ROW_BYTES, Spec
+from ..schedulers import Dynamic, SplitK, StreamK
+
+Array = np.ndarray
+
+
+class Kernels:
+    """What the model needs to know of some kernels."""
+
+    def __init__(self, specs: Sequence[Spec]) -> None:
+        def column(value: object) -> Array:
+            return np.array(value, dtype=float)[:, None]
+
+        self.specs = specs
+        slabs = {axis: [chips.kernel_for(spec).slab(axis) for spec in specs] for axis in OUTPUT_AXES}
+        self.tile = {axis: column([s.spec.extent(s.axis) for s in slabs[axis]]) for axis in OUTPUT_AXES}
+        self.partners = {axis: column([s.spec.partners(s.axis) for s in slabs[axis]]) for axis in OUTPUT_AXES}
+        self.flexible = {
+            axis: column([s.spec.cut(s.axis).granule for s in slabs[axis]]) > 0 for axis in OUTPUT_AXES
+        }
+        self.box = {
+            axis: column([s.box[1] if s.k_major else s.line for s in slabs[axis]]) for axis in OUTPUT_AXES
+        }
+        self.line = {axis: column([s.line * s.size / ROW_BYTES for s in slabs[axis]]) for axis in OUTPUT_AXES}
+        self.boxes = column([len(a.parts(0) + b.parts(0)) for a, b in zip(*slabs.values(), strict=True)])
+        self.gatherers = column([gatherers(spec) for spec in specs])
+        self.trims = {axis: column([s.trims for s in slabs[axis]]) > 0 for axis in OUTPUT_AXES}
+        self.layers = column([spec.layers for spec in specs])
+        self.ctas = column([spec.ctas for spec in specs])
+        self.swap_ab = column([spec.swap_ab for spec in specs]) > 0
+        self.hidden = column([spec.pingpong or spec.arch != "sm_90a" for spec in specs]) > 0
+        self.narrow = column([spec.mma_tile[1] % 32 for spec in specs]) > 0
+        self.pingpong = column([spec.pingpong for spec in specs]) > 0
+        stagings = [chips.kernel_for(spec).staging for spec in specs]
+        crews = [staging.shape for staging in stagings]
+        self.transposed = column([staging.transposed for staging in stagings]) > 0
+        self.subtiles = column([len(shape.subtiles) for shape in crews])
+        self.ranks_at_once = column(
+            [max(1, room_for_partials(shape) // len(shape.elements)) for shape in crews]
+        )
+        self.forecasts = column([chips.kernel_for(spec).forecasts for spec in specs]) > 0
+        self.stages = column([spec.stages for spec in specs])
+        self.dynamic = column([isinstance(spec.scheduler, Dynamic) for spec in specs]) > 0
+        self.streams = column([isinstance(spec.scheduler, StreamK) for spec in specs]) > 0
+        self.splits = column(
+            [spec.scheduler.splits if isinstance(spec.scheduler, SplitK) else 1 for spec in specs]
+        )

@@ -1,0 +1,166 @@
+"""A problem's tiles, and what each costs one SM."""
+
+import collections
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..config import Config
+from ..device import activations
+from ..device.block_scales import BLOCK
+from ..device.spec import GRANULE, OUTPUT_AXES, ROW_BYTES, Axis
+from ..problem import Problem
+from .kernels import Array, Kernels
+from .rates import Rates
+
+
+class Workload(NamedTuple):
+    tiles: Array  # of clusters
+    doubt: Array  # the standard deviation of that number, where only the device knows it
+    depth: Array  # of a CTA
+    area: Array  # accumulators of a CTA
+    fetched: Array  # rows that a CTA asks L2 for in a step
+    store: Array  # an epilogue's time
+    time: Array  # a whole tile's
+    bytes: float  # the least that memory must move
+
+    def total(self, each: Array | float) -> Array:
+        return (self.tiles * each).sum(axis=-1, keepdims=True)
+
+
+class _Axis(NamedTuple):
+    tiles: Array  # of clusters
+    doubt: Array  # their standard deviation in one group
+    computed: Array  # rows in a CTA's MMA
+    loaded: Array  # rows that reach a CTA
+    zeros: Array  # rows past the end, in the last tile
+
+
+def workload(problem: Problem, config: Config, kernels: Kernels, rates: Rates) -> Workload:
+    count, extents = _groups(problem, config)
+    m, n = (_axis(kernels, axis, extents[axis], problem) for axis in OUTPUT_AXES)
+    steps = extents["k"] / problem.step
+    depth = (steps + 0.5 if uneven(problem) == "k" else np.ceil(steps)) / kernels.layers
+    area = m.computed * n.computed
+    fetched = _fetched_rows(problem, kernels, m, n, rates)
+    step = _step_time(problem, kernels, m, n, fetched, rates)
+    loop, store = (
+        depth * step + rates.member * bool(problem.members),
+        _epilogue(problem, kernels, area, rates),
+    )
+    time = np.where(kernels.hidden, np.maximum(loop, store), loop + store + rates.tile)
+    doubt = np.sqrt(count) * (m.doubt * n.tiles + n.doubt * m.tiles)
+    operands, output = (extents["m"] + extents["n"]) * extents["k"], extents["m"] * extents["n"]
+    traffic = count * (operands * problem.a.size + output * problem.d.size)
+    return Workload(count * m.tiles * n.tiles, doubt, depth, area, fetched, store, time, float(traffic.sum()))
+
+
+def uneven(problem: Problem) -> str | None:
+    """The axis whose groups have sizes that only the device knows."""
+    return problem.shape.ragged if problem.shape.groups > 1 and not problem.members else None
+
+
+def _groups(problem: Problem, config: Config) -> tuple[Array, dict[str, Array]]:
+    """How many groups there are of each kind, and their extents."""
+    if problem.members:
+        kinds = collections.Counter(problem.members)
+        return np.array([list(kinds.values())], float), dict(
+            zip("mnk", np.array(list(kinds), float).T[:, None], strict=True)
+        )
+    shape = problem.shape
+    count, extents = float(shape.groups), {axis: problem.typical(axis, config) for axis in ("m", "n", "k")}
+    if shape.ragged in ("m", "n") and shape.groups > 1 and extents[shape.ragged] > 0:
+        occupied = -math.expm1(-extents[shape.ragged])  # with few rows, most groups are empty
+        count, extents[shape.ragged] = count * occupied, extents[shape.ragged] / occupied
+    return np.array([[count]]), {axis: np.array([[extent]], float) for axis, extent in extents.items()}
+
+
+def _axis(kernels: Kernels, axis: Axis, extent: Array, problem: Problem) -> _Axis:
+    tile, partners, box = kernels.tile[axis], kernels.partners[axis], kernels.box[axis]
+    extent = np.maximum(extent, 1e-3)
+    # Sizes that only the device knows are taken to be exponentially distributed.
+    tiles = (
+        -1 / np.expm1(-tile * partners / extent)
+        if axis == uneven(problem)
+        else np.ceil(extent / (tile * partners))
+    )
+    doubt = (axis == uneven(problem)) * np.sqrt(np.minimum(extent / (tile * partners), 1) / 12)
+    live = extent / (tiles * partners)
+    computed = np.where(kernels.flexible[axis], np.clip(live + GRANULE / 2 / tiles, GRANULE, tile), tile)
+    if axis == problem.geometry.ragged:
+        return _Axis(tiles, doubt, computed, np.clip(live + box / 2, box, tile), np.zeros_like(live))
+    trimmed = kernels.trims[axis] & (extent < tile)
+    loaded = np.where(tiles > 1, tile, np.minimum(np.ceil(extent / box) * box, tile))
+    return _Axis(
+        tiles, doubt, computed, np.where(trimmed, extent, loaded), np.where(trimmed, 0, -extent % box)
+    )
+
+
+def _fetched_rows(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, rates: Rates) -> Array:
+    """Partners share their rows."""
+    rows = np.zeros(1)
+    for axis, other, own, matrix in zip(
+        OUTPUT_AXES, OUTPUT_AXES[::-1], (m, n), (problem.a, problem.b), strict=True
+    ):
+        pitch = getattr(problem.shape, matrix.minor) * matrix.size
+        straddling = (1 - math.gcd(pitch, ROW_BYTES) / ROW_BYTES) * (pitch > ROW_BYTES)
+        sharers = 1 if axis == "m" and problem.gathers else kernels.partners[other]
+        part = 1 / sharers + rates.unshared * (1 - 1 / sharers)
+        if problem.shape.groups == 1 and not straddling:
+            part = (
+                part
+                * (1 - rates.coalesced / np.sqrt(own.tiles))
+                * np.where(kernels.ctas == 1, rates.mates, 1)
+            )
+        rows = rows + own.loaded * part * (1 + (rates.misaligned - 1) * straddling) / np.sqrt(
+            kernels.line[axis]
+        )
+    return rows * np.where(kernels.layers > 1, rates.layered, 1)
+
+
+def _step_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, fetched: Array, rates: Rates) -> Array:
+    zeros = m.zeros / m.tiles**0.25 + n.zeros / n.tiles**0.25  # only the last tile has them
+    first_use = (m.loaded / n.tiles + n.loaded / m.tiles) / (m.loaded + n.loaded)
+    limits = [
+        _multiply_time(problem, kernels, m, n, rates) + rates.step,
+        np.maximum(rates.load * (m.loaded + n.loaded), rates.request * fetched) + rates.zero_fill * zeros,
+        rates.box * kernels.boxes,
+        rates.gather * m.loaded / kernels.gatherers * problem.gathers,
+        (rates.latency + rates.far * first_use) / (kernels.stages - 1),
+    ]
+    return functools.reduce(np.maximum, limits) * (
+        1 + rates.shallow / np.maximum(kernels.stages - 2, 0.5) ** 2
+    )
+
+
+def _multiply_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, rates: Rates) -> Array:
+    rows = np.where(kernels.swap_ab, n.computed, m.computed)
+    columns = np.where(kernels.swap_ab, m.computed, n.computed)
+    moved = rows + rows / 64 * columns + m.loaded + n.loaded  # each 64 rows read all the columns again
+    multiply = np.maximum(rates.mma * rows * columns, rates.smem * moved)
+    multiply = multiply * np.where(rows == 64, rates.lone, np.where(rows == 256, rates.tall, 1))
+    if problem.summation != "direct":
+        multiply = multiply * rates.promotion * np.where(kernels.hidden, 1.5, 1)
+    if problem.summation == "block-scaled":
+        runs = columns / np.gcd(columns.astype(int), BLOCK)  # of columns, each with a scale of its own
+        multiply = multiply * (1 + rates.scale_run * np.clip(runs - 3, 0, 4))
+        multiply = multiply * rates.scaling ** np.ceil(rows / 128) * np.where(kernels.swap_ab, 2, 1)
+    return multiply
+
+
+def _epilogue(problem: Problem, kernels: Kernels, area: Array, rates: Rates) -> Array:
+    formula = problem.formula
+    activation = 0 if formula.activation in (None, activations.relu) else 1.5 / (1 + formula.gated)
+    effort = 1 + activation + 0.2 * len(formula.terms) + rates.threaded * (not problem.d.tma)
+    store = (
+        rates.store
+        * area
+        / kernels.layers
+        * problem.d.size
+        / 2
+        * (effort + kernels.narrow * (rates.narrow + rates.thin * ~kernels.transposed))
+    )
+    exchange = rates.exchange + rates.exchange_element * area * (1 - 1 / kernels.layers)
+    return store + (kernels.layers > 1) * exchange
