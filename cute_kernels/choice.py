@@ -114,7 +114,7 @@ def _whatever_m(problem: Problem) -> Problem:
 def _handful(problem: Problem, kernels: model.Kernels, sm_count: int) -> list[int]:
     """The few kernels that together serve every M best, so that a changing batch soon stops compiling."""
     shape = problem.shape
-    sizes = [max(1, m * shape.groups // 4) for m in _USUAL_ROWS] if shape.ragged else _USUAL_ROWS
+    sizes = [2, 8, *(max(1, m * shape.groups // 4) for m in _USUAL_ROWS)] if shape.ragged else _USUAL_ROWS
     problems = (dataclasses.replace(problem, shape=dataclasses.replace(shape, m=m)) for m in sizes)
     losses = np.log([model.estimate(each, Config(), kernels, sm_count).time for each in problems])
     chosen: list[int] = []

@@ -19,14 +19,14 @@ _LARGEST_CLUSTER = 8  # that every CUDA device can run
 _SHAPES = {
     "sm_90a": [
         (64, (16, 32, 48, 64, 128), False),
-        (128, (16, 32, 64, 96, 128, 144, 160, 176, 192, 256), False),
+        (128, (16, 32, 64, 96, 112, 128, 144, 160, 176, 192, 256), False),
         (128, (128, 192), True),
         (256, (128, 144, 160, 176, 192), False),
     ],
     "sm_100a": [(64, (64,), False), (128, (16, 32, 64, 128, 192, 256), False)],
 }
 # The MMA's M, its Ns, and the CTAs along K, for products with too few tiles to fill the chip.
-_LAYERED = {"sm_90a": [(64, (16, 32, 48, 64), (2, 3)), (128, (16, 64), (2, 3)), (128, (128,), (2,))]}
+_LAYERED = {"sm_90a": [(64, (16, 32, 48, 64), (2, 3)), (128, (16, 64), (2, 3)), (128, (96, 128), (2,))]}
 _NARROWEST_SHARED = 64  # columns; for narrower tiles a multicast saves too little
 _SHAPES["sm_103a"] = _SHAPES["sm_100a"]
 FORM = ("tile", "cluster", "pingpong", "swap_ab", "cluster_k")
@@ -49,7 +49,7 @@ def offer(problem: Problem, arch: str, sm_count: int, config: Config, scheduler:
 
 @functools.lru_cache(maxsize=1024)
 def _offer(blank: Spec, wishes: Config, most_ctas: int) -> Offer:
-    forms = list(_menu(blank.arch, ROW_BYTES // blank.a.size))
+    forms = list(_menu(blank))
     found, _ = _fitting(blank, wishes, most_ctas, forms)
     if found:
         return Offer(found)
@@ -68,13 +68,16 @@ def _offer(blank: Spec, wishes: Config, most_ctas: int) -> Offer:
     )
 
 
-def _menu(arch: str, step: int) -> Iterator[Config]:
-    for rows, widths, pingpong in _SHAPES[arch]:
+def _menu(blank: Spec) -> Iterator[Config]:
+    step = ROW_BYTES // blank.a.size
+    for rows, widths, pingpong in _SHAPES[blank.arch]:
         for columns, swap_ab, cluster in itertools.product(widths, (False, True), CLUSTERS[:3]):
             m, n = (columns, rows) if swap_ab else (rows, columns)
             if cluster == (1, 1) or columns >= _NARROWEST_SHARED:
                 yield Config((m, n, step), cluster, pingpong=pingpong, swap_ab=swap_ab, cluster_k=1)
-    for rows, widths, depths in _LAYERED.get(arch, []):
+    if blank.summation == "block-scaled":  # the scales take the registers that layers need
+        return
+    for rows, widths, depths in _LAYERED.get(blank.arch, []):
         for columns, swap_ab, layers in itertools.product(widths, (False, True), depths):
             m, n = (columns, rows) if swap_ab else (rows, columns)
             yield Config((m, n, step), (1, 1), pingpong=False, swap_ab=swap_ab, cluster_k=layers)

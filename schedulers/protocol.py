@@ -82,7 +82,8 @@ class Work(NamedTuple):
 class Raster:
     """The order of a group's tiles: serpentine bands about `band` tiles thick.
 
-    `order` names the axis whose index changes fastest; "auto" takes the one with fewer tiles.
+    `order` names the axis whose index changes fastest; "auto" takes the one with fewer tiles, unless
+    the kernel's clusters favour the other.
     """
 
     order: Literal["auto", "m", "n"] = "auto"

@@ -59,7 +59,7 @@ class Shape(Traced):
 
     def owner(self, spec: Spec, subtile: Subtile) -> int:
         """The layer of the cluster that finishes a subtile."""
-        return self.result_of(spec, subtile) * spec.layers // len(self.results(spec))
+        return self.result_of(spec, subtile) * spec.cluster_k // len(self.results(spec))
 
     @cached_property
     def elements(self) -> list[tuple[int, int]]:

@@ -33,6 +33,11 @@ class Geometry(Traced):
         return None
 
     @property
+    def even(self) -> bool:
+        """Whether all groups have one shape."""
+        return False
+
+    @property
     def smem_bytes(self) -> int:
         return 0
 
@@ -91,6 +96,10 @@ class Uniform(Geometry):
 
     kind: type[Dense] = Dense
     batched: bool = False
+
+    @property
+    def even(self) -> bool:
+        return True
 
     def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
         return self.kind(tiling, block_of(params.m, params.n, params.k), params.groups if self.batched else 1)

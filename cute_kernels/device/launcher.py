@@ -20,7 +20,7 @@ from .terms import FAKE_STRIDED
 
 SMEM_BYTES = 227 * 1024
 _BOOKKEEPING_BYTES = 1024  # barriers and the job queue
-_NEIGHBOURS = 4  # so few tiles in a row run together, and read an operand as if once
+_NEIGHBOURS = 4  # so few lone CTAs in a row keep in step, and read an operand as if once
 _MOST_STAGES = 12  # more would only share memory's bandwidth out less evenly
 
 
@@ -152,7 +152,7 @@ def _describe(
 
     def operand(tensor: cute.Tensor, axes: str, axis: Axis, other: Axis) -> Mapped:
         extent = spec.geometry.typical(other, Int32(d.shape["mn".index(other) - 2]), sizes)
-        readers = 1 if ragged else _NEIGHBOURS  # a group may be far larger than the mean
+        readers = _NEIGHBOURS if spec.geometry.even and spec.layer_ctas == 1 else 1
         streamed = extent <= readers * getattr(spec.tiling, other).size
         slab = kernel.slab(axis)
         return Mapped.of(tensor, axes, spec.operand(axis), slab.box, ragged, streamed, slab.rows * slab.trims)

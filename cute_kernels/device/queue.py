@@ -73,8 +73,8 @@ def job_of(spec: Spec, work: Work) -> Job:
 
 
 def _share_of_k(spec: Spec, work: Work) -> tuple[Int32, Span]:
-    each, layer = div(work.k_count, spec.layers), layer_in_cluster(spec)
-    spare = work.k_count - each * spec.layers
+    each, layer = div(work.k_count, spec.cluster_k), layer_in_cluster(spec)
+    spare = work.k_count - each * spec.cluster_k
     steps, whole = each + Int32(layer < spare), work.tile.block.k
     own = spec.cut("k").pieces(whole, work.k_begin + layer * each + least(layer, spare), steps)
     return steps, Span(*(choose(steps > 0, x, y) for x, y in zip(own, whole, strict=True)))
@@ -89,4 +89,4 @@ def place_in_cluster(spec: Spec) -> tuple[Int32, Int32]:
 
 def layer_in_cluster(spec: Spec) -> Int32:
     """This CTA's index along k."""
-    return div(cute.arch.block_idx_in_cluster(), spec.layer_ctas) if spec.layers > 1 else Int32(0)
+    return div(cute.arch.block_idx_in_cluster(), spec.layer_ctas) if spec.cluster_k > 1 else Int32(0)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from cutlass import Numeric
 
-from ..schedulers import Cut, Scheduler, Tiling, Traced
+from ..schedulers import Cut, Raster, Scheduler, Tiling, Traced
 
 if TYPE_CHECKING:
     from .epilogue import Formula
@@ -16,6 +16,7 @@ OUTPUT_AXES: tuple[Axis, Axis] = ("m", "n")
 
 ROW_BYTES = 128  # of K in one step: the span of TMA's widest swizzle
 GRANULE = 16  # the steps in which an MMA's N can follow a group's size
+_SMALL_TILE = 128 * 160
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,7 @@ class Spec(Traced):
     stages: int
     scheduler: Scheduler
     splits: bool  # whether the scheduler may cut a tile
-    cluster_k: int = 1
-
-    @property
-    def layers(self) -> int:
-        """A cluster's layers have the same tiles, and share their K steps."""
-        return self.cluster_k
+    cluster_k: int = 1  # a cluster's layers, which have the same tiles and share their K steps
 
     @property
     def layer_ctas(self) -> int:
@@ -62,7 +58,7 @@ class Spec(Traced):
 
     @property
     def ctas(self) -> int:
-        return self.layer_ctas * self.layers
+        return self.layer_ctas * self.cluster_k
 
     @property
     def spare_warps(self) -> int:
@@ -108,4 +104,16 @@ class Spec(Traced):
     @property
     def tiling(self) -> Tiling:
         m, n, k = self.cut("m", self.cluster[0]), self.cut("n", self.cluster[1]), self.cut("k")
-        return Tiling(m, n, k, self.scheduler.raster)
+        return Tiling(m, n, k, self._raster)
+
+    @property
+    def _raster(self) -> Raster:
+        """A GPC fetches once what its SMs load together, unless it is a multicast.
+
+        Small tiles are short of that bandwidth, so pairs of them are lined up to share their other operand.
+        """
+        raster = self.scheduler.raster
+        small = self.tile[0] * self.tile[1] <= _SMALL_TILE and self.geometry.even
+        if raster.order != "auto" or self.layer_ctas != 2 or not small:
+            return raster
+        return Raster("m" if self.cluster == (1, 2) else "n", raster.band)

@@ -37,15 +37,17 @@ class Inbox(Traced):
 
     @property
     def bytes(self) -> int:
-        most = max(len(self.owned_by(layer)) for layer in range(self.spec.layers))
-        return most * (self.spec.layers - 1) * self.subtile_bytes
+        most = max(len(self.owned_by(layer)) for layer in range(self.spec.cluster_k))
+        return most * (self.spec.cluster_k - 1) * self.subtile_bytes
 
     def owned_by(self, layer: int) -> list[Subtile]:
         return [subtile for subtile in self.shape.subtiles if self.shape.owner(self.spec, subtile) == layer]
 
     def offset(self, subtile: Subtile, sender: Int32 | int) -> Int32:
         owner = self.shape.owner(self.spec, subtile)
-        place = self.owned_by(owner).index(subtile) * (self.spec.layers - 1) + sender - Int32(sender > owner)
+        place = (
+            self.owned_by(owner).index(subtile) * (self.spec.cluster_k - 1) + sender - Int32(sender > owner)
+        )
         return place * self.subtile_bytes
 
 
@@ -53,7 +55,7 @@ class Inboxes(Traced):
     """A CTA's inboxes, one for each crew. Each warp of each other layer arrives at both of its barriers."""
 
     def __init__(self, smem: SmemAllocator, inbox: Inbox, crews: int) -> None:
-        others = 4 * (inbox.spec.layers - 1)
+        others = 4 * (inbox.spec.cluster_k - 1)
         self.inbox = inbox
         self.ring = Ring(smem, crews, fills=others, drains=others)
         self.start = ptx.address_of(smem.allocate_array(Uint8, crews * inbox.bytes, byte_alignment=16))
@@ -89,7 +91,7 @@ class Exchange(Traced):
         owner = self._crew.shape.owner(self._spec, subtile)
         layers = [
             self._sums.read(subtile) if layer == owner else self._received(subtile, layer)
-            for layer in range(self._spec.layers)
+            for layer in range(self._spec.cluster_k)
         ]
         return [functools.reduce(operator.add, column) for column in zip(*layers, strict=True)]
 
@@ -108,7 +110,7 @@ class Exchange(Traced):
     @property
     def _signals(self) -> cutlass.Boolean:
         """Whether this lane has the number of another layer, and so signals to it."""
-        return (self._crew.lane < self._spec.layers) & (self._crew.lane != self._layer)
+        return (self._crew.lane < self._spec.cluster_k) & (self._crew.lane != self._layer)
 
     def _cta(self, layer: Int32 | int) -> Int32:
         """The CTA of a layer that has the same tile as this one."""

@@ -47,7 +47,7 @@ class Hopper(Kernel):
     @property
     def staging(self) -> Staging:
         rows, columns = self.spec.mma_tile
-        joins = self.spec.splits or self.spec.layers > 1
+        joins = self.spec.splits or self.spec.cluster_k > 1
         widest = 64 if self.spec.d.size == 2 and self.accumulators <= 128 and not joins else 32
         if self.accumulators > 160 and joins and self.spec.formula.gated:
             widest = 16  # two subtiles and their partial sums must fit beside the accumulators
@@ -97,7 +97,7 @@ class Hopper(Kernel):
 
     def _inboxes(self, smem: SmemAllocator) -> Inboxes | None:
         inbox = Inbox(self.spec, self.staging.shape)
-        return Inboxes(smem, inbox, self.consumers) if self.spec.layers > 1 else None
+        return Inboxes(smem, inbox, self.consumers) if self.spec.cluster_k > 1 else None
 
     def _set_registers(self, producing: bool) -> None:
         """Move registers from the producer to two consumers, if the even share of 168 is short."""

@@ -36,7 +36,7 @@ def resident(ctas: Array | int, sm_count: int) -> Array:
 
 
 class _Tiles(NamedTuple):
-    count: Array
+    number: Array
     workers: Array
     mean: Array  # time
     longest: Array
@@ -44,7 +44,7 @@ class _Tiles(NamedTuple):
 
     @property
     def waves(self) -> Array:
-        return self.count / self.workers
+        return self.number / self.workers
 
 
 def balance(problem: Problem, kernels: Kernels, load: Workload, sm_count: int, rates: Rates) -> Balance:
@@ -73,7 +73,7 @@ def _dealt(
     )
     busy = np.minimum(waves, 1)
     if problem.members or uneven(problem) == "k":
-        late = rates.tail if problem.members else rates.late
+        late = rates.tail if problem.members else np.minimum(waves / rates.early, 1)
         ending = np.where(waves > 1, waves * mean * drift + late * longest, 0)
         return Balance(tiles.waves, np.maximum(ending, longest), none, none, busy, splits, none, none)
     likely = waves

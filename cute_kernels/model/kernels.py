@@ -34,7 +34,7 @@ class Kernels:
         self.boxes = column([len(a.parts(0) + b.parts(0)) for a, b in zip(*slabs.values(), strict=True)])
         self.gatherers = column([gatherers(spec) for spec in specs])
         self.trims = {axis: column([s.trims for s in slabs[axis]]) > 0 for axis in OUTPUT_AXES}
-        self.layers = column([spec.layers for spec in specs])
+        self.layers = column([spec.cluster_k for spec in specs])
         self.ctas = column([spec.ctas for spec in specs])
         self.swap_ab = column([spec.swap_ab for spec in specs]) > 0
         self.hidden = column([spec.pingpong or spec.arch != "sm_90a" for spec in specs]) > 0
@@ -48,6 +48,8 @@ class Kernels:
             [max(1, room_for_partials(shape) // len(shape.elements)) for shape in crews]
         )
         self.forecasts = column([chips.kernel_for(spec).forecasts for spec in specs]) > 0
+        self.order = np.array([spec.tiling.raster.order for spec in specs])[:, None]
+        self.band = column([spec.tiling.raster.band for spec in specs])
         self.stages = column([spec.stages for spec in specs])
         self.dynamic = column([isinstance(spec.scheduler, Dynamic) for spec in specs]) > 0
         self.streams = column([isinstance(spec.scheduler, StreamK) for spec in specs]) > 0

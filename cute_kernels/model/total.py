@@ -38,7 +38,7 @@ class _Limits(NamedTuple):
     l2: Array
     memory: Array
 
-    def against(self, busiest: Array, work: Array | float, rates: Rates) -> Array:
+    def against(self, busiest: Array, work: Array, rates: Rates) -> Array:
         """The time for a part of the work, of which the busiest SM's share takes `busiest`."""
         traffic = work * _soft_maximum(rates.traffic_sharpness, self.l2, self.memory)
         flow = _soft_maximum(rates.sharpness, busiest, traffic)
@@ -51,11 +51,9 @@ def estimate(
     load = workload(problem, config, kernels, rates)
     spread = balance(problem, kernels, load, sm_count, rates)
     limits = _limits(kernels, load, spread, sm_count, rates)
-    busiest = spread.body + spread.tail
-    apart = limits.against(spread.body, 1 - spread.tail_work, rates)
-    apart = apart + limits.against(spread.tail, spread.tail_work, rates)
-    time = apart + np.minimum(rates.overlap, 1) * (limits.against(busiest, 1, rates) - apart)
-    time, busiest = (x.mean(axis=-1, keepdims=True) for x in (time, busiest))
+    body = limits.against(spread.body, 1 - spread.tail_work, rates)
+    tail = limits.against(spread.tail, spread.tail_work, rates)
+    time, busiest = (x.mean(axis=-1, keepdims=True) for x in (body + tail, spread.body + spread.tail))
 
     oversize = np.log2(kernels.tile["m"] * kernels.tile["n"] / load.area.max(axis=-1, keepdims=True))
     epilogues = rates.exposed * load.total(load.store + rates.tile) * kernels.ctas / sm_count
@@ -86,8 +84,7 @@ def _fixup(kernels: Kernels, spread: Balance, rates: Rates) -> Array:
     saving = rates.fixup_element * elements * (1 - 1 / peers + rates.midway * spread.staggered)
     reading = rates.fixup_read * elements * duty / kernels.subtiles * (peers - 1)
     rounds = rates.fixup_round * duty * np.ceil(peers / kernels.ranks_at_once)
-    moving = (saving + reading + rounds) * np.where(kernels.pingpong, rates.fixup_pingpong, 1)
-    return (peers > 1) * (rates.fixup * (1 + rates.midway * spread.staggered) + moving)
+    return (peers > 1) * (rates.fixup * (1 + rates.midway * spread.staggered) + saving + reading + rounds)
 
 
 def _start(problem: Problem, kernels: Kernels, rates: Rates) -> Array:

@@ -15,13 +15,15 @@ from ..problem import Problem
 from .kernels import Array, Kernels
 from .rates import Rates
 
+_GPC_SMS = 16
+
 
 class Workload(NamedTuple):
     tiles: Array  # of clusters
     doubt: Array  # the standard deviation of that number, where only the device knows it
     depth: Array  # of a CTA
     area: Array  # accumulators of a CTA
-    fetched: Array  # rows that a CTA asks L2 for in a step
+    fetched: Array  # rows that L2 sends for a CTA in a step
     store: Array  # an epilogue's time
     time: Array  # a whole tile's
     bytes: float  # the least that memory must move
@@ -44,8 +46,8 @@ def workload(problem: Problem, config: Config, kernels: Kernels, rates: Rates) -
     steps = extents["k"] / problem.step
     depth = (steps + 0.5 if uneven(problem) == "k" else np.ceil(steps)) / kernels.layers
     area = m.computed * n.computed
-    fetched = _fetched_rows(problem, kernels, m, n, rates)
-    step = _step_time(problem, kernels, m, n, fetched, rates)
+    asked, fetched = _traffic(problem, kernels, m, n, rates)
+    step = _step_time(problem, kernels, m, n, asked, rates)
     loop, store = (
         depth * step + rates.member * bool(problem.members),
         _epilogue(problem, kernels, area, rates),
@@ -98,34 +100,42 @@ def _axis(kernels: Kernels, axis: Axis, extent: Array, problem: Problem) -> _Axi
     )
 
 
-def _fetched_rows(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, rates: Rates) -> Array:
-    """Partners share their rows."""
-    rows = np.zeros(1)
+def _traffic(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, rates: Rates) -> tuple[Array, Array]:
+    """The rows that a CTA asks for in a step, and those that L2 sends for it.
+
+    Partners share the asking. What is not multicast, the SMs of a GPC get together if they ask together.
+    """
+    asked, sent, alike = np.zeros(1), np.zeros(1), _neighbours(kernels, m, n)
     for axis, other, own, matrix in zip(
         OUTPUT_AXES, OUTPUT_AXES[::-1], (m, n), (problem.a, problem.b), strict=True
     ):
         pitch = getattr(problem.shape, matrix.minor) * matrix.size
         straddling = (1 - math.gcd(pitch, ROW_BYTES) / ROW_BYTES) * (pitch > ROW_BYTES)
         sharers = 1 if axis == "m" and problem.gathers else kernels.partners[other]
-        part = 1 / sharers + rates.unshared * (1 - 1 / sharers)
-        if problem.shape.groups == 1 and not straddling:
-            part = (
-                part
-                * (1 - rates.coalesced / np.sqrt(own.tiles))
-                * np.where(kernels.ctas == 1, rates.mates, 1)
-            )
-        rows = rows + own.loaded * part * (1 + (rates.misaligned - 1) * straddling) / np.sqrt(
-            kernels.line[axis]
-        )
-    return rows * np.where(kernels.layers > 1, rates.layered, 1)
+        rows = own.loaded / sharers / np.sqrt(kernels.line[axis])
+        together = (sharers == 1) * rates.coalesced * (1 - 1 / alike[axis])
+        asked = asked + rows * (1 + rates.misaligned * straddling)
+        sent = sent + rows * (1 - together) * (1 + rates.overfetch * straddling)
+    return asked, sent
 
 
-def _step_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, fetched: Array, rates: Rates) -> Array:
+def _neighbours(kernels: Kernels, m: _Axis, n: _Axis) -> dict[Axis, Array]:
+    """How many of a GPC's clusters want the same rows of each operand."""
+    m_fastest = np.where(kernels.order == "auto", m.tiles <= n.tiles, kernels.order == "m")
+    fast, slow = np.where(m_fastest, m.tiles, n.tiles), np.where(m_fastest, n.tiles, m.tiles)
+    clusters = _GPC_SMS / kernels.ctas
+    across = np.minimum(np.minimum(fast, kernels.band), clusters)
+    along = np.minimum(slow, clusters / across)
+    return {"m": np.where(m_fastest, along, across), "n": np.where(m_fastest, across, along)}
+
+
+def _step_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, asked: Array, rates: Rates) -> Array:
     zeros = m.zeros / m.tiles**0.25 + n.zeros / n.tiles**0.25  # only the last tile has them
     first_use = (m.loaded / n.tiles + n.loaded / m.tiles) / (m.loaded + n.loaded)
     limits = [
-        _multiply_time(problem, kernels, m, n, rates) + rates.step,
-        np.maximum(rates.load * (m.loaded + n.loaded), rates.request * fetched) + rates.zero_fill * zeros,
+        _multiply_time(problem, kernels, m, n, rates) * (1 + _tied(kernels, m, n, first_use, rates))
+        + rates.step,
+        np.maximum(rates.load * (m.loaded + n.loaded), rates.request * asked) + rates.zero_fill * zeros,
         rates.box * kernels.boxes,
         rates.gather * m.loaded / kernels.gatherers * problem.gathers,
         (rates.latency + rates.far * first_use) / (kernels.stages - 1),
@@ -135,12 +145,21 @@ def _step_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, fetched: 
     )
 
 
+def _tied(kernels: Kernels, m: _Axis, n: _Axis, first_use: Array, rates: Rates) -> Array:
+    """What partners lose by waiting for each other's loads of the operand that they do not share."""
+    along_m = kernels.partners["m"] > 1
+    readers, own = np.where(along_m, n.tiles, m.tiles), np.where(along_m, m.loaded, n.loaded)
+    weight = (2 * own / (m.loaded + n.loaded)) ** 2.5 * np.minimum(7 * first_use, 1)
+    return rates.tied * weight * (kernels.ctas > kernels.layers) * (readers > 1)
+
+
 def _multiply_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, rates: Rates) -> Array:
     rows = np.where(kernels.swap_ab, n.computed, m.computed)
     columns = np.where(kernels.swap_ab, m.computed, n.computed)
     moved = rows + rows / 64 * columns + m.loaded + n.loaded  # each 64 rows read all the columns again
     multiply = np.maximum(rates.mma * rows * columns, rates.smem * moved)
     multiply = multiply * np.where(rows == 64, rates.lone, np.where(rows == 256, rates.tall, 1))
+    multiply = multiply * np.where(kernels.pingpong, rates.turns, 1)
     if problem.summation != "direct":
         multiply = multiply * rates.promotion * np.where(kernels.hidden, 1.5, 1)
     if problem.summation == "block-scaled":

@@ -194,3 +194,8 @@ def test_torch_compile_steps_around_it(chip):
     compiled = torch.compile(lambda a, b: [2 * x for x in ck.grouped_gemm(a, b, **PLAIN)], backend="eager")
     for got, want in zip(compiled(a, b), expected_members(a, b), strict=True):
         assert_exact(got / 2, want)
+
+
+def test_layers_share_each_members_own_k(chip):
+    config = dataclasses.replace(SMALL, cluster_k=3 if chip.hopper else 1)
+    check_members(*operands(chip, SHAPES), alpha=2.0, config=config, scheduler=Persistent())

@@ -5,6 +5,7 @@ import torch
 from support import Case, Size, assert_exact, check, multiply, reference
 
 import cute_kernels as ck
+from cute_kernels.schedulers import Persistent
 
 CUT = ["ragged-m", "ragged-k", "ragged-n", "masked"]
 WILD = {
@@ -63,3 +64,22 @@ def test_offsets_may_lie_in_the_output(chip):
     expected = reference(a, b, offs=offs, out_dtype=torch.float32)
     with chip.simulating(resident_clusters=1):
         assert_exact(multiply(a, b, offs=offs, out=out), expected)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("form", ["swapped", "swapped-layers"])
+def test_offsets_that_the_launch_before_is_still_writing(chip, form):
+    """A slow product adds nothing to C, whose bits are offsets. The next starts beside it, and guesses."""
+    zeros = chip.integers(8, chip.size(2**16, 64)).zero_()
+    bits = chip.nans(8, 8, dtype=torch.float32).zero_()
+    a, b = chip.integers(96, 136), chip.integers(4, 136, 72)
+    config, results = Case(form=form).config(chip), []
+    ends = [chip.indices(cuts) for cuts in ((0, 5, 40, 96), (90, 91, 92, 93), (30, 30, 60, 61))]
+    sources = [offs.repeat(8, 2).view(torch.float32) for offs in ends]
+    for turn in range(chip.size(30, 2)):
+        ck.gemm(zeros, zeros.mT, c=sources[turn % 3], beta=1.0, out=bits, scheduler=Persistent())
+        offs = bits[0, :4].view(torch.int32)
+        results.append(ck.grouped_mm(a, b, offs=offs, config=config, scheduler=Persistent()))
+    expected = [reference(a, b, offs=offs) for offs in ends]
+    for turn, result in enumerate(results):
+        assert_exact(result, expected[turn % 3])
