@@ -116,9 +116,10 @@ def _handful(problem: Problem, kernels: model.Kernels, sm_count: int) -> list[in
     shape = problem.shape
     sizes = [2, 8, *(max(1, m * shape.groups // 4) for m in _USUAL_ROWS)] if shape.ragged else _USUAL_ROWS
     problems = (dataclasses.replace(problem, shape=dataclasses.replace(shape, m=m)) for m in sizes)
-    losses = np.log([model.estimate(each, Config(), kernels, sm_count).time for each in problems])
+    times = np.array([model.estimate(each, Config(), kernels, sm_count).time for each in problems])
+    losses = np.log(times / times.min(axis=1, keepdims=True)) ** 2  # one large loss is worse than two small
     chosen: list[int] = []
-    for turn in range(2 * _HANDFUL):  # greedily, and then once more with each given the others
+    for turn in range(5 * _HANDFUL):  # greedily, and then over again with each given the others
         if turn >= _HANDFUL:
             chosen.pop(0)
         best = losses[:, chosen].min(axis=1, initial=np.inf, keepdims=True)
