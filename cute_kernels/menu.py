@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from . import chips
 from .config import Config
+from .device.fragments import THREADS
 from .device.spec import ROW_BYTES, Spec
 from .problem import Problem
 from .schedulers import Scheduler
@@ -51,6 +52,7 @@ def offer(problem: Problem, arch: str, sm_count: int, config: Config, scheduler:
 def _offer(blank: Spec, wishes: Config, most_ctas: int) -> Offer:
     forms = list(_menu(blank))
     found, _ = _fitting(blank, wishes, most_ctas, forms)
+    found = [spec for spec in found if not _spills(spec)] or found
     if found:
         return Offer(found)
     tiles = [wishes.tile] if wishes.tile else list(dict.fromkeys(form.tile for form in forms))
@@ -81,6 +83,16 @@ def _menu(blank: Spec) -> Iterator[Config]:
         for columns, swap_ab, layers in itertools.product(widths, (False, True), depths):
             m, n = (columns, rows) if swap_ab else (rows, columns)
             yield Config((m, n, step), (1, 1), pingpong=False, swap_ab=swap_ab, cluster_k=layers)
+
+
+def _spills(spec: Spec) -> bool:
+    """Whether a Hopper kernel has so many sums, and so much else, that the fixup finds too few registers."""
+    if spec.arch != "sm_90a" or not spec.splits:
+        return False
+    sums = spec.tile[0] * spec.tile[1] // (THREADS if spec.pingpong else 2 * THREADS)
+    if spec.summation != "direct":
+        return sums >= 128
+    return sums >= 192 and (spec.formula.gated or spec.cut(spec.mma_axes[1]).granule > 0)
 
 
 def _every_form(

@@ -93,7 +93,7 @@ class Hopper(Kernel):
 
     @property
     def own_bytes(self) -> int:
-        return self.consumers * Inbox(self.spec, self.staging.shape).bytes
+        return self.consumers * Inbox(self.spec, self.staging.shape).bytes if self.spec.cluster_k > 1 else 0
 
     def _inboxes(self, smem: SmemAllocator) -> Inboxes | None:
         inbox = Inbox(self.spec, self.staging.shape)
