@@ -136,7 +136,9 @@ def test_a_damaged_entry_is_compiled_again_and_replaced(cold_cache):
     (entry,) = cache.entries()
     whole = entry.read_bytes()
     middle = len(whole) // 2
-    for damaged in (b"", whole[:middle], whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :]):
+    # One bit could be among those that a zip file ignores, and leave the contents whole.
+    flipped = bytes(byte ^ (middle <= place < middle + 64) for place, byte in enumerate(whole))
+    for damaged in (b"", whole[:middle], flipped):
         entry.write_bytes(damaged)
         assert [compiles_after_a_restart(), compiles_after_a_restart()] == [1, 0]
 
