@@ -16,7 +16,7 @@ from cutlass.memory import SmemAllocator
 from ..schedulers import Traced
 from ..schedulers.tiling import choose, least
 from . import ptx
-from .fragments import THREADS, Accumulator, Crew, Frame, Shape, Subtile
+from .fragments import CHUNK, THREADS, Accumulator, Crew, Frame, Shape, Subtile
 from .params import Workspace
 from .spec import Spec
 
@@ -27,7 +27,6 @@ EVERYTHING = 0xFFFF  # a set of subtiles, a bit each, which wraps around after 1
 # A tile's tally is one Int64 that holds the claimed subtiles, and how many fragments have arrived and left.
 _ARRIVED, _LEFT, _COUNT_MASK = 16, 40, (1 << 24) - 1
 _PATIENCE = 40  # reads of the tally, each about half a microsecond
-_CHUNK = 16 * THREADS  # bytes that a crew moves with one instruction
 _SPARE_REGISTERS = 192  # for accumulators and the partials in flight
 
 
@@ -136,7 +135,7 @@ class Fixup(Traced):
     def _save(self, frame: Frame, subtile: Subtile, values: list[Float32]) -> None:
         address = self._partial(frame.job.slot + frame.job.rank, subtile)
         for i in range(0, self.values, 4):
-            ptx.store(address + i // 4 * _CHUNK, *values[i : i + 4])
+            ptx.store(address + i // 4 * CHUNK, *values[i : i + 4])
 
     def _gather(self, frame: Frame, subtile: Subtile, own: list[Float32]) -> list[Float32]:
         """Load as much at once as the registers allow: several ranks, or else a part of one."""
@@ -144,7 +143,7 @@ class Fixup(Traced):
         count = self.values if room >= self.values else 8
         sums = []
         for i in range(0, self.values, count):
-            sums += self._sum_ranks(frame, subtile, i // 4 * _CHUNK, own[i : i + count], room // count)
+            sums += self._sum_ranks(frame, subtile, i // 4 * CHUNK, own[i : i + count], room // count)
         return sums
 
     @cute.jit
@@ -173,7 +172,7 @@ class Fixup(Traced):
         text = select + "@$5 ld.global.cg.v4.f32 {$0, $1, $2, $3}, [$4];"
         values = []
         for i in range(0, len(own), 4):
-            operands = address + i // 4 * _CHUNK, other, mine, *own[i : i + 4]
+            operands = address + i // 4 * CHUNK, other, mine, *own[i : i + 4]
             values += ptx.asm(text, *operands, returns=[Float32] * 4)
         return values
 
@@ -202,11 +201,11 @@ class AtomicFixup(Fixup):
         address = self._partial(frame.job.slot, subtile)
         for i in range(0, self.values, 4):
             text = "red.relaxed.gpu.global.add.v4.f32 [$0], {$1, $2, $3, $4};"
-            ptx.asm(text, address + i // 4 * _CHUNK, *values[i : i + 4])
+            ptx.asm(text, address + i // 4 * CHUNK, *values[i : i + 4])
 
     def _gather(self, frame: Frame, subtile: Subtile, own: list[Float32]) -> list[Float32]:
         first = self._partial(frame.job.slot, subtile)
-        addresses = [first + i * _CHUNK for i in range(self.values // 4)]
+        addresses = [first + i * CHUNK for i in range(self.values // 4)]
         text = "ld.global.cg.v4.f32 {$0, $1, $2, $3}, [$4];"
         sums = [x for address in addresses for x in ptx.asm(text, address, returns=[Float32] * 4)]
         for address in addresses:

@@ -12,6 +12,7 @@ from .queue import Job, layer_in_cluster
 from .spec import Axis, Spec
 
 THREADS = 128
+CHUNK = 16 * THREADS  # bytes that a crew moves with one instruction
 
 
 class Subtile(NamedTuple):

@@ -11,7 +11,7 @@ from cutlass.memory import SmemAllocator
 
 from ..device import ptx
 from ..device.epilogue import Epilogue
-from ..device.fragments import THREADS, Accumulator, Crew, Frame, Shape, Subtile
+from ..device.fragments import CHUNK, Accumulator, Crew, Frame, Shape, Subtile
 from ..device.params import Params
 from ..device.queue import Job, layer_in_cluster
 from ..device.ring import ClusterCursor, Ring
@@ -20,7 +20,6 @@ from ..device.store import Store
 from ..schedulers import Traced
 from ..schedulers.tiling import choose
 
-_CHUNK = 16 * THREADS  # bytes that a crew moves with one instruction
 _SEND = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [$0], {$2, $3, $4, $5}, [$1];"
 
 
@@ -121,12 +120,12 @@ class Exchange(Traced):
         barrier = ptx.in_peer(ptx.address_of(self._cursor.full), self._cta(owner))
         values = self._sums.read(subtile)
         for i in range(0, len(values), 4):
-            ptx.asm(_SEND, target + i // 4 * _CHUNK, barrier, *values[i : i + 4])
+            ptx.asm(_SEND, target + i // 4 * CHUNK, barrier, *values[i : i + 4])
 
     def _received(self, subtile: Subtile, layer: int) -> list[Float32]:
         start = self._start + self._inbox.offset(subtile, layer)
         chunks = range(len(self._crew.shape.elements) // 4)
-        return [x for i in chunks for x in ptx.load(start + i * _CHUNK, Float32, 4)]
+        return [x for i in chunks for x in ptx.load(start + i * CHUNK, Float32, 4)]
 
 
 class LayeredEpilogue(Epilogue):

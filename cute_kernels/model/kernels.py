@@ -21,7 +21,8 @@ class Kernels:
             return np.array(value, dtype=float)[:, None]
 
         self.specs = specs
-        slabs = {axis: [chips.kernel_for(spec).slab(axis) for spec in specs] for axis in OUTPUT_AXES}
+        kernels, rasters = [chips.kernel_for(spec) for spec in specs], [spec.tiling.raster for spec in specs]
+        slabs = {axis: [kernel.slab(axis) for kernel in kernels] for axis in OUTPUT_AXES}
         self.tile = {axis: column([s.spec.extent(s.axis) for s in slabs[axis]]) for axis in OUTPUT_AXES}
         self.partners = {axis: column([s.spec.partners(s.axis) for s in slabs[axis]]) for axis in OUTPUT_AXES}
         self.flexible = {
@@ -40,16 +41,16 @@ class Kernels:
         self.hidden = column([spec.pingpong or spec.arch != "sm_90a" for spec in specs]) > 0
         self.narrow = column([spec.mma_tile[1] % 32 for spec in specs]) > 0
         self.pingpong = column([spec.pingpong for spec in specs]) > 0
-        stagings = [chips.kernel_for(spec).staging for spec in specs]
+        stagings = [kernel.staging for kernel in kernels]
         crews = [staging.shape for staging in stagings]
         self.transposed = column([staging.transposed for staging in stagings]) > 0
         self.subtiles = column([len(shape.subtiles) for shape in crews])
         self.ranks_at_once = column(
             [max(1, room_for_partials(shape) // len(shape.elements)) for shape in crews]
         )
-        self.forecasts = column([chips.kernel_for(spec).forecasts for spec in specs]) > 0
-        self.order = np.array([spec.tiling.raster.order for spec in specs])[:, None]
-        self.band = column([spec.tiling.raster.band for spec in specs])
+        self.forecasts = column([kernel.forecasts for kernel in kernels]) > 0
+        self.order = np.array([raster.order for raster in rasters])[:, None]
+        self.band = column([raster.band for raster in rasters])
         self.stages = column([spec.stages for spec in specs])
         self.dynamic = column([isinstance(spec.scheduler, Dynamic) for spec in specs]) > 0
         self.streams = column([isinstance(spec.scheduler, StreamK) for spec in specs]) > 0
