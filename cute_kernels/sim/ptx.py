@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 
 from .errors import UnsupportedError
 
+# A kernel that has run is some 10,000 objects, and each full garbage collection visits them all.
+KEPT_KERNELS = 32
+
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/|^[ \t]*\.(?:loc|file)\s[^\n]*", re.DOTALL | re.MULTILINE)
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?([^{]*)\{")
 _STATEMENT = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[\w$]+)\s*:(?!:)|(?P<text>[^;]*);)")
@@ -87,7 +90,7 @@ class Kernel:
     statements: list[Statement] = field(default_factory=list)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=KEPT_KERNELS)
 def parse(ptx: str) -> dict[str, Kernel]:
     """The kernels of a PTX module, by name."""
     text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), ptx)

@@ -1,5 +1,9 @@
 """The compiled launcher and the mock driver."""
 
+import dataclasses
+import gc
+import weakref
+
 import cutlass
 import cutlass.cute as cute
 import pytest
@@ -121,3 +125,18 @@ def test_the_mock_driver_encodes_what_the_dsl_builds_inline():
     assert inline == encoded
     assert (inline.address, inline.shape, inline.strides) == (x.data_ptr(), (40, 20, 3), (96, 1920))
     assert (inline.element.name, inline.box, inline.swizzle_span) == ("bf16", (32, 8, 2), 64)
+
+
+def test_a_kernel_is_forgotten_once_many_others_have_run(binary):
+    def run(number):
+        simulator, x, bias = sim.Simulator("sm_90a"), torch.ones(8), torch.zeros(1)
+        simulator.expose(bias)
+        launcher = dataclasses.replace(binary, ptx=f"// {number}\n{binary.ptx}").load(simulator)
+        launcher((x, 2.0), bias.data_ptr())
+        assert x.tolist() == [-2] + [2] * 7
+        return weakref.ref(simulator.launches[0].kernel)
+
+    first, *_, last = map(run, range(100))
+    gc.collect()
+    assert first() is None
+    assert run(99)() is last() is not None

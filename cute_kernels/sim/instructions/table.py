@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..errors import UnsupportedError
 from ..formats import FORMATS, Format
-from ..ptx import Kernel, Statement
+from ..ptx import KEPT_KERNELS, Kernel, Statement
 from ..warp import ALL_LANES, YIELD, Key, Step, Wait, Warp, lane_bits
 
 _PARTS = re.compile(r"(?:@(!?)\s*(\S+)\s+)?([\w.:]+)(.*)", re.DOTALL)
@@ -52,7 +52,7 @@ class Address(NamedTuple):
         return address % (1 << 32 if width_of(self.base) == 32 else 1 << 64)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def width_of(key: Key) -> int:
     """The declared width of a register. Anything else counts as 64 bits."""
     return int(key.partition("#")[2] or 64) if isinstance(key, str) else 64
@@ -199,7 +199,7 @@ def decode(statement: Statement) -> Step:
     return _guarded(step, *op.guard) if op.guard else step
 
 
-@functools.cache
+@functools.lru_cache(maxsize=KEPT_KERNELS)
 def program(kernel: Kernel) -> list[Step]:
     """The steps of a kernel. Each is decoded when a warp first reaches it."""
 
