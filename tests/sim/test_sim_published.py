@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import re
 import time
 from dataclasses import dataclass
@@ -187,6 +188,7 @@ def test_the_order_of_events_does_not_matter(gemm):
 @pytest.mark.parametrize("gemm", [ON_HOPPER, ON_BLACKWELL], ids=str)
 def test_256_cubed_takes_under_three_seconds(gemm):
     compiled(gemm)
+    gc.collect()  # or else earlier tests' garbage may be collected on this one's time
     start = time.process_time()
     (launch,) = gemm.check(shape=(256, 256, 256)).launches
     assert time.process_time() - start < 3
