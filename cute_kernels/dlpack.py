@@ -82,7 +82,7 @@ class _Inspected:
         if not options.get("copy"):  # a library may fail to export negative strides, or export them wrongly
             self._check_strides(getattr(array, "strides", None) or ())
         capsule = array.__dlpack__(**options)
-        flags, export = _open(capsule)
+        flags, export = open_capsule(capsule)
         if name == "out" and flags & _READ_ONLY:
             raise ValueError(_READ_ONLY_OUT)
         if name == "out" and flags & _IS_COPIED:
@@ -127,7 +127,7 @@ class _Versioned(ctypes.Structure):
     )
 
 
-def _open(capsule: Any) -> tuple[int, _Export]:
+def open_capsule(capsule: Any) -> tuple[int, _Export]:
     """A capsule's flags and tensor, which last as long as it does."""
     kind = _capsule_name(capsule)
     address = _capsule_pointer(capsule, kind)

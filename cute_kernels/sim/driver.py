@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import tvm_ffi
 
+from ..dlpack import open_capsule
 from . import tensor_map
 from .errors import LaunchError, SimulationError, UnsupportedError
 from .ptx import Kernel
@@ -38,9 +39,6 @@ _EncodeHook = ctypes.CFUNCTYPE(
     *[POINTER(c_uint64)] * 2,
     *[POINTER(c_uint32)] * 2,
     *[c_int] * 4,
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _hooks_lock = threading.Lock()
 
@@ -135,7 +133,8 @@ def _as_device_argument(argument: Any) -> Any:
     if not isinstance(argument, torch.Tensor):
         return argument
     capsule = torch.utils.dlpack.to_dlpack(argument.detach())
-    c_int.from_address(_capsule_pointer(capsule, b"dltensor") + ctypes.sizeof(c_void_p)).value = _DLPACK_CUDA
+    _, export = open_capsule(capsule)
+    export.device[0] = _DLPACK_CUDA
     return tvm_ffi.from_dlpack(capsule)
 
 
