@@ -53,8 +53,7 @@ def balance(problem: Problem, kernels: Kernels, load: Workload, sm_count: int, r
     if uneven(problem) == "k":
         longest = mean * np.minimum(rates.skew * math.sqrt(groups), groups)
     tiles = _Tiles(count, resident(kernels.ctas, sm_count), mean, longest, load.total(load.depth) / count)
-    varied = bool(uneven(problem) or problem.members)
-    drift = 1 + (rates.drift if varied else rates.wander * (tiles.waves > 6)) * ~kernels.dynamic
+    drift = 1 + (rates.drift if _varied(problem) else rates.wander * (tiles.waves > 6)) * ~kernels.dynamic
     streamed = _streamed(problem, kernels, load, tiles, drift, rates)
     dealt = _dealt(problem, kernels, load, tiles, drift, rates)
     return Balance(*(np.where(kernels.streams, x, y) for x, y in zip(streamed, dealt, strict=True)))
@@ -98,14 +97,18 @@ def _streamed(
     cuts = (rest > 0) & ((share + LEAST_SHARE <= cost) | lopsided)
     peers = np.where(cuts, np.clip(cost / share * longest / mean, 2, teams + 1), 1)
 
-    varied = bool(uneven(problem) or problem.members)
-    staggered = cuts & (varied | (teams % np.maximum(rest / team, 1) != 0))
+    staggered = cuts & (_varied(problem) | (teams % np.maximum(rest / team, 1) != 0))
     rows = 2 * np.sqrt(team * kernels.ctas * kernels.tile["m"] * kernels.tile["n"])  # of a team, in a step
     reread = np.maximum(rest / team * depth * rows * ROW_BYTES - load.bytes * rest / count, 0)
     each = mean * (1 + rates.streaming) * np.where(whole > 0, drift, 1)
     tail, busy = np.where(cuts, share / cost, rest > 0) * each, np.where(cuts, 1, np.minimum(tiles.waves, 1))
     reread = reread * staggered * (load.bytes > _L2_BYTES)
     return Balance(tiles.waves, whole * each, tail, rest / count, busy, peers, staggered, reread)
+
+
+def _varied(problem: Problem) -> bool:
+    """Whether groups may differ in shape."""
+    return bool(uneven(problem) or problem.members)
 
 
 def _team_size(problem: Problem, rest: Array, per_group: Array, workers: Array) -> Array:
