@@ -143,6 +143,17 @@ def test_a_damaged_entry_is_compiled_again_and_replaced(cold_cache):
         assert [compiles_after_a_restart(), compiles_after_a_restart()] == [1, 0]
 
 
+def test_no_flipped_bit_changes_what_is_read(cold_cache):
+    binary = cache.Binary(b"a launcher", b"its PTX", b"its cubin")
+    cache.write("key", binary)
+    (entry,) = cache.entries()
+    whole, results = entry.read_bytes(), set()
+    for bit in range(8 * len(whole)):
+        entry.write_bytes((int.from_bytes(whole, "little") ^ 1 << bit).to_bytes(len(whole), "little"))
+        results.add(cache.read("key"))
+    assert results == {None, binary}
+
+
 def test_an_entry_under_another_key_is_not_used(cold_cache):
     cache.write("one", cache.Binary(b"launcher", b"ptx", b"cubin"))
     (entry,) = cache.entries()
