@@ -90,7 +90,8 @@ def _ranked(
         tiles, workers = _most_tiles(problem, spec), int(model.resident(spec.ctas, sm_count))
         if not spec.splits:
             workers = max(1, min(workers, tiles))
-        fields = {name: getattr(spec, name) for name in (*menu.FORM, "stages")}
+        fields = {name: getattr(spec, name) for name in menu.FORM}
+        fields["stages"] = max(spec.stages, 2)
         slots = spec.scheduler.slots(workers, tiles)
         yield Choice(
             problem, spec, dataclasses.replace(config, **fields), workers, slots, estimate.explain(index)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .call import Call
 from .device import activations
-from .device.block_scales import BLOCK
 from .device.epilogue import Formula
+from .device.spec import BLOCK
 from .device.terms import Bias, Coefficient, Scale, Source, Term
 from .layouts import DTYPES
 from .shapes import FP8, OUTPUT_TYPES, Shape

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .device.block_scales import BLOCK
+from .device.spec import BLOCK
 from .shapes import FP8
 
 _E4M3 = torch.float8_e4m3fn

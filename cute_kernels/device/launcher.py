@@ -55,8 +55,9 @@ class Kernel(Traced, ABC):
         return THREADS * (1 + self.consumers)
 
     @property
-    def stage_bytes(self) -> int:
-        return self.slab("m").bytes + self.slab("n").bytes
+    def rider_bytes(self) -> int:
+        """Shared memory for what the loader's rider brings with each stage."""
+        return 0
 
     @property
     def own_bytes(self) -> int:
@@ -66,27 +67,37 @@ class Kernel(Traced, ABC):
     @property
     def most_stages(self) -> int:
         """How many stages fit in shared memory."""
-        left = self._free_bytes - 2 * self.consumers * self.staging.bytes
-        return min(_MOST_STAGES, left // self.stage_bytes)
+        return min(_MOST_STAGES, self._free_bytes // (self.stage_bytes + self.rider_bytes))
+
+    @property
+    def allowed_stages(self) -> int:
+        """How many a config may ask for. It gets one fewer if the rider needs the room."""
+        return min(_MOST_STAGES, self._free_bytes // self.stage_bytes)
 
     @property
     def forecasts(self) -> bool:
         """Whether a forecast suits the kernel, and its stages leave room for one."""
-        return 0 < forecast_bytes(self.spec) <= self._spare_bytes - 2 * self.consumers * self.staging.bytes
+        return 0 < forecast_bytes(self.spec) <= self._spare_bytes
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.slab("m").bytes + self.slab("n").bytes
 
     @property
     def _free_bytes(self) -> int:
-        return SMEM_BYTES - _BOOKKEEPING_BYTES - self.spec.geometry.smem_bytes - self.own_bytes
+        """Beside the two staging buffers that each consumer must have."""
+        taken = _BOOKKEEPING_BYTES + self.spec.geometry.smem_bytes + self.own_bytes
+        return SMEM_BYTES - taken - 2 * self.consumers * self.staging.bytes
 
     @property
     def _spare_bytes(self) -> int:
-        return self._free_bytes - self.spec.stages * self.stage_bytes
+        return self._free_bytes - self.spec.stages * (self.stage_bytes + self.rider_bytes)
 
     @property
     def _buffers(self) -> int:
         """Staging buffers of each consumer: what all else leaves, up to one for each subtile."""
         left = self._spare_bytes - self.forecasts * forecast_bytes(self.spec)
-        return max(2, min(len(self.staging.shape.subtiles), left // self.consumers // self.staging.bytes))
+        return max(2, min(len(self.staging.shape.subtiles), 2 + left // self.consumers // self.staging.bytes))
 
 
 def fake_arguments(spec: Spec) -> tuple[Any, ...]:

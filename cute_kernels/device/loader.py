@@ -14,6 +14,16 @@ from .ring import Cursor, Ring
 from .spec import Axis, Spec
 
 
+class Rider(Traced):
+    """What the load warp copies along with each stage, into memory of its own. This one copies nothing."""
+
+    def begin(self, job: Job) -> None:
+        """Get ready for a job."""
+
+    def load(self, job: Job, cursor: Cursor) -> None:
+        """Start the copies for a job's next step, and make the cursor's full barrier wait for them."""
+
+
 class Stages(Traced):
     """The pipeline's buffers: in each stage a slab of A, then one of B."""
 
@@ -39,6 +49,7 @@ class Loader(Traced):
         self.stages = stages
         self.ring = Ring(smem, spec.stages, fills=1 + 32 * self.assistants, drains=drains)
         self.cursor = Cursor(self.ring)
+        self.rider = Rider()
         self._sources = [params.a if axis == "m" else params.b for axis in self.mapped]
         self.feeds = [
             spec.geometry.feed(smem, stages.slabs[axis], source, params)
@@ -66,9 +77,11 @@ class Loader(Traced):
         cute.arch.griddepcontrol_wait()
         while job.peers > 0:
             self.begin(job)
+            self.rider.begin(job)
             origin = self.spec.cut("k").origin(job.k)
             for step in cutlass.range(job.steps, unroll=1):
                 self.cursor.wait_empty()
+                self.rider.load(job, self.cursor)
                 self.fill(job, origin + step * self.spec.tile[2])
                 self.cursor.advance()
             job = queue.pop()

@@ -12,7 +12,6 @@ from cutlass import AddressSpace, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from ..schedulers import Block, Grouped, Sizes, Space, Tiling, Worker, block_of
-from .block_scales import BLOCK
 from .feed import Feed, Slab
 from .geometry import Scanned
 from .loader import Loader
@@ -21,7 +20,7 @@ from .member_store import MemberStore
 from .memory import Mapped, Strided
 from .params import Params
 from .queue import Job
-from .spec import Axis, Spec
+from .spec import BLOCK, Axis, Spec
 from .store import Store
 
 HEAD_WORDS, MATRIX_WORDS = 4, 3

@@ -16,6 +16,7 @@ OUTPUT_AXES: tuple[Axis, Axis] = ("m", "n")
 
 ROW_BYTES = 128  # of K in one step: the span of TMA's widest swizzle
 GRANULE = 16  # the steps in which an MMA's N can follow a group's size
+BLOCK = 128  # FP8 block scales are for 1 x 128 blocks of A, and 128 x 128 blocks of B
 _SMALL_TILE = 128 * 160
 
 

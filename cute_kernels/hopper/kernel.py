@@ -20,6 +20,7 @@ from ..schedulers import Traced
 from . import wgmma
 from .exchange import Exchange, Inbox, Inboxes, LayeredEpilogue
 from .mainloop import Mainloop, mainloop_for
+from .scales import StagedScales, scale_bytes
 
 _MOST_ACCUMULATORS = 208  # of a thread's 240 registers
 
@@ -65,23 +66,19 @@ class Hopper(Kernel):
 
     @cute.jit
     def body(self, params: Params) -> None:
+        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         smem = SmemAllocator()
         stages = Stages(smem, self.slab("m"), self.slab("n"))
         buffers = smem.allocate_array(
             Uint8, self.consumers * self._buffers * self.staging.bytes, byte_alignment=1024
         )
-        loader = loader_for(self.spec)(
-            smem, self.spec, params, stages, drains=4 * self.sharers * self.spec.layer_ctas
-        )
-        producer = Producer(
-            smem, self.spec, params, loader, readers=4 * self.consumers, forecasts=self.forecasts
-        )
+        loader = self._loader(smem, params, stages)
+        producer = Producer(smem, self.spec, params, loader, 4 * self.consumers, self.forecasts)
         turns = Ring(smem, 1, fills=THREADS, drains=THREADS)
         inboxes = self._inboxes(smem)
         publish_barriers(self.spec.ctas)
         cute.arch.griddepcontrol_launch_dependents()
 
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         if warp < 4:
             self._set_registers(producing=True)
             producer.run(warp)
@@ -92,8 +89,19 @@ class Hopper(Kernel):
             )
 
     @property
+    def rider_bytes(self) -> int:
+        return scale_bytes(self.spec)
+
+    @property
     def own_bytes(self) -> int:
         return self.consumers * Inbox(self.spec, self.staging.shape).bytes if self.spec.cluster_k > 1 else 0
+
+    def _loader(self, smem: SmemAllocator, params: Params, stages: Stages) -> Loader:
+        spec = self.spec
+        loader = loader_for(spec)(smem, spec, params, stages, drains=4 * self.sharers * spec.layer_ctas)
+        if params.block_scales:
+            loader.rider = StagedScales(smem, spec, params)
+        return loader
 
     def _inboxes(self, smem: SmemAllocator) -> Inboxes | None:
         inbox = Inbox(self.spec, self.staging.shape)
@@ -123,11 +131,11 @@ class Hopper(Kernel):
         store = store_for(spec)(
             staging, params, crew, buffers + index * self._buffers * staging.bytes, self._buffers
         )
-        epilogue = Epilogue(spec, params, crew, store)
-        if inboxes is not None:
-            epilogue = LayeredEpilogue(
-                spec, params, crew, store, Exchange(inboxes, crew, index, mainloop.sums)
-            )
+        if inboxes is None:
+            epilogue = Epilogue(spec, params, crew, store)
+        else:
+            exchange = Exchange(inboxes, crew, index, mainloop.sums)
+            epilogue = LayeredEpilogue(spec, params, crew, store, exchange)
         return (
             PingpongConsumer(mainloop, epilogue, turns, index)
             if spec.pingpong

@@ -7,17 +7,17 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
-from ..device.block_scales import ScaleStream
+from ..device.feed import Slab
 from ..device.fragments import Crew, Frame, Shape, Subtile
 from ..device.loader import Loader
 from ..device.params import Params
 from ..device.queue import layer_in_cluster
 from ..device.ring import Cursor
 from ..device.spec import GRANULE, ROW_BYTES, Spec
-from ..device.terms import Values
 from ..schedulers import Traced
 from ..schedulers.tiling import ceil_div, most
 from . import wgmma
+from .scales import StagedScales
 
 
 class Registers(Traced):
@@ -100,24 +100,28 @@ class Mainloop(Traced):
             self.cursor.advance()
         return previous
 
-    def multiply(
-        self, band: int, width: int, sums: list[Float32] | None, quarter: Int32 | None = None
-    ) -> list[Float32]:
-        """Issue the cursor's stage, or one quarter of it, for one band of rows. See `wgmma.step`."""
+    def operands(self, band: int, quarter: Int32 | int = 0) -> tuple[Slab, Int32, Slab, Int32]:
+        """The slabs for `wgmma.step`, and where one band of rows finds a quarter of the cursor's stage."""
         stages = self.loader.stages
         a, b = (stages.slabs[axis] for axis in self.spec.mma_axes)
-        a_start, b_start = (stages.address(slab.axis, self.cursor.slot) for slab in (a, b))
-        a_start += (self.crew.part * self.crew.shape.rows + band * wgmma.ROWS) * ROW_BYTES
-        if quarter is None:
-            return wgmma.step(a, a_start, b, b_start, width, sums)
-        return wgmma.step(
-            a, a_start + quarter * a.strides[2], b, b_start + quarter * b.strides[2], width, sums, 1
+        a_start, b_start = (
+            stages.address(slab.axis, self.cursor.slot) + quarter * slab.strides[2] for slab in (a, b)
+        )
+        return (
+            a,
+            a_start + (self.crew.part * self.crew.shape.rows + band * wgmma.ROWS) * ROW_BYTES,
+            b,
+            b_start,
         )
 
-    def accumulate(self, width: int, quarter: Int32 | None = None) -> None:
+    def accumulate(self, width: int, first: Int32 | int = 0, quarters: int = wgmma.QUARTERS) -> None:
+        """Issue some quarters of the cursor's stage."""
         sums = [self.sums.get(band, width) for band in range(self.sums.bands)]
         warpgroup.fence()
-        sums = [self.multiply(band, width, values, quarter) for band, values in enumerate(sums)]
+        sums = [
+            wgmma.step(*self.operands(band, first), width, values, quarters)
+            for band, values in enumerate(sums)
+        ]
         warpgroup.commit_group()
         for band, values in enumerate(sums):
             self.sums.set(band, values)
@@ -146,7 +150,7 @@ class TaperingMainloop(Mainloop):
             self.loader.wait(self.cursor)
             depth = job.k.end - self.spec.cut("k").origin(job.k) - whole * step
             for quarter in cutlass.range(ceil_div(depth, step // wgmma.QUARTERS), unroll=1):
-                self.accumulate(width, quarter)
+                self.accumulate(width, quarter, 1)
                 warpgroup.wait_group(1)
                 self.release(previous, (quarter == 0) & (whole > 0))
             self.cursor.advance()
@@ -162,37 +166,47 @@ class PromotingMainloop(Mainloop):
     def steps(
         self, frame: Frame, issued: cutlass.Constexpr[Callable[[], None]], width: cutlass.Constexpr[int]
     ) -> None:
-        scales = self._scales(frame)
+        self._wait_if(frame.job.steps > 0)
         for step in cutlass.range(frame.job.steps, unroll=1):
-            self._step(width, step, scales)
+            self._step(frame, width, more=step + 1 < frame.job.steps)
         issued()
 
-    def _scales(self, frame: Frame) -> ScaleStream | None:
-        return ScaleStream(frame, self.params.block_scales) if self.params.block_scales else None
-
-    def _step(self, width: int, step: Int32, scales: ScaleStream | None) -> None:
-        self.loader.wait(self.cursor)
-        factors = None
+    def _step(self, frame: Frame, width: int, more: Boolean) -> None:
+        spent = None
         for band in range(self.sums.bands):
             warpgroup.fence()
-            product = self.multiply(band, width, None)
+            product = wgmma.step(*self.operands(band), width, spent, keep=frame.job.group < 0)
             warpgroup.commit_group()
-            if scales is not None and band == 0:
-                factors = scales.take(step)  # while the tensor cores work
-            self._promote(band, product, factors)
-        self.cursor.advance()
+            factors = self._factors(frame, band, width)
+            terms = (
+                self._finish_stage(product, more) if band == self.sums.bands - 1 else wgmma.finish(product)
+            )
+            if factors:
+                # The compiler would start the next band in other registers, and spill. So that band seems
+                # to add to this product, on a condition that is never true.
+                spent, terms = terms, [x * y for x, y in zip(terms, factors, strict=True)]
+            self.sums.set(band, [x + y for x, y in zip(self.sums.get(band, width), terms, strict=True)])
 
-    def _promote(self, band: int, product: list[Float32], factors: Values | None) -> None:
-        subtiles = [subtile for subtile in self.crew.shape.subtiles if subtile.row == band * wgmma.ROWS]
-        scaling = [factor for subtile in subtiles for factor in factors(subtile)] if factors else []
+    def _finish_stage(self, product: list[Float32], more: Boolean) -> list[Float32]:
+        """A warpgroup has only its twin's MMA to add up in. So it awaits the next stage during its own."""
+        stage, ahead = self.cursor.slot, self.spec.stages > 1
+        self.cursor.advance()
+        self._wait_if(more & ahead)
         product = wgmma.finish(product)
-        if band == self.sums.bands - 1:
-            self.release(self.cursor.slot, Boolean(True))
-        if scaling:
-            product = [x * factor for x, factor in zip(product, scaling, strict=False)]
-        self.sums.set(
-            band, [x + y for x, y in zip(self.sums.get(band, 2 * len(product)), product, strict=True)]
-        )
+        self.release(stage, Boolean(True))
+        self._wait_if(more & (not ahead))
+        return product
+
+    @cute.jit
+    def _wait_if(self, wanted: Boolean) -> None:
+        if wanted:
+            self.loader.wait(self.cursor)
+
+    def _factors(self, frame: Frame, band: int, width: int) -> list[Float32]:
+        scales = self.loader.rider
+        if isinstance(scales, StagedScales):
+            return scales.factors(frame, self.cursor, band * wgmma.ROWS, width)
+        return []
 
 
 def mainloop_for(spec: Spec) -> type[Mainloop]:

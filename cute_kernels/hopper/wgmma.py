@@ -1,6 +1,6 @@
 """WGMMA on operands in shared memory. It is written as PTX because the DSL's atoms lack TF32."""
 
-from cutlass import BFloat16, Float8E4M3FN, Float8E5M2, Float16, Float32, Int32, TFloat32
+from cutlass import BFloat16, Boolean, Float8E4M3FN, Float8E5M2, Float16, Float32, Int32, TFloat32
 
 from ..device import ptx
 from ..device.feed import Slab
@@ -20,24 +20,25 @@ def step(
     width: int,
     sums: list[Float32] | None,
     quarters: int = QUARTERS,
+    keep: Boolean | bool = True,
 ) -> list[Float32]:
     """Multiply one K step of 64 rows of `a` by `width` rows of `b`, or only its first `quarters`.
 
-    It adds to `sums`, or starts afresh without them. The caller fences, commits and waits.
+    It adds to `sums` if it has them and is to `keep` them. The caller fences, commits and waits.
     """
     count = width // 2
     types = ".".join(_TYPES[slab.spec.operand(slab.axis).dtype] for slab in (a, b))
     name = f"wgmma.mma_async.sync.aligned.m{ROWS}n{width}k{32 // a.size}.f32.{types}"
     transposes = f", {int(not a.k_major)}, {int(not b.k_major)}" if a.size == 2 else ""
-    lines = [".reg .b32 low; .reg .b64 a, b; .reg .pred add;"]
+    lines = [".reg .b32 low; .reg .b64 a, b; .reg .pred add;", f"setp.ne.b32 add, ${count + 2}, 0;"]
     for k in range(quarters):
         for register, slab, operand in (("a", a, count), ("b", b, count + 1)):
             low, high = _descriptor(slab, k)
             lines.append(f"add.u32 low, ${operand}, {low}; mov.b64 {register}, {{low, {high}}};")
-        lines.append(f"setp.ne.b32 add, {int(sums is not None or k > 0)}, 0;")
-        lines.append(f"{name} {ptx.registers(0, count)}, a, b, add, 1, 1{transposes};")
+        lines.append(f"{name} {ptx.registers(0, count)}, a, b, add, 1, 1{transposes}; setp.eq.b32 add, 0, 0;")
     starts = [(start >> 4) & 0x3FFF for start in (a_start, b_start)]
-    return ptx.asm("{" + "\n".join(lines) + "}", *starts, returns=[Float32] * count, updates=sums or ())
+    adds = Int32(keep if sums else False)
+    return ptx.asm("{" + "\n".join(lines) + "}", *starts, adds, returns=[Float32] * count, updates=sums or ())
 
 
 def finish(values: list[Float32]) -> list[Float32]:

@@ -9,11 +9,10 @@ from torch import Tensor
 from .. import layouts
 from ..call import Call
 from ..choice import choose
-from ..device.block_scales import BLOCK
 from ..device.geometry import table_entries
 from ..device.member_loads import DESCRIPTOR_BYTES, descriptor_slots
 from ..device.members import Members, Role, extents
-from ..device.spec import Axis, Matrix
+from ..device.spec import BLOCK, Axis, Matrix
 from ..options import read_options
 from ..plan import Kernel, read_config, summation
 from ..problem import Problem

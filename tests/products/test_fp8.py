@@ -48,6 +48,35 @@ def test_tiles_that_straddle_partial_blocks(chip, tile_n):
         case.check(chip, size, config=case.config(chip, tile=(128, tile_n, 128)))
 
 
+@pytest.mark.parametrize(
+    ("geometry", "fields"),
+    [
+        ("ragged-m", {"tile": (256, 128, 128), "cluster": (1, 2)}),
+        ("dense", {"tile": (80, 256, 128), "swap_ab": True}),
+        ("masked", {"tile": (192, 96, 128), "pingpong": True}),
+    ],
+    ids=str,
+)
+def test_each_band_of_a_tall_tile_has_its_own_block_scales(chip, geometry, fields):
+    if not chip.hopper:
+        pytest.skip("these are Hopper's tiles")
+    case = Case(geometry, "e4m3", scales="block", out_dtype="fp32")
+    size = chip.size(Size(1040, 1160, 1200, (3, 1033)), Size(264, 264, 264, (3, 261)))
+    case.check(chip, size, config=case.config(chip, **fields))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"tile": (128, 128, 128), "stages": 6}, {"tile": (256, 128, 128), "cluster_k": 3, "stages": 2}],
+    ids=str,
+)
+def test_block_scales_may_take_the_room_of_a_stage(chip, fields):
+    if not chip.hopper:
+        pytest.skip("only Hopper keeps block scales with the stages")
+    case = Case(dtype="e4m3", scales="block", out_dtype="bf16" if fields["stages"] > 2 else "fp32")
+    case.check(chip, Size(136, 136, 1200), config=case.config(chip, **fields))
+
+
 def test_block_scales_with_swiglu(chip):
     Case("ragged-m", "e4m3", scales="block", epilogue="swiglu").check(chip, Size(24, 256, 200, (5, 21)))
 

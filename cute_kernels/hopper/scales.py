@@ -1,0 +1,94 @@
+"""FP8 block scales, which come with each stage: a consumer has no time between two MMAs to fetch them."""
+
+import math
+
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint8
+from cutlass.memory import SmemAllocator
+
+from ..device import ptx
+from ..device.fragments import Frame
+from ..device.loader import Rider
+from ..device.params import Params
+from ..device.queue import Job
+from ..device.ring import Cursor
+from ..device.spec import BLOCK, GRANULE, Spec
+from ..schedulers.tiling import choose, div, least
+
+_COPY = "cp.async.ca.shared.global"
+
+
+def scale_bytes(spec: Spec) -> int:
+    """Of one stage: A's scale for each row, then B's for each granule of columns."""
+    return 4 * (spec.tile[0] + 256 // GRANULE) if spec.summation == "block-scaled" else 0
+
+
+class StagedScales(Rider):
+    """Each lane of the load warp copies the scales of every 32nd row, and that of one granule."""
+
+    def __init__(self, smem: SmemAllocator, spec: Spec, params: Params) -> None:
+        self._spec = spec
+        self._params = params
+        size = spec.stages * scale_bytes(spec)
+        self._start = ptx.address_of(smem.allocate_array(Uint8, size, byte_alignment=16))
+        self._sources = cute.make_rmem_tensor(2, Int64)  # this lane's first scale of A, and its scale of B
+        self._strides = cute.make_rmem_tensor(3, Int64)  # of those for each step, and of A's for 32 rows
+
+    def begin(self, job: Job) -> None:
+        spec, lane, block = self._spec, cute.arch.lane_idx(), div(job.k.begin, BLOCK)
+        a, b = (spec.geometry.matrix(scale, job) for scale in self._params.block_scales)
+        half, column = self._granule(job)
+        column += half * spec.geometry.columns(spec, self._params, job)
+        self._sources[0] = a.at(job.group, spec.cut("m").origin(job.m) + lane, block)
+        self._sources[1] = b.at(job.group, block, div(column, BLOCK))
+        for i, stride in enumerate((a.column, b.row, 32 * a.row)):
+            self._strides[i] = stride
+
+    def load(self, job: Job, cursor: Cursor) -> None:
+        spec, lane = self._spec, cute.arch.lane_idx()
+        target = self._stage(cursor) + 4 * lane
+        rows = least(job.m.end - spec.cut("m").origin(job.m), spec.tile[0]) - lane
+        granule = (lane < spec.tile[1] // GRANULE) & (self._granule(job)[1] < job.n.end)
+        # As PTX, lest the compiler work out each address anew: this warp has few cycles to spare.
+        lines = [".reg .b64 a; .reg .pred p; mov.b64 a, $0; add.u64 $0, $0, $2;"]
+        for row in range(0, spec.tile[0], 32):
+            lines.append(f"setp.gt.s32 p, $6, {row}; @p {_COPY} [$5+{4 * row}], [a], 4; add.u64 a, a, $4;")
+        lines.append(f"@$7 {_COPY} [$5+{4 * spec.tile[0]}], [$1], 4; add.u64 $1, $1, $3;")
+        inputs = *(self._strides[i] for i in range(3)), target, rows, Boolean(granule)
+        self._sources[0], self._sources[1] = ptx.asm(
+            "{" + "\n".join(lines) + "}",
+            *inputs,
+            returns=[Int64] * 2,
+            updates=[self._sources[0], self._sources[1]],
+        )
+        ptx.asm("cp.async.mbarrier.arrive.shared.b64 [$0];", ptx.address_of(cursor.full))
+        cute.arch.sync_warp()  # each lane must have put the barrier on hold before the stage's one arrival
+
+    def factors(self, frame: Frame, cursor: Cursor, row: int, width: int) -> list[Float32]:
+        """The factor of each of a thread's first `width` columns of sums, in the band at `row`."""
+        spec, crew = self._spec, frame.crew
+        # Tiles start at multiples of their size, so this many neighbours along n are sure to share a block.
+        run = math.gcd(BLOCK, crew.shape.rows if spec.swap_ab else spec.cut("n").size)
+        keys = [
+            (m, n - n % run)
+            for subtile in crew.shape.subtiles
+            if subtile.row == row
+            for m, n in zip(frame.offsets(subtile, "m"), frame.offsets(subtile, "n"), strict=True)
+        ][: width // 2]
+        first = dict(zip(spec.mma_axes, (crew.part * crew.shape.rows, Int32(0)), strict=True))
+        a_start = self._stage(cursor) + 4 * (first["m"] + frame.corner("m"))
+        b_start = self._stage(cursor) + 4 * (spec.tile[0] + div(first["n"], GRANULE))
+        a = {m: ptx.load(a_start + 4 * m, Float32)[0] for m in sorted({m for m, _ in keys})}
+        b = {n: ptx.load(b_start + 4 * n // GRANULE, Float32)[0] for n in sorted({n for _, n in keys})}
+        cute.arch.sync_warp()  # one lane releases the stage for all
+        products = {(m, n): a[m] * b[n] for m, n in sorted(set(keys))}
+        return [products[key] for key in keys]
+
+    def _stage(self, cursor: Cursor) -> Int32:
+        return self._start + cursor.slot * scale_bytes(self._spec)
+
+    def _granule(self, job: Job) -> tuple[Int32, Int32]:
+        """The half of a gated tile that this lane's granule lies in, and its first column of the output."""
+        cut, offset = self._spec.cut("n"), GRANULE * cute.arch.lane_idx()
+        half = choose(offset >= cut.size, 1, 0) if self._spec.formula.gated else Int32(0)
+        return half, cut.origin(job.n) + offset - half * cut.size
