@@ -11,6 +11,7 @@ import numpy as np
 
 from . import menu, model, tuning
 from .config import Config
+from .device.seats import GPC_SMS, GPCS, SEATED_SMS
 from .device.spec import Axis, Spec
 from .problem import Problem
 from .schedulers import TILE_CHARGE, Dynamic, Persistent, Scheduler, SplitK, StreamK
@@ -35,10 +36,21 @@ class Choice:
     workers: int
     slots: int
     reason: str
+    seated: bool = False  # whether the workers are numbered by where they run
 
     @property
     def scheduler(self) -> Scheduler:
         return self.spec.scheduler
+
+    @property
+    def ctas(self) -> int:
+        """Of the launch. To seat its workers, it fills the chip."""
+        return SEATED_SMS if self.seated else self.workers * self.spec.ctas
+
+    @property
+    def quota(self) -> int:
+        """The workers that each GPC seats, not counting the larger ones' extra seats. Zero without seats."""
+        return min(-(-self.workers // GPCS), GPC_SMS // self.spec.ctas) * self.seated
 
     @property
     def partial_bytes(self) -> int:
@@ -91,11 +103,10 @@ def _ranked(
         if not spec.splits:
             workers = max(1, min(workers, tiles))
         fields = {name: getattr(spec, name) for name in menu.FORM}
-        fields["stages"] = max(spec.stages, 2)
         slots = spec.scheduler.slots(workers, tiles)
-        yield Choice(
-            problem, spec, dataclasses.replace(config, **fields), workers, slots, estimate.explain(index)
-        )
+        complete = dataclasses.replace(config, stages=max(spec.stages, 2), **fields)
+        seated = bool(estimate.seated[index])
+        yield Choice(problem, spec, complete, workers, slots, estimate.explain(index), seated)
 
 
 def _without_idle_splits(scheduler: SplitK, problem: Problem) -> SplitK:

@@ -19,16 +19,22 @@ _LARGEST_CLUSTER = 8  # that every CUDA device can run
 # The MMA's M, the Ns that go with it, and whether it runs in pingpong.
 _SHAPES = {
     "sm_90a": [
-        (64, (16, 32, 48, 64, 128), False),
-        (128, (16, 32, 64, 96, 112, 128, 144, 160, 176, 192, 256), False),
+        (64, (16, 32, 48, 64, 80, 96, 112, 128), False),
+        (128, (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 256), False),
         (128, (128, 192), True),
         (256, (128, 144, 160, 176, 192), False),
     ],
     "sm_100a": [(64, (64,), False), (128, (16, 32, 64, 128, 192, 256), False)],
 }
 # The MMA's M, its Ns, and the CTAs along K, for products with too few tiles to fill the chip.
-_LAYERED = {"sm_90a": [(64, (16, 32, 48, 64), (2, 3)), (128, (16, 64), (2, 3)), (128, (96, 128), (2,))]}
-_NARROWEST_SHARED = 64  # columns; for narrower tiles a multicast saves too little
+_LAYERED = {
+    "sm_90a": [
+        (64, (16, 32, 48, 64), (2, 3)),
+        (64, (96, 128), (2,)),
+        (128, (16, 64), (2, 3)),
+        (128, (96, 128, 144), (2,)),
+    ]
+}
 _SHAPES["sm_103a"] = _SHAPES["sm_100a"]
 FORM = ("tile", "cluster", "pingpong", "swap_ab", "cluster_k")
 
@@ -75,7 +81,8 @@ def _menu(blank: Spec) -> Iterator[Config]:
     for rows, widths, pingpong in _SHAPES[blank.arch]:
         for columns, swap_ab, cluster in itertools.product(widths, (False, True), CLUSTERS[:3]):
             m, n = (columns, rows) if swap_ab else (rows, columns)
-            if cluster == (1, 1) or columns >= _NARROWEST_SHARED:
+            small = columns < 64 or (rows == 64 and blank.arch == "sm_90a")  # a multicast saves too little
+            if cluster == (1, 1) or not small:
                 yield Config((m, n, step), cluster, pingpong=pingpong, swap_ab=swap_ab, cluster_k=1)
     if blank.summation == "block-scaled":  # the scales take the registers that layers need
         return

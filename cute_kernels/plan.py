@@ -56,6 +56,7 @@ class Kernel:
     def __init__(self, choice: Choice, target: runtime.Target) -> None:
         spec = choice.spec
         self._choice = choice
+        self._grid = choice.ctas, choice.workers, choice.quota
         self._target = target
         self._launch = target.kernel(
             launcher.launch, lambda: (chips.kernel_for(spec), *launcher.fake_arguments(spec)), spec
@@ -64,7 +65,7 @@ class Kernel:
         partials = choice.partial_bytes
         self._partials_at = _TICKET_BYTES + counters
         self._zero_bytes = self._partials_at + partials * spec.scheduler.atomic
-        if type(spec.scheduler) is Persistent:  # any other may draw tickets
+        if type(spec.scheduler) is Persistent and not choice.seated:  # any other may draw tickets
             self._zero_bytes = 0
         self._scratch_bytes = partials * (not spec.scheduler.atomic)
 
@@ -78,7 +79,7 @@ class Kernel:
         partials = zeros + self._partials_at if scratch is None else target.address(scratch)
         workspace = zeros, zeros + _TICKET_BYTES, partials
         try:
-            self._launch(*arguments, workspace, self._choice.workers, int(zero_blanks))
+            self._launch(*arguments, workspace, *self._grid, int(zero_blanks))
         finally:
             if zeros:
                 target.launched(zeros)

@@ -34,6 +34,11 @@ class Problem:
     def gathers(self) -> bool:
         return isinstance(self.geometry, Gathered)
 
+    @property
+    def uneven(self) -> str | None:
+        """The axis whose groups have sizes that only the device knows."""
+        return self.shape.ragged if self.shape.groups > 1 and not self.members else None
+
     def typical(self, axis: Axis, config: Config) -> float:
         """A group's extent on an axis, on average."""
         if self.members:

@@ -83,7 +83,7 @@ class Raster:
     """The order of a group's tiles: serpentine bands about `band` tiles thick.
 
     `order` names the axis whose index changes fastest; "auto" takes the one with fewer tiles, unless
-    the kernel's clusters favour the other.
+    the kernel's clusters favour the other. Small tiles that have no multicast halve the default band.
     """
 
     order: Literal["auto", "m", "n"] = "auto"

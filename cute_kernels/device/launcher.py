@@ -13,7 +13,7 @@ from .feed import Slab
 from .forecast import forecast_bytes
 from .fragments import THREADS
 from .memory import Mapped, Strided, fake_tensor
-from .params import Params, Workspace
+from .params import Grid, Params, Workspace
 from .spec import Axis, Spec
 from .store import Staging
 from .terms import FAKE_STRIDED
@@ -112,8 +112,7 @@ def fake_arguments(spec: Spec) -> tuple[Any, ...]:
         terms,
         block_scales,
         workspace,
-        Int32(0),
-        Int32(0),
+        *[Int32(0)] * 4,
         stream,
     )
 
@@ -128,13 +127,16 @@ def launch(
     terms: tuple | None,
     block_scales: tuple | None,
     workspace: Workspace,
+    ctas: Int32,
     workers: Int32,
+    quota: Int32,
     zero_blanks: Int32,
     stream: Any,
 ) -> None:
-    params = _describe(kernel, a, b, d, sizes, terms, block_scales, workspace, zero_blanks)
+    grid = Grid(workers, quota)
+    params = _describe(kernel, a, b, d, sizes, terms, block_scales, workspace, grid, zero_blanks)
     gemm(kernel, params).launch(
-        grid=(workers * kernel.spec.ctas, 1, 1),
+        grid=(ctas, 1, 1),
         block=(kernel.threads, 1, 1),
         cluster=(kernel.spec.ctas, 1, 1) if cutlass.const_expr(kernel.spec.ctas > 1) else None,
         min_blocks_per_mp=1,
@@ -157,6 +159,7 @@ def _describe(
     terms: tuple[Any, ...] | None,
     block_scales: tuple[Strided, ...] | None,
     workspace: Workspace,
+    grid: Grid,
     zero_blanks: Int32,
 ) -> Params:
     spec, ragged = kernel.spec, kernel.spec.geometry.ragged
@@ -182,5 +185,6 @@ def _describe(
         terms=terms or (),
         block_scales=block_scales or (),
         workspace=workspace,
+        grid=grid,
     )
     return spec.geometry.complete(params, a)

@@ -16,6 +16,13 @@ class Workspace(NamedTuple):
     partials: Int64
 
 
+class Grid(NamedTuple):
+    """With a `quota` of them for each GPC, the workers are picked from CTAs that fill the chip."""
+
+    workers: Int32
+    quota: Int32
+
+
 @dataclass(frozen=True)
 class Params:
     m: Int32
@@ -31,3 +38,4 @@ class Params:
     terms: tuple[Any, ...]  # the argument of each of the formula's terms
     block_scales: tuple[Strided, ...]
     workspace: Workspace
+    grid: Grid

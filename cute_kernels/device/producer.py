@@ -9,6 +9,7 @@ from .forecast import Forecast
 from .loader import Loader
 from .params import Params
 from .queue import JobQueue
+from .seats import Seats
 from .spec import Spec
 from .worker import Mailbox, WarpWorker
 
@@ -19,12 +20,20 @@ class Producer(Traced):
     """`readers` is how many warps of other warpgroups pop the queue."""
 
     def __init__(
-        self, smem: SmemAllocator, spec: Spec, params: Params, loader: Loader, readers: int, forecasts: bool
+        self,
+        smem: SmemAllocator,
+        spec: Spec,
+        params: Params,
+        loader: Loader,
+        readers: int,
+        forecasts: bool,
+        seats: Seats | None = None,
     ) -> None:
         self.queue = JobQueue(smem, spec, readers + 1 + loader.assistants)
         self._spec = spec
         self._params = params
         self._loader = loader
+        self._seats = seats
         self._mailbox = Mailbox(smem, spec.ctas) if spec.ctas > 1 else None
         self._table = spec.geometry.allocate(smem)
         self._forecast = Forecast(smem, spec, params, loader) if forecasts else None
@@ -49,11 +58,19 @@ class Producer(Traced):
             self._forecast.run(warp == SPARE_WARP)
 
     def _schedule(self) -> None:
-        spec = self._spec
-        worker = WarpWorker(self._params.workspace.tickets, self._mailbox, spec.ctas)
-        spec.scheduler.run(
-            spec.geometry.space(spec.tiling, self._params, self._table, worker), worker, self.queue
-        )
+        worker = WarpWorker(self._params.workspace.tickets, self._mailbox, self._spec.ctas)
+        if self._seats is not None:
+            worker.index, worker.count = self._seats.take(self._mailbox), self._params.grid.workers
+        self._deal(worker)
         self.queue.close()
+        if self._seats is not None:
+            self._seats.close()
         if self._mailbox is not None:
             self._mailbox.close()
+
+    @cute.jit
+    def _deal(self, worker: WarpWorker) -> None:
+        spec = self._spec
+        if worker.index < worker.count:
+            space = spec.geometry.space(spec.tiling, self._params, self._table, worker)
+            spec.scheduler.run(space, worker, self.queue)

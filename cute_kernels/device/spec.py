@@ -111,10 +111,13 @@ class Spec(Traced):
     def _raster(self) -> Raster:
         """A GPC fetches once what its SMs load together, unless it is a multicast.
 
-        Small tiles are short of that bandwidth, so pairs of them are lined up to share their other operand.
+        Small tiles are short of that bandwidth. So pairs of them are lined up to share their other operand,
+        and the others lie in narrow bands, of which a GPC gets a square.
         """
         raster = self.scheduler.raster
         small = self.tile[0] * self.tile[1] <= _SMALL_TILE and self.geometry.even
+        if small and self.layer_ctas == 1 and raster == Raster():
+            return Raster(band=4)
         if raster.order != "auto" or self.layer_ctas != 2 or not small:
             return raster
         return Raster("m" if self.cluster == (1, 2) else "n", raster.band)

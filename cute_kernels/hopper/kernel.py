@@ -12,9 +12,10 @@ from ..device.fragments import THREADS, Crew, Shape
 from ..device.launcher import Kernel
 from ..device.loader import Loader, Stages, loader_for
 from ..device.params import Params
-from ..device.producer import Producer
+from ..device.producer import SCHEDULE_WARP, Producer
 from ..device.queue import Job, JobQueue
 from ..device.ring import Cursor, Ring, publish_barriers
+from ..device.seats import Seats
 from ..device.store import Staging, store_for
 from ..schedulers import Traced
 from . import wgmma
@@ -67,17 +68,17 @@ class Hopper(Kernel):
     @cute.jit
     def body(self, params: Params) -> None:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        seats = Seats(params, self.spec.ctas, asks=warp == SCHEDULE_WARP)
         smem = SmemAllocator()
         stages = Stages(smem, self.slab("m"), self.slab("n"))
         buffers = smem.allocate_array(
             Uint8, self.consumers * self._buffers * self.staging.bytes, byte_alignment=1024
         )
         loader = self._loader(smem, params, stages)
-        producer = Producer(smem, self.spec, params, loader, 4 * self.consumers, self.forecasts)
+        producer = Producer(smem, self.spec, params, loader, 4 * self.consumers, self.forecasts, seats)
         turns = Ring(smem, 1, fills=THREADS, drains=THREADS)
         inboxes = self._inboxes(smem)
         publish_barriers(self.spec.ctas)
-        cute.arch.griddepcontrol_launch_dependents()
 
         if warp < 4:
             self._set_registers(producing=True)

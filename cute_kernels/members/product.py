@@ -107,7 +107,7 @@ class Product:
         choice = choose(problem, target, self.config, self._scheduler)
         self._target = target
         self._kernel = Kernel(choice, target)
-        feeds = 2 * choice.workers * choice.spec.ctas
+        feeds = 2 * choice.ctas
         self._descriptor_bytes = (feeds * descriptor_slots(choice.spec) + 1) * DESCRIPTOR_BYTES
         # The launcher describes these to TMA, and the kernel then edits in each member's shape and address.
         self._templates = a.new_empty(0, 0), b.new_empty(0, 0), a.new_empty(0, 0, dtype=self.out_dtype)

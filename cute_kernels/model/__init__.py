@@ -3,9 +3,9 @@
 Arrays have a row for each kernel, and a column for each kind of group. Times are in microseconds.
 """
 
-from .balance import resident
 from .kernels import Kernels
 from .rates import H100, Rates
+from .sharing import resident
 from .total import Estimate, estimate
 
 __all__ = ["H100", "Estimate", "Kernels", "Rates", "estimate", "resident"]

@@ -8,10 +8,11 @@ import numpy as np
 from ..device.spec import ROW_BYTES
 from ..problem import Problem
 from ..schedulers import TILE_CHARGE
-from ..schedulers.stream_k import LARGEST_TEAM, LEAST_SHARE
+from ..schedulers.stream_k import LEAST_SHARE
 from .kernels import Array, Kernels
 from .rates import Rates
-from .workload import Workload, uneven
+from .sharing import resident, team_size
+from .workload import Workload
 
 _L2_BYTES = 25e6  # what each of its halves holds
 _QUANTILES = np.array([-1.3, -0.5, 0, 0.5, 1.3])  # of a normal distribution, each as likely
@@ -30,11 +31,6 @@ class Balance(NamedTuple):
     reread: Array  # bytes that teams at different K load apart
 
 
-def resident(ctas: Array | int, sm_count: int) -> Array:
-    """The clusters that run at once. Each lies in one GPC, so those of more than two leave SMs over."""
-    return np.where(np.greater(ctas, 2), sm_count - sm_count // 9, sm_count) // ctas
-
-
 class _Tiles(NamedTuple):
     number: Array
     workers: Array
@@ -50,7 +46,7 @@ class _Tiles(NamedTuple):
 def balance(problem: Problem, kernels: Kernels, load: Workload, sm_count: int, rates: Rates) -> Balance:
     count, groups = np.maximum(load.total(1.0), 1e-9), problem.shape.groups
     mean, longest = load.total(load.time) / count + 1e-9, load.time.max(axis=-1, keepdims=True)
-    if uneven(problem) == "k":
+    if problem.uneven == "k":
         longest = mean * np.minimum(rates.skew * math.sqrt(groups), groups)
     tiles = _Tiles(count, resident(kernels.ctas, sm_count), mean, longest, load.total(load.depth) / count)
     drift = 1 + (rates.drift if _varied(problem) else rates.wander * (tiles.waves > 6)) * ~kernels.dynamic
@@ -71,12 +67,12 @@ def _dealt(
         np.zeros(1),
     )
     busy = np.minimum(waves, 1)
-    if problem.members or uneven(problem) == "k":
+    if problem.members or problem.uneven == "k":
         late = rates.tail if problem.members else np.minimum(waves / rates.early, 1)
         ending = np.where(waves > 1, waves * mean * drift + late * longest, 0)
         return Balance(tiles.waves, np.maximum(ending, longest), none, none, busy, splits, none, none)
     likely = waves
-    if uneven(problem):
+    if problem.uneven:
         doubt = np.hypot(load.doubt / tiles.workers, rates.scatter * np.sqrt(np.maximum(waves - 1, 0)))
         likely = np.maximum(waves + doubt * _QUANTILES, 1e-9)
     whole = np.maximum(np.ceil(likely - 1e-6) - 1, 0)
@@ -91,7 +87,7 @@ def _streamed(
     lopsided = (longest > 1.01 * mean) & (4 * longest > tiles.waves * mean)
     whole = np.where(lopsided, 0, np.floor(tiles.waves + 1e-6))
     rest, cost = np.maximum(count - whole * workers, 0), depth + TILE_CHARGE
-    team = _team_size(problem, rest, count / max(problem.shape.groups, 1), workers)
+    team = team_size(problem, rest, count / max(problem.shape.groups, 1), workers)
     teams = workers // team
     share = np.maximum(rest / team * cost / teams, LEAST_SHARE)
     cuts = (rest > 0) & ((share + LEAST_SHARE <= cost) | lopsided)
@@ -108,16 +104,4 @@ def _streamed(
 
 def _varied(problem: Problem) -> bool:
     """Whether groups may differ in shape."""
-    return bool(uneven(problem) or problem.members)
-
-
-def _team_size(problem: Problem, rest: Array, per_group: Array, workers: Array) -> Array:
-    if problem.members:
-        return np.ones_like(rest)
-    sizes = np.arange(1, LARGEST_TEAM + 1)
-    fits = (np.rint(rest) % sizes == 0) & (10 * (workers // sizes * sizes) >= 9 * workers)
-    if problem.shape.ragged == "k":
-        fits &= np.rint(per_group) % sizes == 0
-    elif uneven(problem):
-        fits = sizes == 1  # the number of tiles is only a guess
-    return np.broadcast_to((fits * sizes).max(axis=-1, keepdims=True), rest.shape)
+    return bool(problem.uneven or problem.members)

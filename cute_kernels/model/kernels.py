@@ -8,7 +8,7 @@ from .. import chips
 from ..device.fixup import room_for_partials
 from ..device.gather import gatherers
 from ..device.spec import OUTPUT_AXES, ROW_BYTES, Spec
-from ..schedulers import Dynamic, SplitK, StreamK
+from ..schedulers import Dynamic, Persistent, SplitK, StreamK
 
 Array = np.ndarray
 
@@ -54,6 +54,12 @@ class Kernels:
         self.stages = column([spec.stages for spec in specs])
         self.dynamic = column([isinstance(spec.scheduler, Dynamic) for spec in specs]) > 0
         self.streams = column([isinstance(spec.scheduler, StreamK) for spec in specs]) > 0
+        self.seats = column([_seats(spec) for spec in specs]) * ~self.forecasts > 0
         self.splits = column(
             [spec.scheduler.splits if isinstance(spec.scheduler, SplitK) else 1 for spec in specs]
         )
+
+
+def _seats(spec: Spec) -> bool:
+    """Whether the kernel can seat its workers, and its scheduler gives neighbours neighbouring tiles."""
+    return spec.arch == "sm_90a" and spec.ctas <= 2 and type(spec.scheduler) in (Persistent, StreamK)

@@ -6,9 +6,10 @@ import numpy as np
 
 from ..config import Config
 from ..problem import Problem
-from .balance import Balance, balance, resident
+from .balance import Balance, balance
 from .kernels import Array, Kernels
 from .rates import H100, Rates
+from .sharing import resident
 from .workload import Workload, workload
 
 
@@ -22,9 +23,10 @@ class Estimate(NamedTuple):
     l2: Array
     memory: Array
     fixup: Array
+    seated: Array  # whether the workers are to be numbered by where they run
 
     def explain(self, index: int) -> str:
-        time, waves, busiest, power, l2, memory, fixup = (float(x[index]) for x in self)
+        time, waves, busiest, power, l2, memory, fixup, _ = (float(x[index]) for x in self)
         limits = {"its busiest SM": busiest, "power": power, "L2 traffic": l2, "memory": memory}
         limit = max(limits, key=limits.__getitem__)
         joining = f", and {fixup:.1f} us to join split tiles" if fixup else ""
@@ -48,7 +50,7 @@ class _Limits(NamedTuple):
 def estimate(
     problem: Problem, config: Config, kernels: Kernels, sm_count: int, rates: Rates = H100
 ) -> Estimate:
-    load = workload(problem, config, kernels, rates)
+    load = workload(problem, config, kernels, sm_count, rates)
     spread = balance(problem, kernels, load, sm_count, rates)
     limits = _limits(kernels, load, spread, sm_count, rates)
     body = limits.against(spread.body, 1 - spread.tail_work, rates)
@@ -61,14 +63,14 @@ def estimate(
         kernels.hidden, load.store.max(axis=-1, keepdims=True), epilogues
     )  # nothing hides the last
     fixup = _fixup(kernels, spread, rates)
-    time = time * (1 + rates.oversize * oversize) + shown + fixup + _start(problem, kernels, rates)
-    return Estimate(*(x[..., 0] for x in (time, spread.waves, busiest, *limits, fixup)))
+    time = time * (1 + rates.oversize * oversize) + shown + fixup + _start(problem, kernels, load, rates)
+    return Estimate(*(x[..., 0] for x in (time, spread.waves, busiest, *limits, fixup, load.seated)))
 
 
 def _limits(kernels: Kernels, load: Workload, spread: Balance, sm_count: int, rates: Rates) -> _Limits:
     sms = spread.busy * resident(kernels.ctas, sm_count) * kernels.ctas / sm_count
     # Up to half of the places, two launches' clusters take turns in them, and so stay spread over the GPCs.
-    crowding = (spread.busy > 0.5) * np.maximum(rates.spread / np.maximum(sms, 0.4) - 1, 0)
+    crowding = (spread.busy > 0.5) * ~load.seated * np.maximum(rates.spread / np.maximum(sms, 0.4) - 1, 0)
     memory = rates.dram * (load.bytes + rates.reread * spread.reread) * (1 + rates.crowded * crowding)
     memory = memory + rates.grain * load.time.max(axis=-1, keepdims=True) / spread.peers
     fetched, multiplied = (
@@ -87,9 +89,9 @@ def _fixup(kernels: Kernels, spread: Balance, rates: Rates) -> Array:
     return (peers > 1) * (rates.fixup * (1 + rates.midway * spread.staggered) + saving + reading + rounds)
 
 
-def _start(problem: Problem, kernels: Kernels, rates: Rates) -> Array:
+def _start(problem: Problem, kernels: Kernels, load: Workload, rates: Rates) -> Array:
     scan = (rates.scan + rates.unforeseen * ~kernels.forecasts) * (problem.geometry.smem_bytes > 0)
-    launch = rates.launch + scan + rates.cluster * (kernels.ctas > 1)
+    launch = rates.launch + scan + rates.cluster * (kernels.ctas > 1) + rates.seat * load.seated
     return launch + rates.ticket * kernels.dynamic + rates.planning * kernels.streams
 
 

@@ -13,8 +13,9 @@ from ..device.spec import BLOCK, GRANULE, OUTPUT_AXES, ROW_BYTES, Axis
 from ..problem import Problem
 from .kernels import Array, Kernels
 from .rates import Rates
+from .sharing import Sharing, sharing
 
-_GPC_SMS = 16
+_SECTOR = 32  # bytes
 
 
 class Workload(NamedTuple):
@@ -26,6 +27,7 @@ class Workload(NamedTuple):
     store: Array  # an epilogue's time
     time: Array  # a whole tile's
     bytes: float  # the least that memory must move
+    seated: Array
 
     def total(self, each: Array | float) -> Array:
         return (self.tiles * each).sum(axis=-1, keepdims=True)
@@ -39,13 +41,14 @@ class _Axis(NamedTuple):
     zeros: Array  # rows past the end, in the last tile
 
 
-def workload(problem: Problem, config: Config, kernels: Kernels, rates: Rates) -> Workload:
+def workload(problem: Problem, config: Config, kernels: Kernels, sm_count: int, rates: Rates) -> Workload:
     count, extents = _groups(problem, config)
     m, n = (_axis(kernels, axis, extents[axis], problem) for axis in OUTPUT_AXES)
     steps = extents["k"] / problem.step
-    depth = (steps + 0.5 if uneven(problem) == "k" else np.ceil(steps)) / kernels.layers
+    depth = (steps + 0.5 if problem.uneven == "k" else np.ceil(steps)) / kernels.layers
     area = m.computed * n.computed
-    asked, fetched = _traffic(problem, kernels, m, n, rates)
+    shared = sharing(problem, kernels, {"m": m.tiles, "n": n.tiles}, count, sm_count, rates)
+    asked, fetched = _traffic(problem, kernels, m, n, shared, rates)
     step = _step_time(problem, kernels, m, n, asked, rates)
     loop, store = (
         depth * step + rates.member * bool(problem.members),
@@ -55,12 +58,17 @@ def workload(problem: Problem, config: Config, kernels: Kernels, rates: Rates) -
     doubt = np.sqrt(count) * (m.doubt * n.tiles + n.doubt * m.tiles)
     operands, output = (extents["m"] + extents["n"]) * extents["k"], extents["m"] * extents["n"]
     traffic = count * (operands * problem.a.size + output * problem.d.size)
-    return Workload(count * m.tiles * n.tiles, doubt, depth, area, fetched, store, time, float(traffic.sum()))
-
-
-def uneven(problem: Problem) -> str | None:
-    """The axis whose groups have sizes that only the device knows."""
-    return problem.shape.ragged if problem.shape.groups > 1 and not problem.members else None
+    return Workload(
+        count * m.tiles * n.tiles,
+        doubt,
+        depth,
+        area,
+        fetched,
+        store,
+        time,
+        float(traffic.sum()),
+        shared.seated,
+    )
 
 
 def _groups(problem: Problem, config: Config) -> tuple[Array, dict[str, Array]]:
@@ -84,10 +92,10 @@ def _axis(kernels: Kernels, axis: Axis, extent: Array, problem: Problem) -> _Axi
     # Sizes that only the device knows are taken to be exponentially distributed.
     tiles = (
         -1 / np.expm1(-tile * partners / extent)
-        if axis == uneven(problem)
+        if axis == problem.uneven
         else np.ceil(extent / (tile * partners))
     )
-    doubt = (axis == uneven(problem)) * np.sqrt(np.minimum(extent / (tile * partners), 1) / 12)
+    doubt = (axis == problem.uneven) * np.sqrt(np.minimum(extent / (tile * partners), 1) / 12)
     live = extent / (tiles * partners)
     computed = np.where(kernels.flexible[axis], np.clip(live + GRANULE / 2 / tiles, GRANULE, tile), tile)
     if axis == problem.geometry.ragged:
@@ -99,33 +107,22 @@ def _axis(kernels: Kernels, axis: Axis, extent: Array, problem: Problem) -> _Axi
     )
 
 
-def _traffic(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, rates: Rates) -> tuple[Array, Array]:
-    """The rows that a CTA asks for in a step, and those that L2 sends for it.
-
-    Partners share the asking. What is not multicast, the SMs of a GPC get together if they ask together.
-    """
-    asked, sent, alike = np.zeros(1), np.zeros(1), _neighbours(kernels, m, n)
+def _traffic(
+    problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, shared: Sharing, rates: Rates
+) -> tuple[Array, Array]:
+    """The rows that a CTA asks for in a step, and those that L2 sends for it. Partners share the asking."""
+    asked, sent = np.zeros(1), np.zeros(1)
     for axis, other, own, matrix in zip(
         OUTPUT_AXES, OUTPUT_AXES[::-1], (m, n), (problem.a, problem.b), strict=True
     ):
         pitch = getattr(problem.shape, matrix.minor) * matrix.size
         straddling = (1 - math.gcd(pitch, ROW_BYTES) / ROW_BYTES) * (pitch > ROW_BYTES)
+        torn = straddling * (pitch % _SECTOR > 0)
         sharers = 1 if axis == "m" and problem.gathers else kernels.partners[other]
         rows = own.loaded / sharers / np.sqrt(kernels.line[axis])
-        together = (sharers == 1) * rates.coalesced * (1 - 1 / alike[axis])
-        asked = asked + rows * (1 + rates.misaligned * straddling)
-        sent = sent + rows * (1 - together) * (1 + rates.overfetch * straddling)
+        asked = asked + rows * (1 + rates.misaligned * straddling + rates.torn * torn)
+        sent = sent + rows * (1 - shared.saved[axis]) * (1 + rates.overfetch * straddling)
     return asked, sent
-
-
-def _neighbours(kernels: Kernels, m: _Axis, n: _Axis) -> dict[Axis, Array]:
-    """How many of a GPC's clusters want the same rows of each operand."""
-    m_fastest = np.where(kernels.order == "auto", m.tiles <= n.tiles, kernels.order == "m")
-    fast, slow = np.where(m_fastest, m.tiles, n.tiles), np.where(m_fastest, n.tiles, m.tiles)
-    clusters = _GPC_SMS / kernels.ctas
-    across = np.minimum(np.minimum(fast, kernels.band), clusters)
-    along = np.minimum(slow, clusters / across)
-    return {"m": np.where(m_fastest, along, across), "n": np.where(m_fastest, across, along)}
 
 
 def _step_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, asked: Array, rates: Rates) -> Array:
