@@ -71,10 +71,11 @@ def _quota(
 ) -> Array:
     """Seats take some tenths of a microsecond. They pay if tiles share, or could crowd into a few GPCs."""
     places = sm_count // kernels.ctas
-    workers = np.where(kernels.streams | (not problem.geometry.even), places, np.minimum(count, places))
-    shares = (np.minimum(tiles["m"], tiles["n"]) > 1).any(axis=-1, keepdims=True)
+    workers = np.where(kernels.streams, places, np.minimum(count, places))
+    shares = (np.minimum(tiles["m"], tiles["n"]) >= 1.5).any(axis=-1, keepdims=True)
     crowds = problem.geometry.even & ~kernels.streams & ((count < 0.9 * places) | (count > places))
-    pays = (shares | crowds) & (2 * workers > places)
+    # Only a known number of tiles can be spread evenly over the GPCs.
+    pays = (shares | crowds) & (workers > (0.9 if problem.uneven else 0.5) * places)
     quota = np.minimum(np.ceil(workers / GPCS), GPC_SMS // kernels.ctas)
     return quota * (pays & kernels.seats & (sm_count == SEATED_SMS))
 

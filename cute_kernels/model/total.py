@@ -58,10 +58,11 @@ def estimate(
     time, busiest = (x.mean(axis=-1, keepdims=True) for x in (body + tail, spread.body + spread.tail))
 
     oversize = np.log2(kernels.tile["m"] * kernels.tile["n"] / load.area.max(axis=-1, keepdims=True))
-    epilogues = rates.exposed * load.total(load.store + rates.tile) * kernels.ctas / sm_count
-    shown = np.where(
-        kernels.hidden, load.store.max(axis=-1, keepdims=True), epilogues
-    )  # nothing hides the last
+    stores = load.total(load.store + rates.tile) * kernels.ctas / sm_count
+    last = load.store.max(axis=-1, keepdims=True)  # which nothing hides
+    shown = (
+        np.where(kernels.hidden, last, rates.exposed * stores) + rates.upright * ~kernels.transposed * stores
+    )
     fixup = _fixup(kernels, spread, rates)
     time = time * (1 + rates.oversize * oversize) + shown + fixup + _start(problem, kernels, load, rates)
     return Estimate(*(x[..., 0] for x in (time, spread.waves, busiest, *limits, fixup, load.seated)))

@@ -41,6 +41,7 @@ def test_scales_come_before_the_epilogue_on_a_split_tile(chip, geometry, scales,
     case.check(chip, DEEP)
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("tile_n", [48, 192])
 def test_tiles_that_straddle_partial_blocks(chip, tile_n):
     case = Case(dtype="e4m3", scales="block", out_dtype="fp32")

@@ -29,6 +29,7 @@ def full_chip(chip):
     return chip
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize(
     ("case", "size", "fields", "resident"),
     [
