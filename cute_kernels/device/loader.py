@@ -17,19 +17,22 @@ from .spec import Axis, Spec
 class Rider(Traced):
     """What the load warp copies along with each stage, into memory of its own. This one copies nothing."""
 
+    arrivals = 0  # at each full barrier
+
     def begin(self, job: Job) -> None:
         """Get ready for a job."""
 
     def load(self, job: Job, cursor: Cursor) -> None:
-        """Start the copies for a job's next step, and make the cursor's full barrier wait for them."""
+        """Start the copies for a job's next step, which arrive at the cursor's full barrier."""
 
 
 class Stages(Traced):
-    """The pipeline's buffers: in each stage a slab of A, then one of B."""
+    """The pipeline's buffers: in each stage a slab of A, then one of B. A chip may add a rider."""
 
     def __init__(self, smem: SmemAllocator, a: Slab, b: Slab) -> None:
         self.slabs = {"m": a, "n": b}
         self.bytes = a.bytes + b.bytes
+        self.rider = Rider()
         self._start = ptx.address_of(
             smem.allocate_array(Uint8, a.spec.stages * self.bytes, byte_alignment=1024)
         )
@@ -47,9 +50,10 @@ class Loader(Traced):
         self.spec = spec
         self.params = params
         self.stages = stages
-        self.ring = Ring(smem, spec.stages, fills=1 + 32 * self.assistants, drains=drains)
+        self.ring = Ring(
+            smem, spec.stages, fills=1 + 32 * self.assistants + stages.rider.arrivals, drains=drains
+        )
         self.cursor = Cursor(self.ring)
-        self.rider = Rider()
         self._sources = [params.a if axis == "m" else params.b for axis in self.mapped]
         self.feeds = [
             spec.geometry.feed(smem, stages.slabs[axis], source, params)
@@ -77,11 +81,11 @@ class Loader(Traced):
         cute.arch.griddepcontrol_wait()
         while job.peers > 0:
             self.begin(job)
-            self.rider.begin(job)
+            self.stages.rider.begin(job)
             origin = self.spec.cut("k").origin(job.k)
             for step in cutlass.range(job.steps, unroll=1):
                 self.cursor.wait_empty()
-                self.rider.load(job, self.cursor)
+                self.stages.rider.load(job, self.cursor)
                 self.fill(job, origin + step * self.spec.tile[2])
                 self.cursor.advance()
             job = queue.pop()

@@ -99,10 +99,9 @@ class Hopper(Kernel):
 
     def _loader(self, smem: SmemAllocator, params: Params, stages: Stages) -> Loader:
         spec = self.spec
-        loader = loader_for(spec)(smem, spec, params, stages, drains=4 * self.sharers * spec.layer_ctas)
         if params.block_scales:
-            loader.rider = StagedScales(smem, spec, params)
-        return loader
+            stages.rider = StagedScales(smem, spec, params)
+        return loader_for(spec)(smem, spec, params, stages, drains=4 * self.sharers * spec.layer_ctas)
 
     def _inboxes(self, smem: SmemAllocator) -> Inboxes | None:
         inbox = Inbox(self.spec, self.staging.shape)

@@ -203,7 +203,7 @@ class PromotingMainloop(Mainloop):
             self.loader.wait(self.cursor)
 
     def _factors(self, frame: Frame, band: int, width: int) -> list[Float32]:
-        scales = self.loader.rider
+        scales = self.loader.stages.rider
         if isinstance(scales, StagedScales):
             return scales.factors(frame, self.cursor, band * wgmma.ROWS, width)
         return []

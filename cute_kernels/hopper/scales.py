@@ -26,6 +26,8 @@ def scale_bytes(spec: Spec) -> int:
 class StagedScales(Rider):
     """Each lane of the load warp copies the scales of every 32nd row, and that of one granule."""
 
+    arrivals = 32
+
     def __init__(self, smem: SmemAllocator, spec: Spec, params: Params) -> None:
         self._spec = spec
         self._params = params
@@ -61,8 +63,7 @@ class StagedScales(Rider):
             returns=[Int64] * 2,
             updates=[self._sources[0], self._sources[1]],
         )
-        ptx.asm("cp.async.mbarrier.arrive.shared.b64 [$0];", ptx.address_of(cursor.full))
-        cute.arch.sync_warp()  # each lane must have put the barrier on hold before the stage's one arrival
+        cute.arch.cp_async_mbarrier_arrive_noinc(cursor.full)
 
     def factors(self, frame: Frame, cursor: Cursor, row: int, width: int) -> list[Float32]:
         """The factor of each of a thread's first `width` columns of sums, in the band at `row`."""

@@ -38,7 +38,7 @@ def full_chip(chip):
         (Case(), Size(640, 208, 64), PAIRS, 1),  # one of the extra seats
         (Case(), Size(320, 128, 128), LAYERS, 20),
         (Case(scheduler="stream-k"), Size(128, 64, 1024), LONE, None),
-        (Case("ragged-m"), Size(300, 64, 64, (0, 133, 134, 290)), PAIRS, 3),
+        (Case("ragged-m"), Size(520, 176, 64, (0, 133, 134, 510)), PAIRS, 3),
     ],
     ids=str,
 )
