@@ -14,7 +14,7 @@ from . import ptx
 from .params import Params
 from .worker import Mailbox
 
-SEATED_SMS = 132  # an H100 SXM or an H200, whose layout `_gpc` describes
+SEATED_SMS = 132  # as in an H100 SXM, whose layout `_gpc` describes
 GPCS = 8
 GPC_SMS = 16  # and the last two have two more
 _WORD = 128  # its offset from the tickets
