@@ -11,7 +11,7 @@ import numpy as np
 
 from . import menu, model, tuning
 from .config import Config
-from .device.seats import GPC_SMS, GPCS, SEATED_SMS
+from .device.seats import SEATED_SMS
 from .device.spec import Axis, Spec
 from .problem import Problem
 from .schedulers import TILE_CHARGE, Dynamic, Persistent, Scheduler, SplitK, StreamK
@@ -49,8 +49,8 @@ class Choice:
 
     @property
     def quota(self) -> int:
-        """The workers that each GPC seats, not counting the larger ones' extra seats. Zero without seats."""
-        return min(-(-self.workers // GPCS), GPC_SMS // self.spec.ctas) * self.seated
+        """The workers that each GPC seats. Zero without seats."""
+        return int(model.gpc_quota(self.workers, self.spec.ctas)) if self.seated else 0
 
     @property
     def partial_bytes(self) -> int:

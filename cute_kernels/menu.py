@@ -84,7 +84,7 @@ def _menu(blank: Spec) -> Iterator[Config]:
             small = columns < 64 or (rows == 64 and blank.arch == "sm_90a")  # a multicast saves too little
             if cluster == (1, 1) or not small:
                 yield Config((m, n, step), cluster, pingpong=pingpong, swap_ab=swap_ab, cluster_k=1)
-    if blank.summation == "block-scaled":  # the scales take the registers that layers need
+    if blank.summation == "block-scaled":  # layers have shown no gain with these
         return
     for rows, widths, depths in _LAYERED.get(blank.arch, []):
         for columns, swap_ab, layers in itertools.product(widths, (False, True), depths):

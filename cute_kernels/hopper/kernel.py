@@ -127,7 +127,7 @@ class Hopper(Kernel):
     ) -> "Consumer":
         spec, staging = self.spec, self.staging
         crew = Crew(staging.shape, part=index if self.sharers > 1 else 0, barrier=1 + index)
-        mainloop = mainloop_for(spec)(spec, params, loader, crew)
+        mainloop = mainloop_for(spec)(spec, loader, crew)
         store = store_for(spec)(
             staging, params, crew, buffers + index * self._buffers * staging.bytes, self._buffers
         )

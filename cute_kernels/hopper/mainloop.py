@@ -10,7 +10,6 @@ from cutlass.cute.nvgpu import warpgroup
 from ..device.feed import Slab
 from ..device.fragments import Crew, Frame, Shape, Subtile
 from ..device.loader import Loader
-from ..device.params import Params
 from ..device.queue import layer_in_cluster
 from ..device.ring import Cursor
 from ..device.spec import GRANULE, ROW_BYTES, Spec
@@ -46,9 +45,8 @@ class Registers(Traced):
 class Mainloop(Traced):
     """Sums in the tensor cores' accumulators, with one step in flight while the next is issued."""
 
-    def __init__(self, spec: Spec, params: Params, loader: Loader, crew: Crew) -> None:
+    def __init__(self, spec: Spec, loader: Loader, crew: Crew) -> None:
         self.spec = spec
-        self.params = params
         self.crew = crew
         self.cursor = Cursor(loader.ring)
         self.sums = Registers(crew.shape)

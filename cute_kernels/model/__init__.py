@@ -5,7 +5,7 @@ Arrays have a row for each kernel, and a column for each kind of group. Times ar
 
 from .kernels import Kernels
 from .rates import H100, Rates
-from .sharing import resident
+from .sharing import gpc_quota, resident
 from .total import Estimate, estimate
 
-__all__ = ["H100", "Estimate", "Kernels", "Rates", "estimate", "resident"]
+__all__ = ["H100", "Estimate", "Kernels", "Rates", "estimate", "gpc_quota", "resident"]

@@ -30,6 +30,11 @@ def resident(ctas: Array | int, sm_count: int) -> Array:
     return np.where(np.greater(ctas, 2), sm_count - sm_count // 9, sm_count) // ctas
 
 
+def gpc_quota(workers: Array | int, ctas: Array | int) -> Array:
+    """The workers that each GPC seats, not counting the larger ones' extra seats."""
+    return np.minimum(np.ceil(workers / GPCS), GPC_SMS // ctas)
+
+
 def team_size(problem: Problem, rest: Array, per_group: Array, workers: Array) -> Array:
     """Of Stream-K's teams, for `rest` tiles beyond the whole waves."""
     if problem.members:
@@ -76,8 +81,7 @@ def _quota(
     crowds = problem.geometry.even & ~kernels.streams & ((count < 0.9 * places) | (count > places))
     # Only a known number of tiles can be spread evenly over the GPCs.
     pays = (shares | crowds) & (workers > (0.9 if problem.uneven else 0.5) * places)
-    quota = np.minimum(np.ceil(workers / GPCS), GPC_SMS // kernels.ctas)
-    return quota * (pays & kernels.seats & (sm_count == SEATED_SMS))
+    return gpc_quota(workers, kernels.ctas) * (pays & kernels.seats & (sm_count == SEATED_SMS))
 
 
 def _loose_loads(kernels: Kernels, bands: _Bands) -> tuple[Array, Array]:

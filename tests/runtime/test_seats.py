@@ -75,9 +75,15 @@ def test_where_seats_cannot_help_only_the_workers_are_launched(case, size, optio
 
 def _chain(gpu, rounds):
     """Launches of several kernels, seated or not, that each add their product to an output of their own."""
-    forms = [("persistent", LONE), ("persistent", PAIRS), ("dynamic", LONE), ("stream-k", LONE)]
+    forms = [
+        ("persistent", LONE),
+        ("persistent", PAIRS),
+        ("dynamic", LONE),
+        ("stream-k", LONE),
+        ("persistent", LAYERS),
+    ]
     calls = []
-    for scheduler, fields in [*forms, ("persistent", LAYERS)]:
+    for scheduler, fields in forms:
         case = Case(scheduler=scheduler, out_dtype="fp32")
         call = case.arguments(gpu, Size(640, 160, 128)) | {"config": case.config(gpu, **fields)}
         calls.append(call | {"beta": 1.0, "c": call["out"].zero_()})
