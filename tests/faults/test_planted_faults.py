@@ -93,3 +93,22 @@ def test_a_cta_that_leaves_before_its_partner_is_done(cold_cache, simulated, mon
 def test_a_dropped_proxy_fence(simulated, case):
     with pytest.raises(ck.sim.ProxyFenceError):
         run_tampered(simulated, case, Size(24, 24, 72, (13, 70)), r"fence\.proxy\.async\S*;")
+
+
+@pytest.mark.parametrize(
+    ("arrival", "error"),
+    [
+        ("cp.async.mbarrier.arrive.shared.b64", ck.sim.DeadlockError),
+        ("mbarrier.arrive.shared.b64 _,", AssertionError),
+    ],
+    ids=["not counted", "before the copies land"],
+)
+def test_a_wrong_arrival_for_block_scales(simulated, arrival, error):
+    if not simulated.hopper:
+        pytest.skip("only Hopper keeps block scales with the stages")
+    case, counted = (
+        Case(dtype="e4m3", scales="block", out_dtype="fp32"),
+        r"cp\.async\.mbarrier\.arrive\.noinc\S*",
+    )
+    with pytest.raises(error):
+        run_tampered(simulated, case, Size(24, 24, 2048), counted, arrival, orders=20)
