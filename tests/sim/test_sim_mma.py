@@ -1,8 +1,10 @@
-"""The forms of MMA and TMEM access that no published GEMM in the calibration uses."""
+"""What the calibration on published GEMMs leaves out: some forms of MMA and TMEM access, and rounding."""
 
 import pytest
 import torch
 from sim_support import run_ptx, small_integers, wait
+
+from cute_kernels.sim.instructions.operands import product
 
 # No swizzle: core matrices of 8 rows by 16 bytes, 128 bytes apart along K and 256 along the rows.
 UNSWIZZLED = 16 << 32 | 8 << 16
@@ -73,3 +75,16 @@ def test_a_64_row_accumulator_in_the_upper_lanes_adds_to_what_was_stored():
     lower, upper = out.view(4, 2, 16, 8).unbind(1)
     assert (lower == 100).all()
     assert torch.equal(upper.reshape(64, 8), 100 + a.float() @ b.float().T)
+
+
+@pytest.mark.parametrize("mn_major", [False, True])
+@pytest.mark.parametrize("shape", [(64, 8, 8), (64, 32, 16), (128, 48, 32), (128, 256, 16)], ids=str)
+def test_every_element_is_summed_in_the_order_of_k(shape, mn_major):
+    """Or a row's bits would depend on its place in the tile, and on the CPU."""
+    torch.manual_seed(0)
+    m, n, k = shape
+    a, b = ((torch.randn(rows, k) * 4 ** torch.randn(rows, k)).bfloat16().float() for rows in (m, n))
+    if mn_major:
+        a, b = a.T.contiguous().T, b.T.contiguous().T
+    expected = sum(torch.outer(x, y) for x, y in zip(a.T, b.T, strict=True))
+    assert torch.equal(torch.from_numpy(product(a.numpy(), b.numpy())), expected)

@@ -74,5 +74,5 @@ class SharedMatrix:
 
 
 def product(a: Array, b: Array) -> Array:
-    """`a @ b.T`, in slabs so small that BLAS starts no threads for them."""
-    return (a.reshape(-1, 16, a.shape[1]) @ b.T).reshape(len(a), len(b))
+    """`a @ b.T`, summed in the order of K. BLAS's order depends on the CPU and on an element's place."""
+    return np.einsum("km,kn->mn", np.ascontiguousarray(a.T), np.ascontiguousarray(b.T))
