@@ -14,7 +14,7 @@ from .errors import MemoryAccessError, ProxyFenceError, RaceError
 from .formats import Array
 
 GARBAGE = 0xFF  # NaN in every floating-point format.
-CHUNK = 16  # Bytes: the unit that swizzles move, and in which hazards are tracked.
+CHUNK = 16  # Bytes: the unit that swizzles move, and in which most hazards are tracked.
 SHARED_START = 1024  # The system keeps the first kilobyte.
 RANK_SHIFT = 24  # A shared address carries the rank of its CTA above the offset.
 OFFSET_MASK = (1 << RANK_SHIFT) - 1
@@ -147,6 +147,8 @@ class SharedMemory:
         self._writers = np.zeros(count, np.int16)
         self._readers = np.zeros(count, np.int16)
         self._unfenced = np.zeros(count, bool)
+        self._narrow_writers = np.zeros(count * CHUNK, np.uint8)  # By byte: others may use the chunk's rest.
+        self._narrow_writes = 0
 
     def check_range(self, low: int, high: int) -> None:
         if low < SHARED_START or high > self.end:
@@ -158,11 +160,13 @@ class SharedMemory:
         self.check_range(offset, offset + width)
         if self._writers[offset // CHUNK]:
             raise RaceError(f"a load reads shared offset {offset}, {_STILL_WRITTEN}")
+        self._refuse_narrow(offset, width, "a load reads")
         return self.data[offset : offset + width].tobytes()
 
     def read(self, offsets: Array, width: int) -> Array:
         self.check_range(offsets.min(), offsets.max() + width)
         _refuse(self._writers, offsets // CHUNK, "a load reads", _STILL_WRITTEN)
+        self._refuse_narrow(offsets, width, "a load reads")
         return rows_of(self.data, width)[offsets]
 
     def write(self, offsets: Array, data: Array) -> None:
@@ -170,6 +174,7 @@ class SharedMemory:
         chunks = offsets // CHUNK
         _refuse(self._writers, chunks, "a store writes", _STILL_WRITTEN)
         _refuse(self._readers, chunks, "a store writes", _STILL_READ)
+        self._refuse_narrow(offsets, data.shape[1], "a store writes")
         rows_of(self.data, data.shape[1])[offsets] = data
         self._unfenced[chunks] = True
 
@@ -180,6 +185,7 @@ class SharedMemory:
         """Lend chunks to an asynchronous reader, until `end_read`."""
         self.check_range(chunks.min() * CHUNK, chunks.max() * CHUNK + 1)
         _refuse(self._writers, chunks, f"{reader} reads", _STILL_WRITTEN)
+        self._refuse_narrow(chunks * CHUNK, CHUNK, f"{reader} reads")
         _refuse(self._unfenced, chunks, f"{reader} reads", _UNFENCED, ProxyFenceError)
         self._readers[chunks] += 1
 
@@ -197,6 +203,24 @@ class SharedMemory:
         self._writers[chunks] -= 1
         self._unfenced[chunks] = False
         self.chunks[chunks] = data
+
+    def begin_narrow_write(self, offsets: Array, width: int, writer: str) -> None:
+        """Lend rows of less than a chunk to an asynchronous writer, until `end_narrow_write`."""
+        self.check_range(offsets.min(), offsets.max() + width)
+        _refuse(self._readers, offsets // CHUNK, f"{writer} overwrites", _STILL_READ)
+        rows_of(self._narrow_writers, width)[offsets] += 1
+        self._narrow_writes += 1
+
+    def end_narrow_write(self, offsets: Array, data: Array) -> None:
+        rows_of(self._narrow_writers, data.shape[1])[offsets] -= 1
+        self._narrow_writes -= 1
+        rows_of(self.data, data.shape[1])[offsets] = data
+
+    def _refuse_narrow(self, offsets: Array | int, width: int, action: str) -> None:
+        if self._narrow_writes:
+            touched = np.add.outer(offsets, np.arange(width))
+            if (busy := touched[self._narrow_writers[touched] != 0]).size:
+                raise RaceError(f"{action} shared offset {busy.min()}, {_STILL_WRITTEN}")
 
 
 _STILL_WRITTEN = "which an asynchronous copy is still writing"

@@ -99,7 +99,7 @@ def test_a_dropped_proxy_fence(simulated, case):
     ("arrival", "error"),
     [
         ("cp.async.mbarrier.arrive.shared.b64", ck.sim.DeadlockError),
-        ("mbarrier.arrive.shared.b64 _,", AssertionError),
+        ("mbarrier.arrive.shared.b64 _,", ck.sim.RaceError),
     ],
     ids=["not counted", "before the copies land"],
 )

@@ -10,6 +10,7 @@ CLUSTER_SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"
 ALLOCATE = "tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [smem], 32; ld.shared.b32 r9, [smem];"
 FREE = "tcgen05.dealloc.cta_group::1.sync.aligned.b32 r9, 32;"
 TMEM_LOAD = "tcgen05.ld.sync.aligned.32x32b.x1.b32 {{r0}}, [r9+{}];"
+NARROW_COPY = "cp.async.ca.shared.global [smem+4], [arg0], 4;"
 # 128x16 in fp16, with both operands at shared offset 2048.
 UMMA = """
     @first_thread tcgen05.mma.cta_group::1.kind::f16
@@ -65,6 +66,15 @@ def test_the_padding_of_a_strided_tensor_is_out_of_bounds_until_it_is_exposed():
             sim.RaceError,
             "still writing",
         ),
+        (NARROW_COPY + "ld.shared.v2.b32 {r0, r1}, [smem];", sim.RaceError, "load reads shared offset 1028"),
+        (
+            NARROW_COPY + "add.s32 r1, smem, tid; ld.shared.u8 r0, [r1];",
+            sim.RaceError,
+            "load reads shared offset 1028",
+        ),
+        (NARROW_COPY + "st.shared.u8 [smem+7], 0;", sim.RaceError, "store writes shared offset 1031"),
+        (NARROW_COPY + WGMMA, sim.RaceError, "an MMA reads shared offset 1028"),
+        (WGMMA + NARROW_COPY, sim.RaceError, "cp.async overwrites shared offset 1024"),
         (ALLOCATE, sim.IllegalInstructionError, "exits with 32 TMEM columns"),
         (ALLOCATE + TMEM_LOAD.format(32), sim.MemoryAccessError, "not all allocated"),
         (
@@ -86,6 +96,16 @@ def test_the_padding_of_a_strided_tensor_is_out_of_bounds_until_it_is_exposed():
 def test_fault_of_one_warp(code, error, message):
     with pytest.raises(error, match=message):
         run_ptx(code, torch.zeros(4))
+
+
+def test_a_narrow_copy_holds_only_its_own_bytes_until_it_lands():
+    data = torch.tensor([5, 0, 0, 0], dtype=torch.int32)
+    code = f"""{NARROW_COPY}
+        st.shared.b32 [smem], 4; st.shared.v2.b32 [smem+8], {{6, 7}}; ld.shared.b32 r0, [smem];
+        cp.async.wait_all; ld.shared.v4.b32 {{r0, r1, r2, r3}}, [smem];
+        st.global.v4.b32 [arg0], {{r0, r1, r2, r3}};"""
+    run_ptx(code, data)
+    assert data.tolist() == [4, 5, 6, 7]
 
 
 def test_shared_memory_and_tmem_start_as_nan():

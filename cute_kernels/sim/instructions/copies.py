@@ -5,7 +5,7 @@ import collections
 import numpy as np
 
 from ..machine import Queue
-from ..memory import CHUNK, OFFSET_MASK, rows_of
+from ..memory import CHUNK, OFFSET_MASK
 from ..warp import Step, Wait, Warp
 from . import spaces
 from .table import CACHING, Instruction, instruction, width_of
@@ -47,16 +47,16 @@ def copy(op: Instruction) -> Step:
             spaces.check_alignment(int(rows[(rows % width).argmax()]), width)
             data[sizes == size, :size] = warp.machine.memory.read(rows, min(size, width))
         shared, copies, chunks = warp.cta.shared, warp.unit(_Copies), offsets // CHUNK
-        if width == CHUNK:  # Narrower copies share a chunk with bytes that others may be using.
+        if width == CHUNK:
             shared.begin_write(chunks, "cp.async")
         else:
-            shared.check_range(offsets.min(), offsets.max() + width)
+            shared.begin_narrow_write(offsets, width, "cp.async")
 
         def complete() -> None:
             if width == CHUNK:
                 shared.end_write(chunks, data)
             else:
-                rows_of(shared.data, width)[offsets] = data
+                shared.end_narrow_write(offsets, data)
             copies.completed += 1
 
         copies.issued += 1
