@@ -10,6 +10,7 @@ import pytest
 from support import Case, multiply
 from support.menu import MENU_CASES, menu, meta_arguments, share_of_menu
 
+import cute_kernels as ck
 from cute_kernels import runtime
 
 MMA = {"sm_90a": r"\b[HQ]GMMA\.", "sm_100a": r"\bUTC[HQ]MMA", "sm_103a": r"\bUTC[HQ]MMA"}
@@ -64,6 +65,13 @@ def test_each_tile_and_form_on_the_menu(arch, case, tmp_path):
 def test_the_whole_menu(arch, case, tmp_path):
     found = [complaints(case, arch, options, tmp_path / "cubin") for options in menu(case, arch)]
     assert not any(found), "\n".join(itertools.chain(*found))
+
+
+def test_accumulators_are_cleared_once_however_many_widths_a_tile_has(tmp_path):
+    config = ck.Config(tile=(192, 128, 64), swap_ab=True, pingpong=True)
+    assert complaints(Case("ragged-m"), "sm_90a", {"config": config}, tmp_path / "cubin") == []
+    sass = run_tool("nvdisasm", "-c", tmp_path / "cubin")
+    assert 192 // 2 <= len(re.findall(r"\bCS2R R\d+, SRZ", sass)) < 192  # each clears two registers
 
 
 def test_blackwell_ultra(tmp_path):

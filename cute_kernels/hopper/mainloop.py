@@ -7,6 +7,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
+from ..device import ptx
 from ..device.feed import Slab
 from ..device.fragments import Crew, Frame, Shape, Subtile
 from ..device.loader import Loader
@@ -25,11 +26,14 @@ class Registers(Traced):
     def __init__(self, shape: Shape) -> None:
         self.bands = shape.rows // wgmma.ROWS
         self._width = shape.width
-        self._values = [cute.make_rmem_tensor(shape.columns // 2, Float32) for _ in range(self.bands)]
+        self._count = shape.columns // 2
+        self._values = [cute.make_rmem_tensor(self._count, Float32) for _ in range(self.bands)]
 
     def clear(self) -> None:
-        for values in self._values:
-            values.fill(0.0)
+        """In PTX, as the compiler would repeat constant zeros in front of each width's loop, twice."""
+        text = " ".join(f"mov.b32 ${i}, 0;" for i in range(self._count))
+        for band in range(self.bands):
+            self.set(band, ptx.asm(text, returns=[Float32] * self._count))
 
     def get(self, band: int, width: int, column: int = 0) -> list[Float32]:
         return [self._values[band][column // 2 + i] for i in range(width // 2)]
@@ -56,8 +60,8 @@ class Mainloop(Traced):
         """Add a job's steps to the sums. `issued` is called once the tensor cores have the last."""
         axis, columns = self.spec.mma_axes[1], self.crew.shape.columns
         span = getattr(frame.job, axis)
-        narrowest = GRANULE if self.spec.cut(axis).granule else columns
-        self._dispatch(frame, issued, span.end - span.begin, tuple(range(narrowest, columns + 1, GRANULE)))
+        widths = _widths(columns) if self.spec.cut(axis).granule else (columns,)
+        self._dispatch(frame, issued, span.end - span.begin, widths)
 
     @cute.jit
     def _dispatch(
@@ -67,7 +71,7 @@ class Mainloop(Traced):
         needed: Int32,
         widths: cutlass.Constexpr[tuple[int, ...]],
     ) -> None:
-        """WGMMA's N is part of the instruction, so each width that a ragged tile may have gets a loop."""
+        """WGMMA's N is part of the instruction, so each width has a loop. Run the narrowest that will do."""
         half = len(widths) // 2
         if cutlass.const_expr(half == 0):
             self.steps(frame, issued, widths[0])
@@ -205,6 +209,11 @@ class PromotingMainloop(Mainloop):
         if isinstance(scales, StagedScales):
             return scales.factors(frame, self.cursor, band * wgmma.ROWS, width)
         return []
+
+
+def _widths(columns: int) -> tuple[int, ...]:
+    """Few below half the tile: only a group's sole tile is that narrow, and its loads set its pace."""
+    return tuple(n for n in range(GRANULE, columns + 1, GRANULE) if 2 * n >= columns or n % 64 == 0)
 
 
 def mainloop_for(spec: Spec) -> type[Mainloop]:

@@ -44,6 +44,12 @@ def test_unaligned_offsets_along_k(chip, a, b):
         assert [group.unique().tolist() for group in result.float().cpu()] == [[total] for total in sums]
 
 
+def test_a_group_at_each_edge_of_each_tile_width(chip):
+    cuts = tuple(itertools.accumulate(width + more for width in range(0, 193, 16) for more in (0, 1)))
+    config = ck.Config(tile=(192, 128, 64), cluster=(1, 1), swap_ab=True, pingpong=chip.hopper)
+    Case("ragged-m").check(chip, Size(cuts[-1], chip.size(264, 72), 72, cuts), config=config)
+
+
 def test_a_tiny_lora_rank_in_both_directions(chip):
     x, down, up = (chip.integers(*shape, layout="packed") for shape in ((4, 16), (3, 16, 2), (3, 2, 16)))
     offs = chip.indices([2, 2, 4])
