@@ -6,11 +6,12 @@ import zlib
 import pytest
 import torch
 from support import Chip
+from support.turns import ARCHES, left_to_the_other_chip
 
 import cute_kernels as ck
 from cute_kernels import jit
 
-SIMULATED = [pytest.param(arch, marks=pytest.mark.simulated) for arch in ("sm_90a", "sm_100a")]
+SIMULATED = [pytest.param(arch, marks=pytest.mark.simulated) for arch in ARCHES]
 GPU_TIMEOUT_S = 90
 
 _MARKERS = {
@@ -19,6 +20,7 @@ _MARKERS = {
     "exclusive": "needs the GPU to itself, so it is skipped under xdist",
     "soak": "runs for long, and only when -m names it",
     "sanitizer": "belongs to the small set that runs under compute-sanitizer",
+    "turns": "has a parameter for the arch, at which the chips take turns as they do at `chip`",
 }
 
 
@@ -34,8 +36,16 @@ def pytest_configure(config):
         torch.set_num_threads(1)
 
 
+def pytest_report_header(config):
+    return "the simulated chips take turns: `pytest tests` runs each case on both" if _quick(config) else []
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    if _quick(config):
+        left = left_to_the_other_chip(items)
+        items[:] = [item for item in items if item not in left]
+        config.hook.pytest_deselected(items=list(left))
     for item in items:
         if "gpu" in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.gpu)
@@ -63,6 +73,20 @@ def simulated(request):
 
 
 @pytest.fixture
+def hopper(chip):
+    if not chip.hopper:
+        pytest.skip("is for Hopper")
+    return chip
+
+
+@pytest.fixture
+def blackwell(chip):
+    if chip.hopper:
+        pytest.skip("is for Blackwell")
+    return chip
+
+
+@pytest.fixture
 def gpu(request):
     yield from _chip("gpu", request)
 
@@ -81,6 +105,13 @@ def cold_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CUTE_KERNELS_CACHE_DIR", str(tmp_path / "kernels"))
     monkeypatch.setattr(jit, "_binaries", {})
     return tmp_path / "kernels"
+
+
+def _quick(config):
+    """Whether the command selects no tests itself."""
+    return config.args_source is not config.ArgsSource.ARGS and not (
+        config.option.markexpr or config.option.keyword
+    )
 
 
 def _chip(name, request):

@@ -18,13 +18,6 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 @pytest.fixture
-def blackwell(chip):
-    if chip.hopper:
-        pytest.skip("is for Blackwell")
-    return chip
-
-
-@pytest.fixture
 def binaries(monkeypatch):
     """What each kernel that the test asks for was compiled to."""
     built, build = [], jit.build

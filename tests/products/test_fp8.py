@@ -58,12 +58,10 @@ def test_tiles_that_straddle_partial_blocks(chip, tile_n):
     ],
     ids=str,
 )
-def test_each_band_of_a_tall_tile_has_its_own_block_scales(chip, geometry, fields):
-    if not chip.hopper:
-        pytest.skip("these are Hopper's tiles")
+def test_each_band_of_a_tall_tile_has_its_own_block_scales(hopper, geometry, fields):
     case = Case(geometry, "e4m3", scales="block", out_dtype="fp32")
-    size = chip.size(Size(1040, 1160, 1200, (3, 1033)), Size(264, 264, 264, (3, 261)))
-    case.check(chip, size, config=case.config(chip, **fields))
+    size = hopper.size(Size(1040, 1160, 1200, (3, 1033)), Size(264, 264, 264, (3, 261)))
+    case.check(hopper, size, config=case.config(hopper, **fields))
 
 
 @pytest.mark.parametrize(
@@ -71,11 +69,9 @@ def test_each_band_of_a_tall_tile_has_its_own_block_scales(chip, geometry, field
     [{"tile": (128, 128, 128), "stages": 6}, {"tile": (256, 128, 128), "cluster_k": 3, "stages": 2}],
     ids=str,
 )
-def test_block_scales_may_take_the_room_of_a_stage(chip, fields):
-    if not chip.hopper:
-        pytest.skip("only Hopper keeps block scales with the stages")
+def test_block_scales_may_take_the_room_of_a_stage(hopper, fields):
     case = Case(dtype="e4m3", scales="block", out_dtype="bf16" if fields["stages"] > 2 else "fp32")
-    case.check(chip, Size(136, 136, 1200), config=case.config(chip, **fields))
+    case.check(hopper, Size(136, 136, 1200), config=case.config(hopper, **fields))
 
 
 def test_block_scales_with_swiglu(chip):
