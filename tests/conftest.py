@@ -6,7 +6,7 @@ import zlib
 import pytest
 import torch
 from support import Chip
-from support.turns import ARCHES, left_to_the_other_chip
+from support.quick import ARCHES, quick_part
 
 import cute_kernels as ck
 from cute_kernels import jit
@@ -20,6 +20,7 @@ _MARKERS = {
     "exclusive": "needs the GPU to itself, so it is skipped under xdist",
     "soak": "runs for long, and only when -m names it",
     "sanitizer": "belongs to the small set that runs under compute-sanitizer",
+    "costly(keep)": "the quick run keeps this many of its cases",
     "turns": "has a parameter for the arch, at which the chips take turns as they do at `chip`",
 }
 
@@ -37,15 +38,11 @@ def pytest_configure(config):
 
 
 def pytest_report_header(config):
-    return "the simulated chips take turns: `pytest tests` runs each case on both" if _quick(config) else []
+    return "a quick run: `pytest tests` runs every case on both simulated chips" if _quick(config) else []
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if _quick(config):
-        left = left_to_the_other_chip(items)
-        items[:] = [item for item in items if item not in left]
-        config.hook.pytest_deselected(items=list(left))
     for item in items:
         if "gpu" in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.gpu)
@@ -58,6 +55,11 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="runs for long: select it with -m soak"))
         if item.get_closest_marker("exclusive") and "PYTEST_XDIST_WORKER" in os.environ:
             item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: run -m exclusive without -n"))
+    if _quick(config):
+        on_cpu = [item for item in items if not item.get_closest_marker("gpu")]
+        left_out = set(on_cpu) - quick_part(on_cpu)
+        items[:] = [item for item in items if item not in left_out]
+        config.hook.pytest_deselected(items=list(left_out))
 
 
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), *SIMULATED])
@@ -109,9 +111,8 @@ def cold_cache(tmp_path, monkeypatch):
 
 def _quick(config):
     """Whether the command selects no tests itself."""
-    return config.args_source is not config.ArgsSource.ARGS and not (
-        config.option.markexpr or config.option.keyword
-    )
+    named = config.args_source is config.ArgsSource.ARGS
+    return not (named or config.option.markexpr or config.option.keyword or config.option.fuzz_cases)
 
 
 def _chip(name, request):

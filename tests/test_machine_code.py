@@ -51,6 +51,7 @@ def complaints(case, arch, options, cubin):
     return [f"{complaint}: {kernel}" for complaint in found]
 
 
+@pytest.mark.costly(keep=7)
 @pytest.mark.turns
 @pytest.mark.parametrize("case", MENU_CASES, ids=str)
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])

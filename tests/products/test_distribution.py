@@ -6,6 +6,7 @@ from support import DEEP, FORMS, GEOMETRIES, SCHEDULERS, WIDE, Case, pairwise
 from cute_kernels.schedulers import Persistent, SplitK
 
 
+@pytest.mark.costly(keep=24)
 @pytest.mark.parametrize("case", pairwise(geometry=GEOMETRIES, scheduler=SCHEDULERS, form=FORMS), ids=str)
 def test_many_shallow_tiles_and_a_few_deep_ones(chip, case):
     with chip.simulating(sm_count=max(4, 2 * case.ctas)):
