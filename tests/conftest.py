@@ -5,8 +5,8 @@ import zlib
 
 import pytest
 import torch
-from support import Chip
-from support.quick import ARCHES, quick_part
+from support import ARCHES, Chip
+from support.quick import quick_part
 
 import cute_kernels as ck
 from cute_kernels import jit

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 
 import pytest
-from support import Case, multiply
+from support import ARCHES, Case, multiply
 from support.menu import MENU_CASES, menu, meta_arguments, share_of_menu
 
 import cute_kernels as ck
@@ -54,7 +54,7 @@ def complaints(case, arch, options, cubin):
 @pytest.mark.costly(keep=7)
 @pytest.mark.turns
 @pytest.mark.parametrize("case", MENU_CASES, ids=str)
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("arch", ARCHES)
 def test_each_tile_and_form_on_the_menu(arch, case, tmp_path):
     found = [complaints(case, arch, options, tmp_path / "cubin") for options in share_of_menu(case, arch)]
     assert not any(found), "\n".join(itertools.chain(*found))
@@ -63,7 +63,7 @@ def test_each_tile_and_form_on_the_menu(arch, case, tmp_path):
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("case", MENU_CASES, ids=str)
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("arch", ARCHES)
 def test_the_whole_menu(arch, case, tmp_path):
     found = [complaints(case, arch, options, tmp_path / "cubin") for options in menu(case, arch)]
     assert not any(found), "\n".join(itertools.chain(*found))

@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from support import ARCHES
 
 import cute_kernels as ck
 from cute_kernels.bench import crowded
@@ -61,7 +62,7 @@ def test_plan_draws_one_case(tmp_path, capsys):
     assert "one case" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("arch", ARCHES)
 def test_the_holder_compiles(arch):
     with ck.dry_run(arch):
         ck.launch(crowded.hold, torch.zeros(32, dtype=torch.int32, device="meta"), 1000)

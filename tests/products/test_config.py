@@ -5,14 +5,12 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from support import GEOMETRIES, Case, Size, multiply
+from support import ARCHES, GEOMETRIES, Case, Size, multiply
 from support.menu import meta_arguments
 
 import cute_kernels as ck
 from cute_kernels import plan
 from cute_kernels.schedulers import Persistent, SplitK
-
-ARCHES = ["sm_90a", "sm_100a"]
 
 
 def choice_for(geometry, size, arch, config=None):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import ARCHES
 
 import cute_kernels as ck
 
@@ -48,7 +49,7 @@ CALLS = {
 }
 
 
-@pytest.fixture(autouse=True, params=["sm_90a", "sm_100a"])
+@pytest.fixture(autouse=True, params=ARCHES)
 def choices(request):
     with ck.dry_run(request.param, compile=False) as choices:
         yield choices

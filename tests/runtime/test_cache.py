@@ -11,7 +11,7 @@ import stat
 import tempfile
 
 import pytest
-from support import Case, Chip, Size, multiply
+from support import ARCHES, Case, Chip, Size, multiply
 from support.menu import meta_arguments
 
 import cute_kernels as ck
@@ -97,7 +97,7 @@ def test_a_second_process_compiles_nothing(cold_cache):
         assert pool.submit(compiles_after_a_restart, cold_cache).result() == 0
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("arch", ARCHES)
 @pytest.mark.parametrize("geometry", ["dense", "ragged-m"])
 def test_a_handful_of_kernels_serve_every_m(arch, geometry):
     case = Case(geometry, scheduler=None, form=None, out=None)

@@ -22,11 +22,11 @@ def chosen(case, size, sm_count=SEATED_SMS, **fields):
 
 
 @pytest.fixture
-def full_chip(chip):
+def full_chip(hopper):
     """A Hopper with as many SMs as seats need."""
-    if not chip.hopper or not (chip.simulated or chip.sm_count == SEATED_SMS):
+    if not (hopper.simulated or hopper.sm_count == SEATED_SMS):
         pytest.skip(f"seats are for a Hopper with {SEATED_SMS} SMs")
-    return chip
+    return hopper
 
 
 @pytest.mark.sanitizer

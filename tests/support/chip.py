@@ -7,6 +7,7 @@ import torch
 
 import cute_kernels as ck
 
+ARCHES = ("sm_90a", "sm_100a")  # that the tests simulate
 LAYOUTS = ("row", "column", "packed", "odd-row", "odd-column", "unaligned", "spread", "interleaved")
 """
 row, column   that way up, with gaps between lines and matrices that keep TMA's 16-byte rule

@@ -5,7 +5,7 @@ import inspect
 import re
 import zlib
 
-ARCHES = ("sm_90a", "sm_100a")
+from .chip import ARCHES
 
 
 def quick_part(items):
