@@ -1,5 +1,8 @@
 """Dense and grouped GEMM for Hopper and Blackwell, with tile schedulers written apart from the kernel."""
 
+from .dsl import sources as _sources  # first, so that it reads the other modules before they are imported
+
+# isort: split
 from . import integrations, moe, schedulers, sim
 from .api import gemm, grouped_mm
 from .config import Config
@@ -7,6 +10,8 @@ from .launching import launch
 from .members import GroupedTensor, grouped_gemm
 from .quantize import quantize_blocks, quantize_row_blocks, quantize_rows, quantize_tensor
 from .runtime import dry_run
+
+_sources.require_unchanged()
 
 __all__ = [
     "Config",

@@ -14,7 +14,7 @@ import tvm_ffi
 
 from . import cache, fingerprint
 from .cache import Binary
-from .schedulers.host import COMPILING
+from .dsl import compiler, sources
 
 SYMBOL = "launch"
 
@@ -25,7 +25,7 @@ _binaries: dict[str, Binary] = {}
 def key_of(*parts: Any) -> str:
     """A cache key for code that is made from `parts` and the library's device code."""
     toolchain = cutlass.__version__, str(cutlass.CUDA_VERSION), tvm_ffi.__version__, platform.machine()
-    return cache.key_of(fingerprint.describe((toolchain, fingerprint.library_source(), parts)))
+    return cache.key_of(fingerprint.describe((toolchain, compiler.switches(), sources.LIBRARY_DIGEST, parts)))
 
 
 def build(
@@ -39,7 +39,7 @@ def build(
 
 def link(binary: Binary, loader: Callable[[Path], Callable[..., None]]) -> Callable[..., None]:
     """Hand a binary's object file to a loader that wants a path."""
-    with COMPILING, tempfile.TemporaryDirectory() as folder:
+    with compiler.compiling(), tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "launcher.o")
         path.write_bytes(binary.launcher)
         return loader(path)
@@ -48,13 +48,14 @@ def link(binary: Binary, loader: Callable[[Path], Callable[..., None]]) -> Calla
 def _compile_once(
     key: str, arch: str, function: Callable[..., None], arguments: Callable[[], tuple[Any, ...]]
 ) -> Binary:
-    with COMPILING, cache.building(key):
+    with compiler.exclusive(), cache.building(key):
         binary = _binaries.get(key) or cache.read(key)
         if binary is None:
             started = time.perf_counter()
-            binary = _binaries[key] = _compile(arch, function, arguments())
-            _log.info("compiled %s for %s in %.1f s", key, arch, time.perf_counter() - started)
-            cache.write(key, binary)
+            with compiler.compiling():
+                binary = _binaries[key] = _compile(arch, function, arguments())
+                _log.info("compiled %s for %s in %.1f s", key, arch, time.perf_counter() - started)
+                cache.write(key, binary)
         return binary
 
 

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,6 +10,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
+from ..dsl import compiler
+from ..dsl.watch import Watch
 from .dense import block_of
 from .grouped import Grouped
 from .product import Geometry
@@ -18,7 +19,6 @@ from .protocol import Block, Group, Scheduler, Space, Span, Tile, Traced, Work
 from .sizes import Counts, Offsets, Sizes
 from .tiling import Tiling
 
-COMPILING = threading.RLock()  # the DSL aborts the process if two threads compile at once
 RECORD_WORDS = 16
 MEASURE, LIST = -1, -2  # in place of a worker's index: only size the space, or push each of its tiles
 
@@ -47,11 +47,28 @@ class Program(Traced):
     geometry: Geometry
 
 
-@functools.lru_cache(maxsize=256)
+class _Compiled:
+    """A program's host function, made again whenever a value that its authors' code reads has changed."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._watch: Watch | None = None
+
+    def function(self) -> Callable[[int, int, int, int], None]:
+        if self._watch is None or self._watch.changed():
+            with compiler.compiling():
+                options = "--gpu-arch sm_90a"
+                self._function = cute.compile(_run, self._program, *[Int64(0)] * 4, options=options).to(None)
+                self._watch = Watch(self._program.scheduler, self._program.geometry)
+        return self._function
+
+
+_compiled = functools.lru_cache(maxsize=256)(_Compiled)
+
+
 def compiled(program: Program) -> Callable[[int, int, int, int], None]:
     """A function of four addresses: the words, the int64 sizes, one worker's tickets, and its records."""
-    with COMPILING:
-        return cute.compile(_run, program, *[Int64(0)] * 4, options="--gpu-arch sm_90a").to(None)
+    return _compiled(program).function()
 
 
 def work_of(words: list[int]) -> Work:
