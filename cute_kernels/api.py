@@ -6,21 +6,24 @@ from typing import Any, TypedDict, Unpack
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
-from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from . import dlpack, ops, plan
 from .call import Call, refuse_unknown
 from .config import Config
 from .schedulers import Scheduler
+from .storage import needs_dispatcher
 
 
 class Options(TypedDict, total=False):
-    """Of `D = activation(alpha * (scaled A) @ (scaled B) + beta * C + bias)`, summed in fp32."""
+    """Of `D = activation(alpha * (scaled A) @ (scaled B) + beta * C + bias)`, summed in fp32.
+
+    Left out, `beta` is 1 if there is a `c`.
+    """
 
     c: Tensor | None
     alpha: float | Tensor
-    beta: float | Tensor
+    beta: float | Tensor | None
     bias: Tensor | None
     activation: str | Callable[..., Any] | None
     scale_a: Tensor | None
@@ -40,7 +43,11 @@ def gemm(a: Tensor, b: Tensor, **options: Unpack[Options]) -> Tensor:
         and type(a) is type(b) is Tensor
         and not (ops.is_watched((a, b)) or _is_any_autocast_enabled())
     ):
-        return plan.bare_product(a, b)
+        try:
+            return plan.bare_product(a, b)
+        except (TypeError, ValueError):
+            if not (needs_dispatcher(a) or needs_dispatcher(b)):
+                raise
     try:
         call = Call(a, b, False, None, None, None, **options)
     except TypeError:
@@ -100,22 +107,16 @@ def _product(call: Call, *given: Any) -> Tensor:
     if ops.is_watched(given) or _is_any_autocast_enabled():
         return _with_care(call)
     try:
-        out = plan.product(call)
-    except TypeError:  # looking for other libraries' arrays beforehand would slow every call
-        if not any(map(dlpack.is_foreign, call)):
+        return plan.product(call)
+    except (TypeError, ValueError):  # looking for these beforehand would slow every call
+        if not any(dlpack.is_foreign(x) or needs_dispatcher(x) for x in call):
             raise
-    else:
-        if call.out is not None:
-            increment_version(out)  # so that autograd notices if it had saved the old values
-        return out
     return _with_care(call)
 
 
 def _with_care(call: Call) -> Tensor:
     if not is_dynamo_compiling() and any(map(dlpack.is_foreign, call)):
         return dlpack.borrowing(call, _with_care)
-    if isinstance(call.a, Tensor) and isinstance(call.b, Tensor):
-        call = Call(ops.autocast(call.a), ops.autocast(call.b), *call[2:])
-    if call.out is not None and not ops.is_traced():
-        increment_version(call.out)
+    if call.out is None and isinstance(call.a, Tensor) and isinstance(call.b, Tensor):  # as in torch.mm
+        call = Call(ops.autocast("a", call.a), ops.autocast("b", call.b), *call[2:])
     return ops.product(call)

@@ -23,7 +23,7 @@ class Call(NamedTuple):
     gather: Tensor | None = None
     c: Tensor | None = None
     alpha: float | Tensor = 1.0
-    beta: float | Tensor = 0.0
+    beta: float | Tensor | None = None
     bias: Tensor | None = None
     activation: str | Callable[..., Any] | None = None
     scale_a: Tensor | None = None
@@ -32,6 +32,13 @@ class Call(NamedTuple):
     out_dtype: torch.dtype | None = None
     scheduler: Scheduler | None = None
     config: Config | None = None
+
+    @property
+    def c_factor(self) -> float | Tensor:
+        """Beta. Left out, it is 1 where there is a C, as in `torch.addmm`."""
+        if self.beta is None:
+            return 0.0 if self.c is None else 1.0
+        return self.beta
 
     def signature(self) -> tuple[Any, ...]:
         """All that a plan depends on: no tensor's values, and of alpha and beta only whether they matter."""
@@ -51,7 +58,16 @@ class Call(NamedTuple):
 
 def signature_of(tensor: Tensor) -> tuple[Any, ...]:
     at = tensor.data_ptr()
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, at & 15, not at, tensor.is_neg()
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        at & 15,
+        not at,
+        tensor.is_neg(),
+        type(tensor),
+    )
 
 
 def refuse_unknown(function: str, given: Iterable[str], accepted: Collection[str]) -> None:

@@ -15,6 +15,7 @@ from .device.seats import SEATED_SMS
 from .device.spec import Axis, Spec
 from .problem import Problem
 from .schedulers import TILE_CHARGE, Dynamic, Persistent, Scheduler, SplitK, StreamK
+from .schedulers.protocol import require_compilable
 
 if TYPE_CHECKING:
     from .runtime import Target
@@ -60,6 +61,8 @@ class Choice:
 
 def choose(problem: Problem, target: "Target", config: Config, scheduler: Scheduler | None) -> Choice:
     _check_scheduler(scheduler, config)
+    if not target.has_chip:
+        config, scheduler = Config(), None
     if type(scheduler) is SplitK:
         scheduler = _without_idle_splits(scheduler, problem)
     tuned = tuning.lookup(target.name, problem.key) if scheduler is None and config == Config() else None
@@ -104,7 +107,7 @@ def _ranked(
             workers = max(1, min(workers, tiles))
         fields = {name: getattr(spec, name) for name in menu.FORM}
         slots = spec.scheduler.slots(workers, tiles)
-        complete = dataclasses.replace(config, stages=max(spec.stages, 2), **fields)
+        complete = dataclasses.replace(config, stages=spec.stages, **fields)
         seated = bool(estimate.seated[index])
         yield Choice(problem, spec, complete, workers, slots, estimate.explain(index), seated)
 
@@ -205,19 +208,10 @@ def _check_workspace(choice: Choice) -> None:
         )
 
 
-def _check_scheduler(scheduler: object, config: Config) -> None:
+def _check_scheduler(scheduler: Scheduler | None, config: Config) -> None:
     if scheduler is None:
         return
-    if not isinstance(scheduler, Scheduler):
-        raise TypeError(f"scheduler must be an instance of a Scheduler, such as StreamK(), not {scheduler!r}")
-    if not getattr(getattr(scheduler, "__dataclass_params__", None), "frozen", False):
-        raise TypeError(f"scheduler {type(scheduler).__name__} must be declared with @dataclass(frozen=True)")
-    try:
-        hash(scheduler)
-    except TypeError:
-        raise TypeError(
-            f"the fields of scheduler {scheduler} are compiled in, so they may not change: use tuples"
-        ) from None
+    require_compilable(scheduler)
     if scheduler.raster.band > _MAX_BAND:
         raise ValueError(f"the scheduler's band is {scheduler.raster.band}, and the limit is {_MAX_BAND}")
     if config.batch_invariant and not scheduler.batch_invariant:

@@ -1,9 +1,8 @@
 """Arrays of other libraries, such as CuPy and JAX, seen as torch tensors for the length of one call."""
 
-import collections
+import concurrent.futures
 import ctypes
 import sys
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .call import Call
+from .contexts import outside_captures
 
 # An array's library knows nothing of our stream, and may reuse its memory as soon as we let go of it.
-_in_use: collections.deque[tuple[torch.cuda.Event, list[Tensor]]] = collections.deque()
-_lock = threading.Lock()
+_keeper = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="cute_kernels arrays")
 
 _READ_ONLY, _IS_COPIED = 1, 2  # DLPack's flags
 _READ_ONLY_OUT = "out is read-only: pass out.copy(), or leave it out"
@@ -34,7 +33,7 @@ def borrowing(call: Call, product: Callable[[Call], Tensor]) -> Any:
     views: dict[str, Any] = {name: _view(name, x) for name, x in arrays.items()}
     result = product(call._replace(**views))
     if result.is_cuda:
-        _hand_back(list(views.values()), {_library(x) for x in arrays.values()}, result.device)
+        _hand_back(arrays, list(views.values()), result.device)
     return result if call.out is None else call.out
 
 
@@ -138,16 +137,23 @@ def open_capsule(capsule: Any) -> tuple[int, _Export]:
     return managed.flags, managed.export
 
 
-def _hand_back(views: list[Tensor], libraries: set[str], device: torch.device) -> None:
+def _hand_back(arrays: dict[str, Any], views: list[Tensor], device: torch.device) -> None:
     """Keep the arrays until the launch is over. CuPy's next work may write them, so it must wait."""
-    done = torch.cuda.current_stream(device).record_event()
-    if "cupy" in libraries:
+    done = torch.cuda.Event(blocking=True)
+    done.record(torch.cuda.current_stream(device))
+    if "cupy" in map(_library, arrays.values()):
         cuda = sys.modules["cupy"].cuda
         with cuda.Device(device.index):
             cuda.runtime.streamWaitEvent(cuda.get_current_stream().ptr, done.cuda_event)
     if torch.cuda.is_current_stream_capturing():  # as with tensors, a graph's inputs are the caller's to keep
         return
-    with _lock:
-        while _in_use and _in_use[0][0].query():
-            _in_use.popleft()
-        _in_use.append((done, views))
+    if "out" in arrays and _library(arrays["out"]) != "cupy":
+        done.synchronize()  # DLPack has no way to make the stream that reads it wait
+    else:
+        _keeper.submit(_keep_until, done, views)
+
+
+def _keep_until(done: torch.cuda.Event, views: list[Tensor]) -> None:
+    with outside_captures():
+        done.synchronize()
+        views.clear()

@@ -1,6 +1,7 @@
 """The gradients of a product, which are products themselves."""
 
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +21,10 @@ def require_offered(call: Call) -> None:
         x = getattr(call, name)
         if isinstance(x, Tensor) and x.requires_grad and (name not in OFFERED or x.dtype in FP8):
             kind = " in FP8" if name in OFFERED else ""
-            raise ValueError(f"{name}{kind} requires a gradient, which is not offered: pass {name}.detach()")
+            raise ValueError(
+                f"{name}{kind} requires a gradient, which is not offered: pass {name}.detach(),"
+                " or quantise and multiply under torch.no_grad()"
+            )
     if callable(call.activation):
         raise ValueError(
             "an input requires a gradient, and only the built-in activations have one:"
@@ -38,6 +42,32 @@ def require_offered(call: Call) -> None:
         )
 
 
+class Outline(NamedTuple):
+    """Stands in for an input whose values the backward pass does not read."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    ndim: int
+
+    @staticmethod
+    def of(x: Tensor) -> "Outline":
+        return Outline(x.shape, x.stride(), x.dtype, x.ndim)
+
+    def stride(self, dim: int) -> int:
+        return self.strides[dim]
+
+
+def inputs_read(call: Call, wanted: Collection[str]) -> set[str]:
+    """The arguments whose values the wanted gradients depend on."""
+    reads = {"a": ("b", "alpha", "gather"), "b": ("a", "alpha", "gather"), "c": ("beta",), "bias": ()}
+    read = {"offs", "counts"}.union(*(reads[name] for name in wanted))
+    if call.activation not in (None, "relu"):  # the product is repeated
+        read |= {"a", "b", "gather", "alpha", "beta", "bias", "scale_a", "scale_b"}
+        read |= {"c"} if isinstance(call.beta, Tensor) or call.beta else set()
+    return read
+
+
 def backward_config(config: Config | None) -> Config | None:
     """The part of a config that is about the machine and the answer, and not about one product's shape."""
     if config is None or (config.sm_count is None and not config.batch_invariant):
@@ -50,7 +80,10 @@ def is_transposed(x: Tensor) -> bool:
 
 
 class Backward:
-    """The backward pass of one call. Whatever lies outside every group has no effect, and gets zeros."""
+    """The backward pass of one call. Whatever lies outside every group has no effect, and gets zeros.
+
+    Of the call's tensors it needs those that `inputs_read` names, and an `Outline` of the others.
+    """
 
     def __init__(self, call: Call, product: Product) -> None:
         self._call = call
@@ -74,7 +107,8 @@ class Backward:
             return d_out
         if activation == "relu":
             return torch.ops.aten.threshold_backward(d_out, out, 0)
-        x = self._product(self._call._replace(activation=None))
+        c = self._call.c if isinstance(self._call.c, Tensor) else None
+        x = self._product(self._call._replace(activation=None, c=c))
         if activation == "gelu":
             return torch.ops.aten.gelu_backward(d_out, x)
         if activation == "silu":
@@ -99,7 +133,7 @@ class Backward:
         return self._multiply(a.mT, d_sum, None, is_transposed(self._call.b))
 
     def _c(self, d_sum: Tensor) -> Tensor:
-        c, beta = self._call.c, self._call.beta
+        c, beta = self._call.c, self._call.c_factor
         assert c is not None
         if isinstance(beta, Tensor):
             beta = self._for_each_element(beta.flatten(), d_sum)
@@ -113,7 +147,7 @@ class Backward:
             return group_sums(d_sum.to(dtype), offs, self._config, self._product).to(bias.dtype)
         sums = self._live(d_sum).sum(-2, dtype=torch.float32)
         if bias.ndim == 2 and self._cuts_columns:
-            groups = torch.arange(bias.shape[0], device=bias.device)
+            groups = torch.arange(bias.shape[0], device=d_sum.device)
             sums = sums.where(self._groups(d_sum) == groups[:, None], 0)
         return (sums.sum(0) if sums.ndim > bias.ndim else sums.reshape(bias.shape)).to(bias.dtype)
 
@@ -125,16 +159,16 @@ class Backward:
         return self._product(Call(x, y, call.grouped, call.offs, counts, alpha=call.alpha, config=config))
 
     def _sources(self) -> Tensor:
-        """The gathered rows' indices, with one past a's last row for those that are out of range."""
+        """The gathered rows' indices, with one past a's last row for the padding."""
         gather, rows = self._call.gather, self._call.a.shape[0]
         assert gather is not None
-        return gather.where((gather >= 0) & (gather < rows), rows)
+        return gather.where(gather >= 0, rows)
 
     def _groups(self, x: Tensor) -> Tensor:
         """The group of each row or column of an output, shaped to broadcast. It is G outside every group."""
         assert self._call.offs is not None
         positions = torch.arange(x.shape[0 if self._cuts_rows else 1], device=x.device)
-        groups = torch.searchsorted(self._call.offs.long().cummax(0).values, positions, right=True)
+        groups = torch.searchsorted(self._call.offs.long().contiguous(), positions, right=True)
         return groups[:, None] if self._cuts_rows else groups
 
     def _live(self, x: Tensor) -> Tensor:

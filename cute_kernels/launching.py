@@ -7,10 +7,12 @@ from cutlass import Float32, Int32
 from cutlass.cute.runtime import make_fake_stream
 from torch import Tensor
 
-from . import runtime
+from . import ops, runtime
 from .device.memory import fake_tensor
+from .dsl.watch import Watch
 from .layouts import DTYPES
-from .shapes import check_memory
+from .schedulers.protocol import require_no_tensor
+from .storage import check_memory
 
 
 def launch(launcher: Callable[..., None], *arguments: Any) -> None:
@@ -22,6 +24,10 @@ def launch(launcher: Callable[..., None], *arguments: Any) -> None:
     tensors = [x for x in arguments if isinstance(x, Tensor)]
     if not tensors:
         raise TypeError("arguments must include a tensor, whose device says where to launch")
+    if ops.is_recorded():
+        raise RuntimeError(
+            "a traced graph would leave this launch out: make it inside a torch.library.custom_op"
+        )
     for tensor in tensors:
         check_memory("tensor", tensor)
         if tensor.device != tensors[0].device:
@@ -30,13 +36,17 @@ def launch(launcher: Callable[..., None], *arguments: Any) -> None:
             raise TypeError(f"a tensor must be one of {', '.join(map(str, DTYPES))}, not {tensor.dtype}")
     target = runtime.target_of(tensors[0], "the first tensor")
     signature = (launcher, *map(_kind, arguments))
-    if signature not in target.plans:
-        target.plans[signature] = target.kernel(
+    kernel, watch = target.plans.get(signature, (None, None))
+    if kernel is None or watch.changed():
+        constants = [x for x in arguments if not _is_dynamic(x)]
+        require_no_tensor("a constant argument", constants, "pass each tensor as an argument of its own")
+        kernel = target.kernel(
             launcher,
             lambda: (*map(_fake, arguments), make_fake_stream(use_tvm_ffi_env_stream=True)),
             signature[1:],
         )
-    target.plans[signature](*(x for x in arguments if _is_dynamic(x)))
+        target.remember(signature, (kernel, Watch(launcher, *constants)))
+    kernel(*(x for x in arguments if _is_dynamic(x)))
 
 
 def _is_dynamic(value: Any) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .device.spec import Axis, Matrix
+from .storage import reach
 
 DTYPES = {
     torch.bfloat16: cutlass.BFloat16,
@@ -88,12 +89,6 @@ def padded(tensor: Tensor) -> Tensor:
     copy = tensor.new_zeros(rows, columns + -columns % (16 // tensor.element_size()))
     copy[:, :columns] = tensor
     return copy
-
-
-def reach(tensor: Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    last = sum(stride * (extent - 1) for stride, extent in zip(tensor.stride(), tensor.shape, strict=True))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 def twin(tensor: Tensor) -> Tensor:

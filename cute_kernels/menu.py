@@ -122,8 +122,8 @@ def _fitting(
             if objection := _objection(spec, wishes.stages, most_ctas):
                 objections.append(objection)
             else:
-                most = chips.kernel_for(spec).most_stages
-                found.append(dataclasses.replace(spec, stages=min(wishes.stages or most, most)))
+                stages = wishes.stages or chips.kernel_for(spec).most_stages
+                found.append(dataclasses.replace(spec, stages=stages))
     return found, objections
 
 
@@ -143,8 +143,8 @@ def _objection(spec: Spec, stages: int | None, most_ctas: int) -> str | None:
         return "'swiglu' needs the tile's n to be a multiple of 32, without swap_ab"
     if any(slab.k_major and slab.rows % (8 * slab.sharers) for slab in (kernel.slab("m"), kernel.slab("n"))):
         return "each CTA that shares an operand's tile must load a multiple of 8 of its rows"
-    if not 2 <= (stages or 2) <= kernel.allowed_stages:
-        return f"stages must be at least 2, and {kernel.allowed_stages} fit in shared memory"
+    if not 2 <= (stages or 2) <= kernel.most_stages:
+        return f"stages must be at least 2, and {kernel.most_stages} fit in shared memory"
     return None
 
 

@@ -1,19 +1,24 @@
 """The products as torch operators, for autograd and for tracing, and the way around them for other calls."""
 
+import functools
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _any_requires_grad, _len_torch_dispatch_stack
+from torch._C import _any_requires_grad, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils import _python_dispatch
 
 from . import gradients, knobs, plan
 from .call import Call
 from .config import Config
 from .options import ACTIVATIONS
-from .shapes import FP8, check_tensors
+from .schedulers.protocol import Scheduler, require_compilable
+from .shapes import check_tensors, result_type
+from .storage import check_before_copy, needs_dispatcher
 
 _GROUPING = {name: f"Tensor? {name}=None" for name in ("offs", "counts", "gather")}
 _OPTIONS = {
@@ -30,35 +35,57 @@ _OPTIONS = {
 
 
 def is_traced() -> bool:
-    """Whether torch.compile or a dispatch mode, such as that of fake tensors, must see every operator."""
-    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0
+    """Whether a tracer or a dispatch mode, such as that of fake tensors, must see every operator."""
+    return (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _python_dispatch._is_in_torch_dispatch_mode  # which knows of the modes before dispatch too
+        or _is_tracing()
+    )
+
+
+def is_recorded() -> bool:
+    """Whether the operators that run are making up a graph, in which any other work would be missing."""
+    if is_dynamo_compiling() or not is_traced():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+    return _is_tracing() or get_proxy_mode() is not None
 
 
 def is_watched(arguments: tuple[Any, ...]) -> bool:
     """Whether a tracer or autograd has to hear of a call with these arguments."""
     return (
-        is_dynamo_compiling()
-        or _len_torch_dispatch_stack() > 0
+        is_traced()
         or (torch.is_grad_enabled() and _any_requires_grad(*arguments))
         or forward_ad._current_level >= 0
     )
 
 
 def product(call: Call) -> Tensor:
-    """A product that autograd and tracers can follow."""
-    return through_operator(call) if is_watched(call) else plan.product(call)
+    """A product that autograd, tracers and tensor subclasses can follow."""
+    return through_operator(call) if is_watched(call) else _unwatched(call)
 
 
 def grouped(a: Tensor, b: Tensor, offs: Tensor | None, config: Config | None, **options: Any) -> Tensor:
     """A ragged `product`, for the library's own layers."""
     if is_watched((a, b, *options.values())):
         return through_operator(Call(a, b, True, offs, config=config, **with_literal_defaults(options)))
-    return plan.product(Call(a, b, True, offs, config=config, **options))
+    return _unwatched(Call(a, b, True, offs, config=config, **options))
+
+
+def _unwatched(call: Call) -> Tensor:
+    try:
+        return plan.product(call)
+    except (TypeError, ValueError):  # asking each tensor beforehand would slow every call
+        if not any(map(needs_dispatcher, call)):
+            raise
+    return through_operator(call)
 
 
 def with_literal_defaults(options: Any) -> Any:
-    """`dynamic=True` makes symbols of the floats among `Call`'s defaults, and then has to trace twice."""
-    return {"alpha": 1.0, "beta": 0.0, **options}
+    """`dynamic=True` makes a symbol of the float among `Call`'s defaults, and then has to trace twice."""
+    return {"alpha": 1.0, **options}
 
 
 def through_operator(call: Call) -> Tensor:
@@ -70,30 +97,58 @@ def through_operator(call: Call) -> Tensor:
     operators = torch.ops.cute_kernels
     if call.out is None:
         return (operators.grouped_mm if call.grouped else operators.gemm)(*_arguments(call))
+    refuse_jit_trace("the write to out")
     (operators.grouped_mm_out if call.grouped else operators.gemm_out)(call.out, *_arguments(call))
     return call.out
 
 
-def refuse_tangents(*tensors: Tensor) -> None:
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+def refuse_jit_trace(what: str) -> None:
+    """For an operator that only writes to an argument, which that tracer takes for dead code."""
+    if not is_dynamo_compiling() and _is_tracing():
+        raise RuntimeError(f"torch.jit.trace would lose {what}: use torch.export")
+
+
+def refuse_tangents(*values: Any) -> None:
+    if forward_ad._current_level < 0:
+        return
+    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values):
         raise ValueError("forward-mode derivatives are not offered: use backward() or torch.autograd.grad")
 
 
-def autocast(x: Tensor) -> Tensor:
+def refusing_tangents(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """For an operator's kernel. torch would drop the tangents of a traced graph's inputs."""
+
+    @functools.wraps(kernel)
+    def run(*arguments: Any) -> Any:
+        refuse_tangents(*arguments)
+        return kernel(*arguments)
+
+    return run
+
+
+def autocast(name: str, x: Tensor) -> Tensor:
     """An operand in the type that autocast asks for, if it is on."""
     device = x.device.type
     if x.dtype in (torch.float32, torch.float16, torch.bfloat16) and device in ("cuda", "cpu"):
-        if torch.is_autocast_enabled(device):
+        if torch.is_autocast_enabled(device) and x.dtype != torch.get_autocast_dtype(device):
+            check_before_copy(name, x)
             return x.to(torch.get_autocast_dtype(device))
     return x
+
+
+def _is_plain_meta(x: Tensor) -> bool:
+    """torch sends these to an operator's fake kernel too, but they are checked, and seen by a dry run."""
+    return type(x) in (Tensor, torch.nn.Parameter) and x.is_meta
 
 
 def _check_types(call: Call) -> None:
     """Name what the dispatcher would only refuse. The plan checks the rest."""
     check_tensors(call)
-    for name, value in (("alpha", call.alpha), ("beta", call.beta)):
+    for name, value in (("alpha", call.alpha), ("beta", call.c_factor)):
         if not isinstance(value, (Tensor, float, numbers.Real, torch.SymFloat)):
             raise TypeError(f"{name} must be a float or a float32 tensor, not {type(value).__name__}")
+    if isinstance(call.scheduler, Scheduler) and not is_dynamo_compiling():
+        require_compilable(call.scheduler)
     if not (call.activation is None or callable(call.activation) or isinstance(call.activation, str)):
         raise ValueError(
             f"activation must be one of {list(ACTIVATIONS)} or a @cute.jit function, not {call.activation!r}"
@@ -103,7 +158,7 @@ def _check_types(call: Call) -> None:
 def _arguments(call: Call) -> list[Any]:
     """A call in the order of its operator's schema."""
     device_alpha, alpha = _coefficient(call.alpha)
-    device_beta, beta = _coefficient(call.beta)
+    device_beta, beta = _coefficient(call.c_factor)
     own, built_in = (call.activation, None) if callable(call.activation) else (None, call.activation)
     return [
         *(call.a, call.b),
@@ -128,16 +183,22 @@ class _Operator:
         self._names = list(parameters)
 
         name = f"cute_kernels::{name}"
-        new = torch.library.custom_op(name, self._run, mutates_args=(), schema=f"({schema}) -> Tensor")
+        new = torch.library.custom_op(
+            name, refusing_tangents(self._run), mutates_args=(), schema=f"({schema}) -> Tensor"
+        )
         new.register_fake(self._fake)
         new.register_autograd(self._backward, setup_context=self._save)
         into = torch.library.custom_op(
-            f"{name}_out", self._run_into, mutates_args=("out",), schema=f"(Tensor(a!) out, {schema}) -> ()"
+            f"{name}_out",
+            refusing_tangents(self._run_into),
+            mutates_args=("out",),
+            schema=f"(Tensor(a!) out, {schema}) -> ()",
         )
-        into.register_fake(lambda *arguments: None)
+        into.register_fake(self._fake_into)
 
     def _call(self, arguments: Any, out: Tensor | None = None) -> Call:
         given = dict(zip(self._names, arguments, strict=False))  # the dispatcher drops trailing defaults
+        given.setdefault("beta", 0.0)  # the schema's, whatever c is
         own, scheduler, config = knobs.named(given.pop("knobs", ""))
         for name in ("alpha", "beta"):
             if (tensor := given.pop(f"device_{name}", None)) is not None:
@@ -156,29 +217,34 @@ class _Operator:
         """Leaves validation to the launch, for every comparison here would pin a dynamic size."""
         call = self._call(arguments)
         a, b = call.a, call.b
+        if _is_plain_meta(a):
+            return plan.product(call)
         m = a.shape[-2] if call.gather is None else call.gather.shape[0]
         n = b.shape[-1] // 2 if call.activation == "swiglu" else b.shape[-1]
         batch = () if a.ndim != b.ndim else a.shape[:-2] if call.offs is None else call.offs.shape
-        dtype = call.out_dtype or (torch.bfloat16 if a.dtype in FP8 else a.dtype)
-        return a.new_empty((*batch, m, n), dtype=dtype)
+        return a.new_empty((*batch, m, n), dtype=result_type(a.dtype, call.out_dtype))
+
+    def _fake_into(self, out: Tensor, *arguments: Any) -> None:
+        if _is_plain_meta(out):
+            self._run_into(out, *arguments)
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         call = self._call(inputs)
         gradients.require_offered(call)
         tensors = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor)}
-        if call.activation == "relu":
-            tensors["out"] = output
-        ctx.save_for_backward(*tensors.values())
-        ctx.names = list(tensors)
-        ctx.call = Call._make([None if isinstance(x, Tensor) else x for x in call])
+        read = gradients.inputs_read(call, self._wanted(ctx))
+        ctx.names = [name for name in tensors if name in read]
+        ctx.save_for_backward(output if call.activation == "relu" else None, *map(tensors.get, ctx.names))
+        ctx.call = Call._make([gradients.Outline.of(x) if isinstance(x, Tensor) else x for x in call])
 
     def _backward(self, ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        saved = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-        out = saved.pop("out", None)
-        needs = dict(zip(self._names, ctx.needs_input_grad, strict=False))
-        wanted = [name for name in gradients.OFFERED if needs.get(name)]
-        found = gradients.Backward(ctx.call._replace(**saved), product).gradients(d_out, out, wanted)
-        return tuple(found.get(name) for name in needs)
+        out, *saved = ctx.saved_tensors
+        call = ctx.call._replace(**dict(zip(ctx.names, saved, strict=True)))
+        found = gradients.Backward(call, product).gradients(d_out, out, self._wanted(ctx))
+        return tuple(map(found.get, self._names[: len(ctx.needs_input_grad)]))
+
+    def _wanted(self, ctx: Any) -> list[str]:
+        return [name for name, wanted in zip(self._names, ctx.needs_input_grad, strict=False) if wanted]
 
 
 _Operator("gemm", grouped=False)

@@ -41,7 +41,7 @@ class _Form(NamedTuple):
 
 def read_options(call: Call, shape: Shape) -> Options:
     terms, block_scales = _read_scales(call, shape)
-    if isinstance(call.alpha, Tensor) or _number(call, "alpha") != 1:
+    if isinstance(call.alpha, Tensor) or _number("alpha", call.alpha) != 1:
         alpha, argument = _read_coefficient(call, "alpha", shape)
         terms.append((Scale(alpha), argument))
     terms += _read_source(call, shape)
@@ -93,19 +93,20 @@ def _read_source(call: Call, shape: Shape) -> list[tuple[Term, Argument]]:
     if call.c is not None:
         _check_type("c", call.c, OUTPUT_TYPES)
         form = _match("c", call.c, [_Form(shape.output(shape.n), "grc" if shape.batched else "rc")])
-    if not isinstance(call.beta, Tensor) and _number(call, "beta") == 0:
+    if not isinstance(call.c_factor, Tensor) and _number("beta", call.c_factor) == 0:
         return []
     beta, beta_argument = _read_coefficient(call, "beta", shape)
     if call.c is None:
-        return []
+        raise ValueError("beta multiplies c, and there is none: pass c=out to add to out, or leave beta out")
     c_argument = _strided("c", call.c, form)
     return [(Source(beta, DTYPES[call.c.dtype]), lambda *given: (beta_argument(*given), c_argument(*given)))]
 
 
 def _read_coefficient(call: Call, name: str, shape: Shape) -> tuple[Coefficient, Argument]:
-    value = getattr(call, name)
+    field = "c_factor" if name == "beta" and call.beta is None else name
+    value = getattr(call, field)
     if not isinstance(value, Tensor):
-        return Coefficient("never"), lambda call, _: float(getattr(call, name))
+        return Coefficient("never"), lambda call, _: float(getattr(call, field))
     _check_type(name, value, (torch.float32,))
     return Coefficient("group"), _strided(name, value, _match(name, value, _scalar_forms(value, shape)))
 
@@ -157,9 +158,20 @@ def _read_scales(call: Call, shape: Shape) -> tuple[list[tuple[Term, Argument]],
     return [], list(blocks.values())
 
 
+def refuse_ambiguous_scales(call: Call, groups: int, m: int | None, n: int | None) -> None:
+    """Other libraries take row scales as vectors, and here a vector has a scale for each group."""
+    for name, extent, each, matrix in (("scale_a", m, "row", (m, 1)), ("scale_b", n, "column", (1, n))):
+        scale = getattr(call, name)
+        if isinstance(scale, Tensor) and scale.shape == (groups,) and extent == groups > 1:
+            raise ValueError(
+                f"{name} has shape ({groups},), and there are as many groups as {each}s: pass {matrix} for a"
+                f" scale for each {each}, or ({groups}, 1, 1) for one for each group"
+            )
+
+
 def _scalar_forms(tensor: Tensor, shape: Shape) -> list[_Form]:
     one = tuple(tensor.shape) if tensor.numel() == 1 else ()
-    return [_Form(one, ""), _Form((shape.groups,), "g")]
+    return [_Form(one, ""), _Form((shape.groups,), "g"), _Form((shape.groups, 1, 1), "g")]
 
 
 def _per_group(matrix: tuple[int, int], shape: Shape) -> list[_Form]:
@@ -179,8 +191,7 @@ def _check_type(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> N
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
 
 
-def _number(call: Call, name: str) -> float:
-    value = getattr(call, name)
+def _number(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a float or a float32 tensor, not {type(value).__name__}")
     return float(value)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from .layouts import reach
+from .storage import reach
 
 _MOST_WORK = 10**6  # candidate solutions for numpy's exact test, which takes exponential time at worst
 

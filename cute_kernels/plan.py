@@ -1,12 +1,14 @@
 """All that a call's signature decides, worked out once, so that the next such call only launches."""
 
-import os
+import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from . import chips, layouts, runtime
+from . import checking, chips, layouts, realign, runtime
 from .call import Call, signature_of
 from .choice import Choice, choose
 from .config import Config
@@ -14,10 +16,13 @@ from .device import launcher
 from .device.fixup import TALLY_BYTES
 from .device.gather import Gathered
 from .device.geometry import Geometry, Masked, Ragged, Uniform, table_entries
-from .options import Options, read_options
+from .device.spec import Matrix
+from .dsl.watch import Watch
+from .options import Options, read_options, refuse_ambiguous_scales
 from .problem import Problem
 from .schedulers import Dense, Persistent
-from .shapes import FP8, Shape, read_output_type, read_shape, tf32_allowed
+from .shapes import FP8, MAX_EXTENT, Shape, read_output_type, read_shape, tf32_allowed
+from .storage import check_storage, reach
 
 _TICKET_BYTES = 256
 
@@ -31,7 +36,7 @@ def product(call: Call) -> Tensor:
         plan = target.plans.get(call.signature())
     except (TypeError, RuntimeError):  # an argument with no hash or no address, which planning will name
         plan = None
-    if plan is None or (plan.tf32 and not tf32_allowed()):
+    if plan is None or (plan.tf32 and not tf32_allowed()) or (plan.outdated and plan.outdated()):
         plan = Plan(call, target)
         target.remember(call.signature(), plan)
     return plan.run(call)
@@ -58,6 +63,7 @@ class Kernel:
         self._choice = choice
         self._grid = choice.ctas, choice.workers, choice.quota
         self._target = target
+        self._report = 0 if spec.geometry.even else target.report()
         self._launch = target.kernel(
             launcher.launch, lambda: (chips.kernel_for(spec), *launcher.fake_arguments(spec)), spec
         )
@@ -77,7 +83,7 @@ class Kernel:
         scratch = target.scratch(self._scratch_bytes) if self._scratch_bytes else None
         zeros = target.zeros(self._zero_bytes) if self._zero_bytes else 0
         partials = zeros + self._partials_at if scratch is None else target.address(scratch)
-        workspace = zeros, zeros + _TICKET_BYTES, partials
+        workspace = zeros, zeros + _TICKET_BYTES, partials, self._report
         try:
             self._launch(*arguments, workspace, *self._grid, int(zero_blanks))
         finally:
@@ -90,6 +96,7 @@ class Plan:
         config = read_config(call.config)
         shape = read_shape(call)
         options = read_options(call, shape)
+        refuse_ambiguous_scales(call, shape.groups, shape.m, shape.n)
         self.tf32 = call.a.dtype == torch.float32
         self._target = target
         self._options = options
@@ -97,14 +104,7 @@ class Plan:
         self._out_shape = shape.output(shape.n // 2 if options.formula.gated else shape.n)
         self._out_dtype = read_output_type(call, self._out_shape)
 
-        # The gated half of an N-major B would start where it may, and TMA needs a 16-byte boundary.
-        odd_half = options.formula.gated and shape.n % 16 != 0
-        # Along a contiguous K, a group's steps start at a 16-byte boundary, so earlier groups shift its sums.
-        k_strided = config.batch_invariant and shape.ragged == "k"
-        a, self._copy_a = layouts.read_operand(call.a, ("m", "k"), call.gather is not None, k_strided)
-        b, self._copy_b = layouts.read_operand(call.b, ("k", "n"), odd_half, k_strided)
-        if call.gather is not None and shape.k * a.size % 16:
-            self._copy_a = layouts.padded
+        a, b, shape = self._read_operands(call, config)
         geometry = _geometry(call, shape, config)
         out = (
             torch.empty(self._out_shape, dtype=self._out_dtype, device="meta")
@@ -116,21 +116,49 @@ class Plan:
         choice = choose(problem, target, config, call.scheduler)
         self._kernel = Kernel(choice, target) if out.numel() and shape.groups else None
         self._allocate = target.allocator(self._out_shape, self._out_dtype)
-        tensors = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor)}
-        self._reaches = {name: layouts.reach(x) for name, x in tensors.items()}
+        self._clears = self._kernel is None or config.space is not None  # as a space may skip tiles
+        self._reaches = {name: reach(x) for name, x in call._asdict().items() if isinstance(x, Tensor)}
+        self.outdated = watch_over(call)
+
+    def _read_operands(self, call: Call, config: Config) -> tuple[Matrix, Matrix, Shape]:
+        """How the kernel sees A, B and their shape, after any copies."""
+        shape = self._shape
+        # The gated half of an N-major B would start where it may, and TMA needs a 16-byte boundary.
+        odd_half = self._options.formula.gated and shape.n % 16 != 0
+        # Along a contiguous K, a group's steps start at a 16-byte boundary, so earlier groups shift its sums.
+        k_strided = config.batch_invariant and shape.ragged == "k"
+        a, self._copy_a = layouts.read_operand(call.a, ("m", "k"), call.gather is not None, k_strided)
+        b, self._copy_b = layouts.read_operand(call.b, ("k", "n"), odd_half, k_strided)
+        if call.gather is not None and shape.k * a.size % 16:
+            self._copy_a = layouts.padded
+        self._aligned_depth = realign.aligned_depth(shape, a.size) * (k_strided and "k" in (a.minor, b.minor))
+        if not self._aligned_depth:
+            return a, b, shape
+        if self._aligned_depth > MAX_EXTENT:
+            raise ValueError(
+                f"K is {self._aligned_depth} with its groups aligned, and the limit is {MAX_EXTENT}"
+            )
+        self._copy_a = self._copy_b = None
+        a, b = (dataclasses.replace(x, minor="k") for x in (a, b))
+        return a, b, dataclasses.replace(shape, k=self._aligned_depth)
 
     def run(self, call: Call) -> Tensor:
+        for name, size in self._reaches.items():
+            check_storage(name, getattr(call, name), size)
+        grouped = call.offs is not None or call.counts is not None
+        if grouped and checking.is_on():
+            checking.check_groups(call, self._shape)
         out = call.out
         if out is None:
-            out = self._allocate()
+            out = self._allocate().zero_() if self._clears else self._allocate()
         else:
             call = self._apart_from(out, call)
-        sizes = call.counts if call.offs is None else call.offs
-        if sizes is not None and os.environ.get("CUTE_KERNELS_CHECK", "0") != "0":
-            _check_sizes(sizes, self._shape)
+            increment_version(out)  # so that autograd notices if it had saved the old values
         if self._kernel is None:
-            return out.zero_() if call.out is None else out
-        address = self._target.address
+            return out
+        if self._aligned_depth:
+            call = realign.aligned(call, self._aligned_depth)
+        sizes, address = call.counts if call.offs is None else call.offs, self._target.address
         self._kernel.launch(
             call.a if self._copy_a is None else self._copy_a(call.a),
             call.b if self._copy_b is None else self._copy_b(call.b),
@@ -145,6 +173,8 @@ class Plan:
     def run_bare(self, a: Tensor, b: Tensor) -> Tensor:
         if self._kernel is None or self._copy_a or self._copy_b:
             return self.run(Call(a, b))
+        check_storage("a", a, self._reaches["a"])
+        check_storage("b", b, self._reaches["b"])
         out = self._allocate()
         self._kernel.launch(a, b, out, None, None, None, zero_blanks=False)
         return out
@@ -153,12 +183,12 @@ class Plan:
         """Copy any input that may share memory with `out`, except a C that is `out` itself."""
         begin = out.data_ptr()
         end = begin + self._reaches["out"]
-        for name, reach in self._reaches.items():
+        for name, size in self._reaches.items():
             x = getattr(call, name)
             if (
                 name != "out"
                 and begin
-                and begin - reach < x.data_ptr() < end
+                and begin - size < x.data_ptr() < end
                 and not (name == "c" and _same(x, out))
             ):
                 copy: Any = layouts.twin(x)
@@ -168,6 +198,12 @@ class Plan:
 
 def _same(one: Tensor, other: Tensor) -> bool:
     return one.data_ptr() == other.data_ptr() and signature_of(one) == signature_of(other)
+
+
+def watch_over(call: Call) -> Callable[[], bool] | None:
+    """Tells when a call's kernel no longer follows its authors' code. None if it has no such code."""
+    watch = Watch(call.activation, call.scheduler, call.config and call.config.space)
+    return watch.changed if watch else None
 
 
 def read_config(config: object) -> Config:
@@ -198,17 +234,3 @@ def _geometry(call: Call, shape: Shape, config: Config) -> Geometry:
     if call.gather is not None:
         return Gathered(dtype, entries, "m", layouts.DTYPES[call.gather.dtype])
     return Masked(dtype, entries) if shape.ragged is None else Ragged(dtype, entries, shape.ragged)
-
-
-def _check_sizes(sizes: Tensor, shape: Shape) -> None:
-    """Synchronise, and raise on what the kernel would silently clamp."""
-    if sizes.is_meta:
-        return
-    name, axis = ("offs", shape.ragged) if shape.ragged else ("counts", "m")
-    least, extent = 0, getattr(shape, axis)
-    for index, value in enumerate(sizes.tolist()):
-        if not least <= value <= extent:
-            raise ValueError(
-                f"{name}[{index}] is {value}, and must be from {least} to {axis.upper()} = {extent}"
-            )
-        least = value if shape.ragged else 0

@@ -2,14 +2,19 @@
 
 Each function returns the FP8 values and their fp32 scales, shaped as `scale_a` or `scale_b` takes them,
 so that `values * scales` is close to `x`. They are plain torch operations, and never synchronise.
+They have no gradient, but their results stay tied to an `x` that wants one, so that none goes missing unseen.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .device.spec import BLOCK
+from .ops import refuse_tangents
 from .shapes import FP8
+from .storage import check_before_copy
 
 _E4M3 = torch.float8_e4m3fn
 
@@ -36,23 +41,54 @@ def quantize_blocks(x: Tensor, dtype: torch.dtype = _E4M3) -> tuple[Tensor, Tens
 
 
 def _quantize(x: Tensor, rows: int | None, columns: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Map the largest magnitude in each block of `rows` x `columns` to the type's. None is a whole axis."""
     _check(x, dtype)
-    largest = torch.finfo(dtype).max
-    blocks = _cut(_cut(x.detach().float(), -1, columns), -3, rows)
+    tied = torch.is_grad_enabled() and x.requires_grad
+    return (torch.ops.cute_kernels.quantize if tied else _scale_blocks)(x, rows, columns, dtype)
+
+
+def _scale_blocks(
+    x: Tensor, rows: int | None, columns: int | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Map the largest magnitude in each block of `rows` x `columns` to the type's. None is a whole axis."""
+    largest, (m, n) = torch.finfo(dtype).max, x.shape[-2:]
+    blocks = _cut(_cut(x.float(), -1, columns), -3, rows)
     peaks = blocks.abs().amax(dim=(-3, -1), keepdim=True)
     scales = (peaks / largest).clamp(min=torch.finfo(torch.float32).tiny)
     values = (blocks / scales).clamp(-largest, largest).flatten(-4, -3).flatten(-2)
-    return values[..., : x.shape[-2], : x.shape[-1]].to(dtype), scales[..., 0, :, 0]
+    return values.narrow(-2, 0, m).narrow(-1, 0, n).to(dtype), scales[..., 0, :, 0]
 
 
 def _cut(x: Tensor, dim: int, size: int | None) -> Tensor:
-    """Split an axis into blocks and their elements, filling the last block with zeros."""
+    """Split an axis into blocks and their elements, filling the last block with zeros.
+
+    Nothing here may branch on the extent: under torch.compile it can be a number that only the device knows.
+    """
     extent = x.shape[dim]
-    count, size = (1, max(extent, 1)) if size is None else (-(-extent // size), size)
-    if missing := count * size - extent:
+    count, size = (1, torch.sym_max(extent, 1)) if size is None else ((extent + size - 1) // size, size)
+    missing = count * size - extent
+    if torch.compiler.is_compiling() or missing:
         x = pad(x, (0, 0) * (-dim - 1) + (0, missing))
     return x.unflatten(dim, (count, size))
+
+
+def _save_outline(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.shape, ctx.dtype = inputs[0].shape, inputs[0].dtype
+
+
+def _backward(ctx: Any, d_values: Tensor, d_scales: Tensor) -> tuple[Tensor | None, ...]:
+    return _refuse_gradient(d_scales, ctx.shape, ctx.dtype), None, None, None
+
+
+@torch.library.custom_op("cute_kernels::quantize_backward", mutates_args=())
+def _refuse_gradient(d_scales: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    """An operator, so that torch.compile raises when the backward pass runs, and not when it traces it."""
+    raise ValueError("quantising has no gradient: quantise x.detach(), or under torch.no_grad()")
+
+
+_refuse_gradient.register_fake(lambda d_scales, shape, dtype: d_scales.new_empty(shape, dtype=dtype))
+_tied = torch.library.custom_op("cute_kernels::quantize", _scale_blocks, mutates_args=())
+_tied.register_fake(_scale_blocks)
+_tied.register_autograd(_backward, setup_context=_save_outline)
 
 
 def _check(x: Tensor, dtype: torch.dtype) -> None:
@@ -63,3 +99,5 @@ def _check(x: Tensor, dtype: torch.dtype) -> None:
         raise ValueError(f"x must be a matrix or a batch of them, not of shape {tuple(x.shape)}")
     if dtype not in FP8:
         raise TypeError(f"dtype must be torch.float8_e4m3fn or torch.float8_e5m2, not {dtype}")
+    check_before_copy("x", x)
+    refuse_tangents(x)

@@ -8,12 +8,18 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import cutlass.cute as cute
+import numpy as np
 import torch
 from cuda.bindings import driver
 
 from . import chips, jit
 from .cache import Binary
-from .workspace import Constants, Zeros, primary_context
+from .contexts import primary_context
+from .device.assertions import REPORT_WORDS, read_report
+from .reports import Report
+from .schedulers.protocol import require_positive
+from .sim.errors import DeviceAssertError
+from .workspace import Constants, Zeros
 
 if TYPE_CHECKING:
     from .choice import Choice
@@ -23,6 +29,8 @@ _MOST_PLANS = 4096  # for each target
 
 class Target(ABC):
     """A chip, real or not, with the kernels and plans that belong to it."""
+
+    has_chip = True  # whether a config can be held against it
 
     def __init__(self, name: str, arch: str, sm_count: int, device: torch.device) -> None:
         chips.require_supported(arch, name if device.type == "cuda" else None)
@@ -54,6 +62,10 @@ class Target(ABC):
     @abstractmethod
     def zeros(self, size: int) -> int:
         """The address of `size` bytes that are zero, and that the next launch must leave so."""
+
+    def report(self) -> int:
+        """The address at which a kernel says why it failed an assert."""
+        return 0
 
     def launched(self, zeros: int) -> None:  # noqa: B027
         """Hear that the launch which took an address from `zeros` is over, as far as the host goes."""
@@ -89,6 +101,7 @@ class Gpu(Target):
         )
         self._zeros = Zeros(index)
         self._constants = Constants(index)
+        self._report: Report | None = None
 
     def _load(self, build: Callable[[], Binary]) -> Callable[..., None]:
         launch = jit.link(
@@ -115,6 +128,10 @@ class Gpu(Target):
     def zeros(self, size: int) -> int:
         return self._zeros.address(size)
 
+    def report(self) -> int:
+        self._report = self._report or Report(self.device.index)
+        return self._report.address
+
     def launched(self, zeros: int) -> None:
         self._zeros.launched(zeros)
 
@@ -134,12 +151,29 @@ class Simulated(Target):
         )
         self._simulator = simulator
         self._zeros = torch.zeros(0, dtype=torch.uint8)
+        self._report = np.zeros(REPORT_WORDS, np.int64)
 
     def _load(self, build: Callable[[], Binary]) -> Callable[..., None]:
         binary = build()
-        return jit.link(
+        launch = jit.link(
             binary, lambda path: self._simulator.load(path, jit.SYMBOL, binary.ptx.decode().rstrip("\0"))
         )
+        return functools.partial(self._run, launch)
+
+    def _run(self, launch: Callable[..., None], *arguments: Any) -> None:
+        self._simulator.expose(torch.from_numpy(self._report))
+        try:
+            launch(*arguments)
+        except BaseException:
+            self._zeros = self._zeros[:0]  # the launch was cut short, and has left counts behind
+            message = read_report(*self._report.tolist())
+            self._report.fill(0)
+            if message:
+                raise DeviceAssertError(message) from None
+            raise
+
+    def report(self) -> int:
+        return self._report.ctypes.data
 
     def zeros(self, size: int) -> int:
         if len(self._zeros) < size:  # kept between launches, so that one which leaves it dirty shows
@@ -156,6 +190,7 @@ class Simulated(Target):
 
 class Dry(Target):
     def __init__(self, arch: str, sm_count: int, compile: bool, gpu_name: str | None = None) -> None:
+        require_positive("sm_count", sm_count, example=132)
         super().__init__(gpu_name or f"dry {arch}", arch, sm_count, torch.device("meta"))
         self.choices: list[Choice] = []
         self._compile = compile
@@ -172,6 +207,19 @@ class Dry(Target):
         self.choices.append(choice)
 
 
+class Meta(Dry):
+    """For meta tensors outside a dry run: calls are checked, and give results of the right shapes."""
+
+    has_chip = False
+
+    def __init__(self) -> None:
+        super().__init__("sm_90a", 132, compile=False)
+
+    def note(self, choice: "Choice") -> None:
+        pass
+
+
+_meta = Meta()
 _stand_in: contextvars.ContextVar[Target | None] = contextvars.ContextVar("stand_in", default=None)
 _gpus: dict[int, Gpu] = {}
 
@@ -201,15 +249,17 @@ def dry_run(
 
 def target_of(tensor: torch.Tensor, name: str = "a") -> Target:
     target = _stand_in.get()
-    if target is not None:
-        if tensor.device != target.device:
-            kind = "dry run" if isinstance(target, Dry) else target.name
-            raise ValueError(f"{name} is on {tensor.device}, but a {kind} takes tensors on {target.device}")
+    if target is None and tensor.is_cuda:
+        index = tensor.get_device()
+        return _gpus.get(index) or _gpus.setdefault(index, Gpu(index))
+    if target is not None and tensor.device == target.device:
         return target
-    if not tensor.is_cuda:
-        raise ValueError(
-            f"{name} is on {tensor.device}, and must be on a GPU: pass {name}.cuda(), or make the call inside"
-            " `with cute_kernels.sim.simulate('sm_90a'):` to run it on the CPU"
-        )
-    index = tensor.get_device()
-    return _gpus.get(index) or _gpus.setdefault(index, Gpu(index))
+    if tensor.is_meta:
+        return _meta
+    if target is not None:
+        kind = "dry run" if isinstance(target, Dry) else target.name
+        raise ValueError(f"{name} is on {tensor.device}, but a {kind} takes tensors on {target.device}")
+    raise ValueError(
+        f"{name} is on {tensor.device}, and must be on a GPU: pass {name}.cuda(), or make the call inside"
+        " `with cute_kernels.sim.simulate('sm_90a'):` to run it on the CPU"
+    )

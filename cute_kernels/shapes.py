@@ -8,6 +8,7 @@ from torch import Tensor
 from .call import Call
 from .device.spec import Axis
 from .overlap import overlaps_itself
+from .storage import check_memory
 
 MAX_EXTENT = 2**31 - 2**16  # coordinates are Int32, and a tile may reach past the end
 MAX_GROUPS = 2**20
@@ -80,11 +81,15 @@ def read_output_type(call: Call, shape: tuple[int, ...]) -> torch.dtype:
                 f"elements of out share memory (strides {out.stride()}): pass a contiguous tensor"
             )
         dtype = out.dtype
-    dtype = dtype or (torch.bfloat16 if call.a.dtype in FP8 else call.a.dtype)
+    dtype = result_type(call.a.dtype, dtype)
     if dtype not in OUTPUT_TYPES:
         name = "out_dtype" if out is None else "out"
         raise TypeError(f"{name} must be torch.bfloat16, torch.float16 or torch.float32, not {dtype}")
     return dtype
+
+
+def result_type(operands: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    return wanted or (torch.bfloat16 if operands in FP8 else operands)
 
 
 def check_tensors(call: Call) -> None:
@@ -97,26 +102,6 @@ def check_tensors(call: Call) -> None:
                 )
         elif name in ("a", "b") or (name in _TENSORS and value is not None):
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-
-
-def check_memory(name: str, tensor: Tensor) -> None:
-    """The kernels read what lies at a tensor's address, and know nothing else that torch keeps about it."""
-    if tensor.layout != torch.strided or tensor.is_nested:
-        fix = "its values() and offsets" if tensor.is_nested else f"{name}.to_dense()"
-        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one: pass {fix}")
-    if tensor.is_neg():
-        raise ValueError(f"{name} is a view whose memory holds its negation: pass {name}.resolve_neg()")
-    try:
-        address = tensor.untyped_storage().data_ptr()
-    except RuntimeError:
-        address = 0
-    if not address and tensor.numel() and not tensor.is_meta:
-        raise TypeError(
-            f"{name} has no memory of its own, as under vmap or once its storage is freed:"
-            f" pass a plain tensor, such as {name}.to_local() of a DTensor"
-        )
-    if tensor.numel() and address % (size := tensor.element_size()):
-        raise ValueError(f"{name} must start on a multiple of its elements' {size} bytes: pass a new tensor")
 
 
 def _check_input_types(a: Tensor, b: Tensor) -> None:

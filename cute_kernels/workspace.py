@@ -13,36 +13,20 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from .contexts import call, launch_context, outside_captures, primary_context
+
 _SMALLEST = 16 * 1024
+_MOST_STREAMS = 256  # that keep a block. Nothing tells of a stream's end, so any further ones borrow
 _MOST_CAPTURES = 64  # remembered at once; one that is forgotten while under way just takes another block
 _libc = ctypes.CDLL(None)
 
 
-def _call(function: Any, *arguments: Any) -> Any:
-    status, *results = function(*arguments)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"{function.__name__} failed with {status.name}")
-    return results
-
-
 def _at_once(function: Any, *arguments: Any) -> None:
     """Run an asynchronous operation to its end, apart from every other stream and any capture."""
-    (stream,) = _call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-    _call(function, *arguments, stream)
-    _call(driver.cuStreamSynchronize, stream)
-    _call(driver.cuStreamDestroy, stream)
-
-
-@contextlib.contextmanager
-def primary_context(index: int) -> Iterator[None]:
-    """Make the context that torch uses for a device current in this thread."""
-    (context,) = _call(driver.cuDevicePrimaryCtxRetain, index)
-    _call(driver.cuCtxPushCurrent, context)
-    try:
-        yield
-    finally:
-        _call(driver.cuCtxPopCurrent)
-        _call(driver.cuDevicePrimaryCtxRelease, index)
+    (stream,) = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+    call(function, *arguments, stream)
+    call(driver.cuStreamSynchronize, stream)
+    call(driver.cuStreamDestroy, stream)
 
 
 class _Block:
@@ -50,7 +34,7 @@ class _Block:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.address = int(_call(driver.cuMemAlloc, size)[0])
+        self.address = int(call(driver.cuMemAlloc, size)[0])
         _at_once(driver.cuMemsetD8Async, self.address, 0, size)
         # A sem_t, which the driver's threads can post without the GIL.
         self._released = (ctypes.c_uint64 * 8)()
@@ -60,8 +44,8 @@ class _Block:
         """Release it when a graph, and every executable made from it, is gone."""
         post = driver.CUhostFn(ctypes.cast(_libc.sem_post, ctypes.c_void_p).value)
         no_sync = driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
-        (holder,) = _call(driver.cuUserObjectCreate, ctypes.addressof(self._released), post, 1, no_sync)
-        _call(
+        (holder,) = call(driver.cuUserObjectCreate, ctypes.addressof(self._released), post, 1, no_sync)
+        call(
             driver.cuGraphRetainUserObject,
             graph,
             holder,
@@ -75,28 +59,39 @@ class _Block:
 
 
 class _Loan:
-    """A large block, which another stream may take over once the launches that used it have ended."""
+    """A block that another stream may take over, once the launches that used it have ended."""
 
     def __init__(self, block: _Block) -> None:
         self.block = block
-        self.stream = -1
+        self.owner = -1  # the stream's id
         self.launching = 0  # threads that have its address, and have not recorded `ended` yet
-        (self.ended,) = _call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self.ended: Any = None
 
     @property
     def idle(self) -> bool:
         return not self.launching and driver.cuEventQuery(self.ended)[0] == driver.CUresult.CUDA_SUCCESS
 
+    def hand_to(self, owner: int) -> None:
+        """An event records only streams of the context that it was made in, which must be current."""
+        if self.ended is not None:
+            driver.cuEventDestroy(self.ended)
+        (self.ended,) = call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self.owner = owner
+
 
 class Zeros:
-    """One device's blocks. Those of dead graphs, and large ones of idle streams, are used again."""
+    """One device's blocks. Those of dead graphs, and lent ones of idle streams, are used again.
+
+    Streams are known by their ids. A handle would not do: each context's default stream has the same, as
+    has each thread's, and a destroyed stream's is given out again while its launches still run.
+    """
 
     def __init__(self, index: int) -> None:
         self._index = index
         self._blocks: list[_Block] = []
         self._streams: dict[int, _Block] = {}
         self._loans: dict[int, _Loan] = {}  # by address
-        self._captures: dict[tuple[int, int], _Block] = {}
+        self._captures: dict[tuple[int, int, int], _Block] = {}
         self._lock = threading.Lock()
 
     def address(self, size: int) -> int:
@@ -104,36 +99,43 @@ class Zeros:
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         if stream and int(driver.cuStreamIsCapturing(stream)[1] or 0):
             return self._for_capture(stream, size)
-        if size > _SMALLEST:
-            return self._lend(stream, size)
-        held = self._streams.get(stream)
+        failed, owner = driver.cuStreamGetId(stream)
+        if failed:  # this thread has not used CUDA yet
+            with launch_context(self._index, stream):
+                (owner,) = call(driver.cuStreamGetId, stream)
+        held = self._streams.get(owner)
+        if size > _SMALLEST or (held is None and len(self._streams) >= _MOST_STREAMS):
+            return self._lend(stream, owner, size)
         if held is None:
             with self._lock, self._allocating():
-                held = self._streams[stream] = self._take(size)
+                held = self._streams[owner] = self._take(size)
         return held.address
 
     def launched(self, address: int) -> None:
         """Hear that the launch which asked for an address has been made, or has failed."""
         if loan := self._loans.get(address):
-            with self._lock, primary_context(self._index):
-                _call(driver.cuEventRecord, loan.ended, loan.stream)
+            stream = torch._C._cuda_getCurrentRawStream(self._index)
+            with self._lock, launch_context(self._index, stream):
+                call(driver.cuEventRecord, loan.ended, stream)
                 loan.launching -= 1
 
-    def _lend(self, stream: int, size: int) -> int:
+    def _lend(self, stream: int, owner: int, size: int) -> int:
         with self._lock:
             fitting = [loan for loan in self._loans.values() if loan.block.size >= size]
-            loan = next((loan for loan in fitting if loan.stream == stream), None)
+            loan = next((loan for loan in fitting if loan.owner == owner), None)
             if loan is None:
                 with self._allocating():
                     loan = next((loan for loan in fitting if loan.idle), None) or _Loan(self._take(size))
+                with outside_captures(), launch_context(self._index, stream):
+                    loan.hand_to(owner)
                 self._loans[loan.block.address] = loan
-            loan.stream = stream
             loan.launching += 1
             return loan.block.address
 
     def _for_capture(self, stream: int, size: int) -> int:
-        _, capture, graph, *_ = _call(driver.cuStreamGetCaptureInfo, stream)
-        key = int(capture), stream
+        """A stream that is being captured does not tell its id."""
+        _, capture, graph, *_ = call(driver.cuStreamGetCaptureInfo, stream)
+        key = int(capture), stream, threading.get_ident() * (stream == driver.CU_STREAM_PER_THREAD)
         with self._lock:
             if key not in self._captures or self._captures[key].size < size:
                 with self._allocating():
@@ -153,16 +155,8 @@ class Zeros:
 
     @contextlib.contextmanager
     def _allocating(self) -> Iterator[None]:
-        """Allocation is no part of a capture, and must not end one that is under way."""
-        (mode,) = _call(
-            driver.cuThreadExchangeStreamCaptureMode,
-            driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED,
-        )
-        try:
-            with primary_context(self._index):
-                yield
-        finally:
-            _call(driver.cuThreadExchangeStreamCaptureMode, mode)
+        with outside_captures(), primary_context(self._index):
+            yield
 
 
 class Constants(Zeros):
@@ -173,7 +167,7 @@ class Constants(Zeros):
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         if not (stream and int(driver.cuStreamIsCapturing(stream)[1] or 0)):
             return None
-        _, _, graph, *_ = _call(driver.cuStreamGetCaptureInfo, stream)
+        _, _, graph, *_ = call(driver.cuStreamGetCaptureInfo, stream)
         with self._lock, self._allocating():
             block = self._take(values.nbytes)
             _at_once(driver.cuMemcpyHtoDAsync, block.address, values.data_ptr(), values.nbytes)

@@ -1,7 +1,7 @@
 """The contract between a space (which tiles exist), a scheduler (who computes them) and a kernel."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from cutlass import Int32
@@ -169,6 +169,31 @@ class Scheduler(Traced, ABC):
     def lookahead(self) -> int:
         """How many records it may push before the kernel takes the first."""
         return 4
+
+
+def require_compilable(scheduler: object) -> None:
+    if not isinstance(scheduler, Scheduler):
+        raise TypeError(f"scheduler must be an instance of a Scheduler, such as StreamK(), not {scheduler!r}")
+    name = f"scheduler {type(scheduler).__name__}"
+    if not getattr(getattr(scheduler, "__dataclass_params__", None), "frozen", False):
+        raise TypeError(f"{name} must be declared with @dataclass(frozen=True)")
+    require_no_tensor(name, scheduler, "pass its values as a tuple")
+    try:
+        hash(scheduler)
+    except TypeError:
+        raise TypeError(f"the fields of {name} are compiled in, so they may not change: use tuples") from None
+
+
+def require_no_tensor(name: str, value: Any, fix: str) -> None:
+    """For a value that is compiled in. A kernel would keep the contents of a tensor in it, or its address."""
+    if hasattr(type(value), "__dlpack__"):
+        raise TypeError(f"{name} is compiled into the kernel, so it cannot hold a tensor or an array: {fix}")
+    if is_dataclass(value) and not isinstance(value, type):
+        for field in fields(value):
+            require_no_tensor(f"the field {field.name!r} of {name}", getattr(value, field.name), fix)
+    elif isinstance(value, tuple | list | frozenset):
+        for item in value:
+            require_no_tensor(name, item, fix)
 
 
 def require_positive(name: str, value: object, example: int) -> None:

@@ -7,12 +7,14 @@ from importlib import metadata
 import pytest
 import torch
 from cutlass import Boolean
-from support import Chip, check
+from support import Case, Chip, Size, check
+from support.members import PLAIN, check_members, operands
 
 import cute_kernels as ck
 from cute_kernels import jit, runtime
 from cute_kernels.blackwell import consumer
 from cute_kernels.schedulers import Dynamic, Persistent, SplitK, StreamK
+from cute_kernels.sim import tensor_map
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -226,3 +228,21 @@ def test_the_machine_code_has_utc_mmas_and_no_spills(binaries, tmp_path, arch, p
     assert arch in sass
     assert instruction in sass
     assert " STACK:0 " in run_tool("cuobjdump", "-res-usage", path)
+
+
+@pytest.mark.parametrize("simulated", ["sm_100a"], indirect=True)
+def test_small_operands_are_never_overfetched(simulated, monkeypatch):
+    """The driver may let a descriptor fetch past its bounds, which faults near the end of the memory."""
+    encode = tensor_map.encode
+
+    def careless(element, address, shape, *others):
+        bits = int.from_bytes(encode(element, address, shape, *others), "little") | (len(shape) == 2) << 85
+        return bits.to_bytes(tensor_map.SIZE, "little")
+
+    Case("ragged-m").check(
+        simulated, Size(24, 24, 24, (3, 20))
+    )  # whose window spans far more than its memory
+    monkeypatch.setattr(tensor_map, "encode", careless)
+    check_members(*operands(simulated, [(24, 16, 32)]), **PLAIN)
+    with pytest.raises(ck.sim.MemoryAccessError, match="tensor map's base"):
+        Case().check(simulated, Size(24, 24, 24))

@@ -5,7 +5,10 @@ import itertools
 import re
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
+import cutlass
 import pytest
 from support import ARCHES, Case, multiply
 from support.menu import MENU_CASES, menu, meta_arguments, share_of_menu
@@ -14,6 +17,25 @@ import cute_kernels as ck
 from cute_kernels import runtime
 
 MMA = {"sm_90a": r"\b[HQ]GMMA\.", "sm_100a": r"\bUTC[HQ]MMA", "sm_103a": r"\bUTC[HQ]MMA"}
+# The DSL picks its compiler by the driver's version.
+COMPILE_LISTS = """
+import ctypes, pathlib, sys, types
+from unittest import mock
+
+cuda, folder, *arches = sys.argv[1:]
+real, libcuda = ctypes.CDLL, "libcuda.so.1"
+driver = types.SimpleNamespace(cuDriverGetVersion=lambda x: setattr(x._obj, "value", 1000 * int(cuda)) or 0)
+with mock.patch("ctypes.CDLL", lambda name, *a, **k: driver if name == libcuda else real(name, *a, **k)):
+    import cutlass
+assert cutlass.CUDA_VERSION.major == int(cuda)
+
+import torch, cute_kernels as ck
+a = torch.empty(64, 64, dtype=torch.bfloat16, device="meta")
+for arch in arches:
+    with ck.dry_run(arch):
+        ck.grouped_gemm([a], [a])
+    pathlib.Path(folder, arch).write_bytes(ck.jit._binaries.popitem()[1].cubin)
+"""
 
 
 class Compiler(runtime.Dry):
@@ -74,6 +96,28 @@ def test_accumulators_are_cleared_once_however_many_widths_a_tile_has(tmp_path):
     assert complaints(Case("ragged-m"), "sm_90a", {"config": config}, tmp_path / "cubin") == []
     sass = run_tool("nvdisasm", "-c", tmp_path / "cubin")
     assert 192 // 2 <= len(re.findall(r"\bCS2R R\d+, SRZ", sass)) < 192  # each clears two registers
+
+
+@pytest.mark.parametrize("case", [Case("ragged-m"), Case("ragged-m", gather=True)], ids=str)
+def test_asserts_leave_the_mmas_in_flight_and_the_sm_is_read_once(case, tmp_path):
+    assert complaints(case, "sm_90a", {}, tmp_path / "cubin") == []
+    sass = run_tool("nvdisasm", "-c", tmp_path / "cubin")
+    assert "BPT.TRAP" in sass and sass.count("SR_VIRTUALSMID") == 1
+    assert sass.count("HGMMA.") == 4 * sass.count("WARPGROUP.ARRIVE")
+
+
+@pytest.mark.parametrize("cuda", [12, 13])
+def test_a_new_descriptor_is_flushed_and_waited_for_by_either_compiler(cuda, tmp_path):
+    if not any(Path(cutlass.__file__).parent.glob(f"_mlir/_mlir_libs/*.cu{cuda}.*")):
+        pytest.skip(f"needs the DSL's compiler for CUDA {cuda}")
+    script = [sys.executable, "-c", COMPILE_LISTS, str(cuda), str(tmp_path), *ARCHES]
+    subprocess.run(script, check=True, cwd=Path(ck.__file__).parents[1])
+    for arch in ARCHES:
+        steps = re.findall(
+            r"UTMACCTL\.IV|UTMACMDFLUSH|DEPBAR\.LE SB|UTMALDG", run_tool("nvdisasm", "-c", tmp_path / arch)
+        )
+        waited = re.findall(r"UTMACCTL\.IV (?:UTMACMDFLUSH )+DEPBAR", " ".join(steps))
+        assert len(waited) == steps.count("UTMACCTL.IV") == 2
 
 
 def test_blackwell_ultra(tmp_path):

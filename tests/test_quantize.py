@@ -52,6 +52,42 @@ def test_a_product_takes_them_as_they_come(chip, for_a, for_b):
     assert (result - exact).norm() < 0.05 * exact.norm()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("quantize", BLOCKS)
+def test_a_gradient_does_not_go_missing(quantize, compiled):
+    torch.compiler.reset()
+    w, expected = torch.full((4, 16), 2.0, requires_grad=True), quantize(torch.full((4, 16), 2.0))
+    quantize = torch.compile(quantize, fullgraph=True, backend="aot_eager") if compiled else quantize
+    values, scales = quantize(w)
+    assert torch.equal(values.float(), expected[0].float()) and torch.equal(scales, expected[1])
+    with pytest.raises(ValueError, match="b in FP8 requires a gradient"):
+        ck.gemm(expected[0], values.mT)
+    with pytest.raises(ValueError, match="quantising has no gradient"):
+        (values.float() * scales).sum().backward()
+    with torch.no_grad():
+        assert not any(x.requires_grad for x in quantize(w))
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"), [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("quantize", BLOCKS)
+def test_extents_that_only_the_device_knows_compile(quantize, device, backend):
+    def function(x, rows):
+        return quantize(x[: rows.item()])
+
+    torch.compiler.reset()
+    compiled, x = (
+        torch.compile(function, fullgraph=True, backend=backend),
+        torch.randn(300, 136, device=device),
+    )
+    for rows in torch.tensor([130, 256, 1, 0], device=device):
+        with torch._dynamo.config.patch(capture_scalar_outputs=True):
+            (values, scales), (right_values, right_scales) = compiled(x, rows), function(x, rows)
+        torch.testing.assert_close(scales, right_scales)
+        torch.testing.assert_close(values.float(), right_values.float(), rtol=0.126, atol=2**-9)
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="floating-point"):
         ck.quantize_rows(torch.ones(2, 2, dtype=torch.int32))

@@ -10,6 +10,7 @@ from cutlass import Boolean, Int32, Int64, Numeric
 from ..schedulers import Span
 from ..schedulers.tiling import choose, least
 from . import ptx
+from .assertions import Fault, fail_if
 from .geometry import Ragged
 from .loader import Loader
 from .memory import Rows, Strided, fake_tensor
@@ -79,11 +80,14 @@ class GatherLoader(Loader):
     def _indices(self, rows: Span, start: Int32) -> list[Int32]:
         """The sources of 32 rows each, -1 for a row of zeros. Eight lanes hold those that they copy."""
         source: Rows = self.params.a
-        lane, indices = cute.arch.lane_idx(), []
-        for first in range(0, self.spec.tile[0], 32 * self.assistants):
-            row = rows.begin + start + first + (lane & 7) * _ROWS_AT_ONCE + (lane >> 3)
-            index = source.indices[least(row, self.params.m - 1)]
-            indices.append(choose((row < rows.end) & (index >= 0) & (index < source.count), Int32(index), -1))
+        first = rows.begin + start + (cute.arch.lane_idx() & 7) * _ROWS_AT_ONCE + (cute.arch.lane_idx() >> 3)
+        places = [first + row for row in range(0, self.spec.tile[0], 32 * self.assistants)]
+        loaded = [source.indices[least(row, self.params.m - 1)] for row in places]  # all under way together
+        indices = []
+        for row, index in zip(places, loaded, strict=True):
+            live, beyond = (row < rows.end) & (index >= 0), index >= source.count
+            fail_if(live & beyond, self.params.workspace.report, Fault.GATHER, row, index)
+            indices.append(choose(live & ~beyond, Int32(index), -1))
         return indices
 
     @cute.jit

@@ -1,5 +1,6 @@
 """The geometries of the public calls. Each builds its space, and knows which output belongs to no group."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from cutlass.memory import SmemAllocator
 from ..schedulers import Counts, Dense, Grouped, Offsets, Sizes, Space, Tiling, Traced, Worker, block_of
 from ..schedulers.tiling import div, least, most
 from . import ptx
+from .assertions import Fault, fail_if
 from .blanks import zero_runs
 from .feed import Feed, Slab
 from .memory import Mapped, Strided, fake_tensor
@@ -86,6 +88,12 @@ class Geometry(Traced):
     def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
         raise NotImplementedError
 
+    def check(self, spec: "Spec", params: Params) -> None:
+        """Assert that this CTA's share of the sizes is valid. One warp runs it, and nobody waits for that.
+
+        So the rest of the kernel must stay inside its tensors, whatever the sizes are.
+        """
+
     def zero_blanks(self, spec: "Spec", params: Params) -> None:
         """Zero this CTA's share of what belongs to no group, in a contiguous output. One warp runs it."""
 
@@ -158,6 +166,15 @@ class Ragged(Scanned):
     def sizes(self, params: Params) -> Sizes:
         return Offsets(params.sizes, self.axis, block_of(params.m, params.n, params.k))
 
+    def check(self, spec: "Spec", params: Params) -> None:
+        def check_offset(group: Int32) -> None:
+            end, before = Int64(params.sizes[group]), Int64(params.sizes[most(group - 1, 0)])
+            report = params.workspace.report
+            fail_if((end < before) | (end < 0), report, Fault.FALLING_OFFSET, group, end)
+            fail_if(end > Int64(getattr(params, self.axis)), report, Fault.LONG_OFFSET, group, end)
+
+        _for_own_groups(params, check_offset)
+
     def zero_blanks(self, spec: "Spec", params: Params) -> None:
         if self.axis == "k":
             return
@@ -181,12 +198,29 @@ class Masked(Scanned):
     def sizes(self, params: Params) -> Sizes:
         return Counts(params.sizes, block_of(params.m, params.n, params.k))
 
+    def check(self, spec: "Spec", params: Params) -> None:
+        def check_count(group: Int32) -> None:
+            count = Int64(params.sizes[group])
+            outside = (count < 0) | (count > Int64(params.m))
+            fail_if(outside, params.workspace.report, Fault.COUNT, group, count)
+
+        _for_own_groups(params, check_count)
+
     def zero_blanks(self, spec: "Spec", params: Params) -> None:
         def dead_rows(group: Int32) -> tuple[Int64, Int64]:
             live = self.sizes(params).block(group, Int32(0)).m.end
             return params.out.at(group, live), Int64(params.m - live) * Int64(params.n) * spec.d.size
 
         zero_runs(params.groups, dead_rows)
+
+
+@cute.jit
+def _for_own_groups(params: Params, visit: cutlass.Constexpr[Callable[[Int32], None]]) -> None:
+    """The CTAs take runs of 32 groups in turn, a lane each."""
+    first, stride = 32 * cute.arch.block_idx()[0] + cute.arch.lane_idx(), 32 * cute.arch.grid_dim()[0]
+    for group in cutlass.range(first, cute.size(params.sizes), stride, unroll=1):
+        visit(group)
+    cute.arch.sync_warp()
 
 
 @cute.jit

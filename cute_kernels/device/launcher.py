@@ -70,11 +70,6 @@ class Kernel(Traced, ABC):
         return min(_MOST_STAGES, self._free_bytes // (self.stage_bytes + self.rider_bytes))
 
     @property
-    def allowed_stages(self) -> int:
-        """How many a config may ask for. It gets one fewer if the rider needs the room."""
-        return min(_MOST_STAGES, self._free_bytes // self.stage_bytes)
-
-    @property
     def forecasts(self) -> bool:
         """Whether a forecast suits the kernel, and its stages leave room for one."""
         return 0 < forecast_bytes(self.spec) <= self._spare_bytes
@@ -104,7 +99,7 @@ def fake_arguments(spec: Spec) -> tuple[Any, ...]:
     """Arguments to compile `launch` with. Every extent and stride is symbolic."""
     terms = tuple(term.fake for term in spec.formula.terms) or None  # the DSL takes no empty tuple
     block_scales = (FAKE_STRIDED, FAKE_STRIDED) if spec.summation == "block-scaled" else None
-    workspace = Workspace(*[Int64(0)] * 3)
+    workspace = Workspace(*[Int64(0)] * len(Workspace._fields))
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)
     return (
         *(fake_tensor(x.dtype, 2 + x.batched) for x in (spec.a, spec.b, spec.d)),
@@ -187,4 +182,7 @@ def _describe(
         workspace=workspace,
         grid=grid,
     )
+    for mapped in (params.a, params.b, params.d):
+        if spec.may_overfetch and mapped is not None and mapped.clipped:
+            mapped.forbid_overfetch()
     return spec.geometry.complete(params, a)

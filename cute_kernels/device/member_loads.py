@@ -11,7 +11,7 @@ from ..schedulers.tiling import choose, div
 from . import ptx
 from .feed import Feed, Slab
 from .loader import Loader, Stages
-from .memory import Box, Mapped, Strided
+from .memory import OVERFETCH_BIT, OVERFETCH_WORD, Box, Mapped, Strided
 from .params import Params
 from .queue import Job
 from .spec import Spec
@@ -132,6 +132,9 @@ class MemberFeed(Feed):
             ptx.asm(replace.format("global_dim", 32, "0, "), self._draft, inner)
             ptx.asm(replace.format("global_dim", 32, "1, "), self._draft, outer)
             ptx.asm(replace.format("global_stride", 64, "0, "), self._draft, stride)
+            if self.slab.spec.may_overfetch:
+                (word,) = ptx.load(self._draft + 4 * OVERFETCH_WORD, Int32)
+                ptx.store(self._draft + 4 * OVERFETCH_WORD, word & ~OVERFETCH_BIT)
         cute.arch.sync_warp()
 
     def _publish(self) -> None:
@@ -145,6 +148,9 @@ class MemberFeed(Feed):
             self._draft,
         )
         ptx.asm(f"fence.proxy.tensormap::generic.acquire.gpu [$0], {DESCRIPTOR_BYTES};", self._descriptor)
+        # With CUDA 12's compiler, the acquire does not flush TMA's cache unless these follow it.
+        cute.arch.cp_async_bulk_commit_group()
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
 
     @property
     def _descriptor(self) -> Int64:

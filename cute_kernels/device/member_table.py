@@ -1,28 +1,25 @@
 """A one-warp kernel that writes the members' table from the device arrays of grouped tensors.
 
-A member that breaks a rule gets no tiles, so nothing reaches outside a buffer, and its output is set to NaN.
+A member that breaks a rule gets no tiles, so nothing reaches outside a buffer, and a fault code that the
+product asserts on.
 """
 
 import functools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int16, Int32, Int64
+from cutlass import Boolean, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
 from ..schedulers import Traced
 from . import ptx
-from .members import Members, extents
-
-RULES = (
-    "its dimensions must not be negative, and those of all members must add up to at most the shape",
-    "it must lie inside the data",
-    "its shape must fit the product of a and b",
-)
-"""A fault code has a bit for each rule and each role: bit `len(RULES) * role + rule`."""
+from .assertions import MEMBER_NAMES, MEMBER_RULES
+from .members import UNORDERED, Members, Role, extents
+from .spec import BLOCK
 
 
 class Array(NamedTuple):
@@ -64,19 +61,19 @@ class Member(NamedTuple):
 
 
 class Reader(Traced):
-    """Reads a buffer's members 32 at a time, a lane each, and keeps the sums over the earlier ones."""
+    """Reads a buffer's members 32 at a time, a lane each, and keeps totals over the earlier ones."""
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer = buffer
-        self._sums = cute.make_rmem_tensor(3, Int64)
-        self._sums.fill(0)
+        self._totals = cute.make_rmem_tensor(4, Int64)  # of rows, columns and elements; the furthest end
+        self._totals.fill(0)
 
     def read(self, group: Int32, live: Boolean) -> Member:
         buffer = self.buffer
         rows, bad_rows = self._dimension(0, buffer.first_dims, buffer.rows, group, live)
         columns, bad_columns = self._dimension(1, buffer.last_dims, buffer.columns, group, live)
         elements = _clamp(rows * columns, buffer.elements + 1)
-        offset = buffer.offsets.read(group, live, self._add(2, elements) - elements)
+        offset = buffer.offsets.read(group, live, self._scan(2, elements) - elements)
         outside = (elements > 0) & ((offset < 0) | (offset > buffer.elements - elements))
         return Member(rows, columns, offset, elements, (bad_rows | bad_columns, outside))
 
@@ -86,21 +83,29 @@ class Reader(Traced):
         row, column = _choose(transposed, 1, member.columns), _choose(transposed, member.rows, 1)
         return [self.buffer.address + member.offset * size, row * size, column * size]
 
+    def is_unordered(self, member: Member) -> Boolean:
+        """Whether a member starts before the furthest end of the earlier ones."""
+        end = _choose(member.elements > 0, member.offset + member.elements, 0)
+        before = _choose(cute.arch.lane_idx() > 0, cute.arch.shuffle_sync_up(end, 1), 0)
+        furthest = self._scan(3, before, cutlass.max)
+        self._totals[3] = cutlass.max(self._totals[3], cute.arch.shuffle_sync(end, 31))
+        return (member.elements > 0) & (member.offset < furthest)
+
     def _dimension(
         self, index: int, array: Array, extent: Int64, group: Int32, live: Boolean
     ) -> tuple[Int64, Boolean]:
         given = array.read(group, live, extent)
         value = _clamp(given, extent + 1)
-        overruns = (array.size != 0) & (value > 0) & (self._add(index, value) > extent)
+        overruns = (array.size != 0) & (value > 0) & (self._scan(index, value) > extent)
         return value, (given < 0) | overruns
 
-    def _add(self, index: int, value: Int64) -> Int64:
-        """A sum up to and with this lane's value."""
+    def _scan(self, index: int, value: Int64, combine: Callable[..., Int64] = operator.add) -> Int64:
+        """A total up to and with this lane's value."""
         lane = cute.arch.lane_idx()
         for distance in (1, 2, 4, 8, 16):
-            value += _choose(lane >= distance, cute.arch.shuffle_sync_up(value, distance), 0)
-        value += self._sums[index]
-        self._sums[index] = cute.arch.shuffle_sync(value, 31)
+            value = combine(value, _choose(lane >= distance, cute.arch.shuffle_sync_up(value, distance), 0))
+        value = combine(value, self._totals[index])
+        self._totals[index] = cute.arch.shuffle_sync(value, 31)
         return value
 
 
@@ -125,21 +130,30 @@ class TableWriter(Traced):
     def _describe(self, table: Int64, group: Int32, live: Boolean, readers: dict[str, Reader]) -> None:
         found = {name: reader.read(group, live) for name, reader in readers.items()}
         shape = found["a"].rows, found["b"].columns, found["a"].columns
-        fault = self._fault(found, extents(*shape, self.members.gated))
-        words = [_choose(fault == 0, extent, 0) for extent in shape] + [fault]
-        words += [word for name, member in found.items() for word in readers[name].words(member)]
+        wanted, roles = extents(*shape, self.members.gated), self.members.roles
+        fault = functools.reduce(operator.or_, (_fault(role, found[role.name], wanted) for role in roles))
+        words = [_choose(fault == 0, extent, 0) for extent in shape]
+        words.append(fault | _choose(readers["out"].is_unordered(found["out"]), UNORDERED, 0))
+        for role in roles:
+            reader, member = readers[role.name], found[role.name]
+            address, *strides = reader.words(member)
+            if role.or_blocks:  # see `terms.Coefficient.or_blocks`
+                blocks, size = member.columns != wanted["n"], reader.buffer.size
+                strides = [_choose(blocks, size, 0), _choose(blocks, 0, size)]
+            words += [address, *strides]
         row = table + Int64(group) * (8 * len(words))
         for index, word in enumerate(words):
             ptx.asm("@$0 st.global.b64 [$1], $2;", Boolean(live), row + 8 * index, word)
-        _spoil(readers["out"].buffer, found["out"], live & (fault != 0))
 
-    def _fault(self, found: dict[str, Member], wanted: dict[str, Int64]) -> Int64:
-        broken = []
-        for role in self.members.roles:
-            member = found[role.name]
-            misfit = (member.rows != wanted[role.rows]) | (member.columns != wanted[role.columns])
-            broken += [*member.broken, misfit]
-        return functools.reduce(operator.or_, (_choose(x, 1 << bit, 0) for bit, x in enumerate(broken)))
+
+def _fault(role: Role, member: Member, wanted: dict[str, Int64]) -> Int64:
+    """An operand's bits of a fault code."""
+    other_columns = member.columns != wanted[role.columns]
+    if role.or_blocks:
+        other_columns &= (member.columns != wanted["n_blocks"]) | (wanted["k"] > BLOCK)
+    broken = *member.broken, (member.rows != wanted[role.rows]) | other_columns
+    first = len(MEMBER_RULES) * MEMBER_NAMES.index(role.name)
+    return functools.reduce(operator.or_, (_choose(x, 1 << bit, 0) for bit, x in enumerate(broken, first)))
 
 
 @cute.jit
@@ -159,18 +173,6 @@ def member_table(writer: cutlass.Constexpr[TableWriter], table: Int64, groups: I
 
 def _readers(members: Members, buffers: tuple[Buffer, ...]) -> dict[str, Reader]:
     return {role.name: Reader(buffer) for role, buffer in zip(members.roles, buffers, strict=True)}
-
-
-@cute.jit
-def _spoil(buffer: Buffer, member: Member, faulty: Boolean) -> None:
-    """Set to NaN what there is of a member inside its buffer."""
-    begin = _clamp(member.offset, buffer.elements)
-    end = _clamp(cutlass.min(member.offset, buffer.elements) + member.elements, buffer.elements)
-    address, last = buffer.address + begin * buffer.size, buffer.address + end * buffer.size
-    while faulty & (address < last):
-        ptx.store(address, Int16(-1))
-        address += 2
-    cute.arch.sync_warp()
 
 
 def _choose(condition: Boolean, a: Int64 | int, b: Int64 | int) -> Int64:

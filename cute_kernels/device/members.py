@@ -7,11 +7,13 @@ stride and the column stride of each of its matrices.
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import AddressSpace, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from ..schedulers import Block, Grouped, Sizes, Space, Tiling, Worker, block_of
+from .assertions import Fault, fail_if
 from .feed import Feed, Slab
 from .geometry import Scanned
 from .loader import Loader
@@ -25,6 +27,7 @@ from .store import Store
 
 HEAD_WORDS, MATRIX_WORDS = 4, 3
 FAULT_WORD = 3
+UNORDERED = 1 << 30  # in a fault code, and no fault: the output starts before an earlier member's has ended
 
 
 class Role(NamedTuple):
@@ -33,6 +36,7 @@ class Role(NamedTuple):
     name: str
     rows: str
     columns: str
+    or_blocks: bool = False  # whether a member with one block of K may have a value for each block of N
 
 
 def extents(m: Any, n: Any, k: Any, gated: bool) -> dict[str, Any]:
@@ -131,6 +135,28 @@ class DeviceMembers(Members):
     @property
     def loader(self) -> type[Loader]:
         return ElementLoader
+
+    @cute.jit
+    def check(self, spec: cutlass.Constexpr[Spec], params: Params) -> None:
+        report, groups = params.workspace.report, params.sizes.groups
+        for group in cutlass.range(cute.arch.block_idx()[0], groups, cute.arch.grid_dim()[0], unroll=1):
+            code = self._words(params.sizes.address + 8 * FAULT_WORD, group)[0]
+            fail_if((code & ~UNORDERED) != 0, report, Fault.MEMBER, group, code)
+            if code != 0:
+                begin, end = self._output(spec, params, group)
+                for earlier in cutlass.range(cute.arch.lane_idx(), group, 32, unroll=1):
+                    first, last = self._output(spec, params, earlier)
+                    shared = cutlass.max(begin, first) < cutlass.min(end, last)
+                    fail_if(shared, report, Fault.OVERLAP, group, earlier)
+                cute.arch.sync_warp()
+
+    def _output(self, spec: Spec, params: Params, group: Int32) -> tuple[Int64, Int64]:
+        """The addresses at which a member's output, which is contiguous, begins and ends."""
+        block, begin = (
+            self.block(params, group),
+            self._words(params.sizes.address + self.offset("out"), group)[0],
+        )
+        return begin, begin + Int64(block.m.end) * Int64(block.n.end) * spec.d.size
 
 
 class _Rows(Sizes):

@@ -20,6 +20,10 @@ _NOWHERE = 1 << 40  # stands in for the address of an empty tensor, which is nev
 _NO_POLICY = 1 << 60  # as if there were no hint; an explicit `evict_normal` slows loads that SMs share
 _SWIZZLES = {16: "none", 32: "s32b", 64: "s64b", 128: "s128b"}
 
+# Bit 85 of a descriptor lets Blackwell's TMA fetch past a tensor's bounds, within 128 KiB of its base. The
+# driver sets it by the extents, so it must go wherever those are not the ones of the memory that is read.
+OVERFETCH_WORD, OVERFETCH_BIT = 2, 1 << 21
+
 
 def fake_tensor(dtype: type[cutlass.Numeric], rank: int) -> cute.Tensor:
     """An argument to compile with, whose extents and strides are all symbolic."""
@@ -140,6 +144,14 @@ class Mapped:
             l2_promotion=choose(wide, int(promotions.l2_256b), int(promotions.l2_128b)),
         )
         return Mapped(Descriptor(value), Boolean(streamed), trimmed, matrix.batched, clipped)
+
+    def forbid_overfetch(self) -> None:
+        """Runs in the launcher."""
+        word = cute.make_ptr(
+            Int32, self.descriptor.address + 4 * OVERFETCH_WORD, cutlass.AddressSpace.generic
+        )
+        words = cute.make_tensor(word, cute.make_layout(1))
+        words[0] &= ~OVERFETCH_BIT
 
     def box(self, group: Int32, inner: Int32, outer: Int32, outer_end: Int32) -> "Box":
         coordinates = [inner, outer]

@@ -14,6 +14,7 @@ class Workspace(NamedTuple):
     tickets: Int64
     counters: Int64
     partials: Int64
+    report: Int64  # in host memory: see `assertions`
 
 
 class Grid(NamedTuple):

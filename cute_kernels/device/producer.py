@@ -48,6 +48,8 @@ class Producer(Traced):
         else:
             self._foresee(warp)
             cute.arch.griddepcontrol_wait()
+            if warp == SPARE_WARP:
+                self._spec.geometry.check(self._spec, self._params)
             if warp - SPARE_WARP < self._loader.assistants:
                 self._loader.assist(self.queue, warp - SPARE_WARP)
             if (warp == SPARE_WARP) & (self._params.zero_blanks != 0):

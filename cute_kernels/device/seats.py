@@ -22,7 +22,7 @@ _WORD = 128  # its offset from the tickets
 
 def _gpc() -> Int32:
     """Pairs of SMs are numbered across the GPCs in turn, but half of the first's come after all others."""
-    pair = cute.arch.smid() >> 1
+    pair = ptx.asm("mov.u32 $0, %smid;", returns=[Int32])[0] >> 1  # as PTX, so that it is never read again
     late = pair - 32
     gpc = choose(pair < 32, pair & 7, 1 + late - 7 * div(late, 7))
     return choose(pair < 60, gpc, choose(pair < 62, pair - 54, 0))
@@ -40,7 +40,7 @@ class Seats(Traced):
         self._quota = params.grid.quota
         self._word = params.workspace.tickets + _WORD
         self._leads = cute.arch.block_idx_in_cluster() == 0 if ctas > 1 else Boolean(True)
-        self._first = self._ask(asks & self._leads & (self._quota > 0))
+        self._gpc, self._first = self._ask(asks & self._leads & (self._quota > 0))
 
     @cute.jit
     def take(self, mailbox: Mailbox | None) -> Int32:
@@ -63,15 +63,17 @@ class Seats(Traced):
             cute.arch.griddepcontrol_launch_dependents()
 
     @cute.jit
-    def _ask(self, wanted: Boolean) -> Int64:
-        counts = Int64(0)
+    def _ask(self, wanted: Boolean) -> tuple[Int32, Int64]:
+        """The GPC is kept with its draw, for a preemption may move the CTA to another."""
+        gpc, counts = Int32(0), Int64(0)
         if wanted:
-            counts = self._draw(_gpc())
-        return counts
+            gpc = _gpc()
+            counts = self._draw(gpc)
+        return gpc, counts
 
     @cute.jit
     def _sit(self) -> Int32:
-        gpc, counts = _gpc(), cute.arch.shuffle_sync(self._first, 0)
+        gpc, counts = self._gpc, cute.arch.shuffle_sync(self._first, 0)
         while _count(counts, gpc) >= self._seats(gpc):
             gpc = cute.arch.warp_redux_sync(choose(self._free(counts) > 0, cute.arch.lane_idx(), GPCS), "min")
             counts = cute.arch.shuffle_sync(self._draw(gpc), 0)

@@ -67,6 +67,11 @@ class Spec(Traced):
         return 2 if self.arch == "sm_90a" else 1
 
     @property
+    def may_overfetch(self) -> bool:
+        """Whether the chip's descriptors have `memory.OVERFETCH_BIT`."""
+        return self.arch != "sm_90a"
+
+    @property
     def mma_axes(self) -> tuple[Axis, Axis]:
         """The axes that lie along the MMA's M and N: the accumulator's rows and columns."""
         return ("n", "m") if self.swap_ab else ("m", "n")

@@ -9,9 +9,11 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int64, Numeric
 
+from ..schedulers.tiling import div
 from . import ptx
 from .fragments import Frame, Subtile
 from .memory import Strided
+from .spec import BLOCK
 
 Values = Callable[[Subtile], list[Float32]]
 Step = Callable[[Subtile, list[Float32]], list[Float32]]
@@ -36,6 +38,8 @@ class Coefficient:
 
     varies: Literal["never", "group", "m", "n"]
     dtype: type[Numeric] = Float32
+    or_blocks: bool = False
+    """Whether a vector along n may hold a value for each block. Its row stride then steps through them."""
 
     @property
     def fake(self) -> Any:
@@ -57,7 +61,8 @@ class Coefficient:
 
         def load(offset: int, thread_offset: cutlass.Int32) -> Float32:
             index, inside = frame.locate(axis, offset, thread_offset)
-            address = vector.at(frame.job.group, *((index, 0) if axis == "m" else (0, index)))
+            block = div(index, BLOCK) if self.or_blocks else 0
+            address = vector.at(frame.job.group, *((index, 0) if axis == "m" else (block, index)))
             return ptx.load_float(address, self.dtype, inside & live)
 
         if axis == frame.spec.mma_axes[0]:

@@ -191,12 +191,11 @@ class PromotingMainloop(Mainloop):
 
     def _finish_stage(self, product: list[Float32], more: Boolean) -> list[Float32]:
         """A warpgroup has only its twin's MMA to add up in. So it awaits the next stage during its own."""
-        stage, ahead = self.cursor.slot, self.spec.stages > 1
+        stage = self.cursor.slot
         self.cursor.advance()
-        self._wait_if(more & ahead)
+        self._wait_if(more)
         product = wgmma.finish(product)
         self.release(stage, Boolean(True))
-        self._wait_if(more & (not ahead))
         return product
 
     @cute.jit

@@ -5,14 +5,15 @@ from typing import Any, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from .. import runtime
+from .. import ops, runtime
 from ..call import Call, refuse_unknown, signature_of
 from ..config import Config
 from ..schedulers import Scheduler
 from ..shapes import tf32_allowed
-from .flat import FlatPlan, read_operands
-from .lists import ListPlan, read_lists
+from ..storage import needs_dispatcher
+from . import flat, lists, operator
 from .tensor import GroupedTensor
 
 Matrices = Sequence[Tensor] | GroupedTensor
@@ -23,7 +24,7 @@ class Options(TypedDict, total=False):
 
     c: Matrices | None
     alpha: float | Tensor
-    beta: float | Tensor
+    beta: float | Tensor | None
     bias: Tensor | Matrices | None
     activation: str | Callable[..., Any] | None
     scale_a: Tensor | Matrices | None
@@ -52,21 +53,44 @@ def grouped_gemm(a: Any, b: Any, **options: Any) -> Any:
         return torch.compiler.disable(grouped_gemm)(a, b, **options)
     refuse_unknown("grouped_gemm", options, Options.__annotations__)
     call = Call(a, b, True, **options)
-    if isinstance(a, GroupedTensor):
-        return _run(FlatPlan, call, read_operands(call), a.data)
-    if not isinstance(a, list | tuple):
+    if not isinstance(a, GroupedTensor | list | tuple):
         raise TypeError(
             f"a must be a list of matrices or a GroupedTensor, not {type(a).__name__}:"
             " for tensors, use gemm or grouped_mm"
         )
-    lists = read_lists(call)
-    return _run(ListPlan, call, lists, a[0]) if a else []
-
-
-def _run(kind: Any, call: Call, operands: dict[str, Any], first: Tensor) -> Any:
-    """Run a call by the plan for its signature."""
     if torch.is_grad_enabled():
         _refuse_gradients(call)
+    if forward_ad._current_level >= 0:
+        ops.refuse_tangents(*_all_tensors(call))
+    if not ops.is_traced():
+        try:
+            return _run(call)
+        except (TypeError, ValueError):  # asking each tensor beforehand would slow every call
+            if not any(map(needs_dispatcher, _all_tensors(call))):
+                raise
+    return _through_operator(call)
+
+
+def _through_operator(call: Call) -> Any:
+    ops.refuse_jit_trace("grouped_gemm")
+    form: Any = flat if isinstance(call.a, GroupedTensor) else lists
+    operands = form.read_operands(call)
+    out = operands["out"] if "out" in operands else form.new_output(call, operands)
+    if len(out):
+        _call_operator(call._replace(out=out))
+    return out
+
+
+def _run(call: Call) -> Any:
+    """Run a call by the plan for its signature."""
+    kind: Any
+    operands: dict[str, Any]
+    if isinstance(call.a, GroupedTensor):
+        kind, operands, first = flat.FlatPlan, flat.read_operands(call), call.a.data
+    elif (operands := lists.read_operands(call))["a"]:
+        kind, first = lists.ListPlan, call.a[0]
+    else:
+        return []
     target = runtime.target_of(first)
     tf32 = first.dtype == torch.float32 and tf32_allowed()
     try:
@@ -75,16 +99,19 @@ def _run(kind: Any, call: Call, operands: dict[str, Any], first: Tensor) -> Any:
         plan = target.plans.get(signature)
     except (TypeError, RuntimeError):  # an argument with no hash or no address, which planning will name
         plan = None
-    if plan is None:
+    if plan is None or (plan.outdated and plan.outdated()):
         plan = kind(call, operands, target)
         target.remember(signature, plan)
     return plan.run(call, operands)
 
 
+_call_operator = operator.register(_run)
+
+
 def _signature(x: list[Tensor] | GroupedTensor) -> tuple[Any, ...]:
     if isinstance(x, GroupedTensor):
         arrays = x.arrays
-        memory = [(not each.data_ptr(), each.is_neg()) for each in (x.data, *arrays.values())]
+        memory = [(not each.data_ptr(), each.is_neg(), type(each)) for each in (x.data, *arrays.values())]
         return x.shape, x.groups, x.transposed, x.dtype, x.device, *arrays, *memory
     return tuple(map(signature_of, x))
 
@@ -98,10 +125,11 @@ def _refuse_gradients(call: Call) -> None:
             )
 
 
+def _all_tensors(call: Call) -> Iterator[Tensor]:
+    return (x for value in call for x in _tensors_in(value))
+
+
 def _tensors_in(value: Any) -> Iterator[Tensor]:
-    values = (
-        value
-        if isinstance(value, list | tuple)
-        else [value.data if isinstance(value, GroupedTensor) else value]
-    )
-    return (x for x in values if isinstance(x, Tensor))
+    if isinstance(value, GroupedTensor):
+        value = value.data, *value.arrays.values()
+    return (x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, Tensor))

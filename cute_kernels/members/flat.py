@@ -1,22 +1,24 @@
 """The product of two grouped tensors. The host never reads their arrays: a small kernel writes the table."""
 
 import dataclasses
-import os
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from .. import layouts
+from .. import checking, layouts
 from ..call import Call
 from ..config import Config
-from ..device.member_table import RULES, TableWriter, write_table
-from ..device.members import FAULT_WORD, DeviceMembers, Role, extents
+from ..device.member_table import TableWriter, write_table
+from ..device.members import DeviceMembers, Role, extents
 from ..device.spec import Axis, Matrix
+from ..options import refuse_ambiguous_scales
+from ..plan import watch_over
 from ..runtime import Target
-from ..shapes import Shape, check_memory
-from .product import BLOCK_SCALES, ROW_SCALES, Product, copy_others, per_member
+from ..shapes import Shape, result_type
+from ..storage import check_before_copy, check_memory, check_storage, reach
+from .product import BLOCK_SCALES, EITHER_SCALES, ROW_SCALES, Product, copy_others, per_member
 from .tensor import GroupedTensor
 
 Operands = dict[str, GroupedTensor]
@@ -25,11 +27,13 @@ _AXES: tuple[Axis, Axis, Axis] = ("m", "n", "k")
 
 def read_operands(call: Call) -> Operands:
     """A grouped tensor for each operand that has a matrix for each member."""
-    return {name: _as_grouped(name, x, len(call.a)) for name, x in per_member(call).items()}
+    stacks = ["scale_b"] if call.a.shape[0] == 1 else ["scale_a", "scale_b"]  # one row's may be a block's
+    return {name: _as_grouped(name, x, len(call.a)) for name, x in per_member(call, stacks).items()}
 
 
 def _as_grouped(name: str, value: Any, groups: int) -> GroupedTensor:
     if isinstance(value, Tensor) and name in ("bias", "scale_a", "scale_b"):
+        check_before_copy(name, value)
         matrices = value.unsqueeze(-2) if name == "bias" and value.ndim else value
         if matrices.ndim < 2 or matrices.shape[:-2] not in ((), (groups,)):
             accepted = (
@@ -61,13 +65,14 @@ class FlatPlan:
                 "activation 'swiglu' pairs the columns, so N must be fixed: b may have no last_dims"
             )
         product.check_halves(b.shape[1])
+        refuse_ambiguous_scales(call, len(a), a.shape[0], b.shape[1])
         fixed = {"m": a.fixed[0], "n": b.fixed[1], "k": b.fixed[0] if a.fixed[1] is None else a.fixed[1]}
         _check_operands(operands, product, fixed)
 
         shape = _bounds(a, b, fixed)
         members = (_typical(shape, fixed, product.config),) * len(a)
         matrices = _layout(a, ("m", "k")), _layout(b, ("k", "n"))
-        out = operands["out"] if "out" in operands else _blank_output(operands, product, "meta")
+        out = operands["out"] if "out" in operands else new_output(call, operands, "meta")
         self._idle = len(a) == 0
         self._to_turn = [
             name
@@ -80,22 +85,28 @@ class FlatPlan:
             self._write_table = target.kernel(write_table, writer.fake_arguments, writer)
         self._target = target
         self._product = product
+        self.outdated = watch_over(call)
 
     def run(self, call: Call, operands: Operands) -> GroupedTensor:
         target, geometry, groups = self._target, self._product.geometry, len(operands["a"])
+        self._product.check_others(call)
+        for name, x in operands.items():
+            check_storage(name, x.data, x.data.nbytes)
+            for part, array in x.arrays.items():
+                check_storage(f"{name}.{part}", array, reach(array))
         if "out" in operands:
             call = _keep_apart(call, operands)
-            increment_version(operands["out"].data)  # so that autograd notices if it had saved the old values
         else:
-            operands["out"] = _blank_output(operands, self._product, target.device)
+            operands["out"] = new_output(call, operands)
         if self._idle:
             return operands["out"]
         for name in self._to_turn:
             operands[name] = _turned(operands[name])
         table = target.scratch(8 * groups * geometry.row_words).view(torch.int64)
         self._write_table(table, groups, self._buffers(operands))
-        if os.environ.get("CUTE_KERNELS_CHECK", "0") != "0" and not table.is_meta:
-            _raise_faults(table.view(groups, -1)[:, FAULT_WORD].tolist(), geometry.roles)
+        if checking.is_on():
+            checking.check_members(table, geometry, operands["out"].data.itemsize)
+        increment_version(operands["out"].data)  # so that autograd notices if it had saved the old values
         for x in operands.values():
             target.address(x.data)  # the product reaches them through the table
         self._product.launch(call, target.address(table))
@@ -116,12 +127,17 @@ class FlatPlan:
 
 
 def _read_scales(operands: Operands) -> tuple[Role, ...]:
-    """Row scales, if their shapes can be those: (m, 1) and (1, n)."""
+    """Row scales, if their shapes can be those: (m, 1) and (1, n).
+
+    With one block of K, block scales differ from them only in scale_b's columns. Where the host cannot count
+    those or N, the device tells the two apart, member by member.
+    """
     scale_a, scale_b, n = operands.get("scale_a"), operands.get("scale_b"), operands["b"].fixed[1]
     by_rows = scale_a is None or scale_a.fixed[1] == 1
     by_columns = scale_b is None or (scale_b.fixed[0] == 1 and (n is None or scale_b.fixed[1] in (None, n)))
     if by_rows and by_columns:
-        return ROW_SCALES
+        known = scale_a is None or scale_b is None or None not in (n, scale_b.fixed[1])
+        return ROW_SCALES if known else EITHER_SCALES
     if scale_a is None or scale_b is None:
         raise ValueError(
             "the members of scale_a must be (M, 1) and those of scale_b (1, N), or else both must be block"
@@ -190,16 +206,17 @@ def _turned(x: GroupedTensor) -> GroupedTensor:
     return dataclasses.replace(x, data=stack.mT.contiguous(), transposed=True)
 
 
-def _blank_output(operands: Operands, product: Product, device: torch.device | str) -> GroupedTensor:
+def new_output(call: Call, operands: Operands, device: torch.device | str | None = None) -> GroupedTensor:
     a, b, c = operands["a"], operands["b"], operands.get("c")
+    dtype, device = result_type(a.dtype, call.out_dtype), device or a.device
     if a.first_dims is not None and b.last_dims is not None:
         if c is None:
             raise ValueError("M and N both vary, so only you know how large the result is: pass out")
-        return _with_data(c, torch.zeros(c.data.shape, dtype=product.out_dtype, device=device))
-    rows, columns = a.shape[0], b.shape[1] >> product.gated
+        return _with_data(c, torch.zeros(c.data.shape, dtype=dtype, device=device))
+    rows, columns = a.shape[0], b.shape[1] >> (call.activation == "swiglu")
     uniform = a.first_dims is None and b.last_dims is None
     allocate = torch.empty if uniform else torch.zeros
-    data = allocate(rows * columns * (len(a) if uniform else 1), dtype=product.out_dtype, device=device)
+    data = allocate(rows * columns * (len(a) if uniform else 1), dtype=dtype, device=device)
     dims = [None if x is None else x.to(device) for x in (a.first_dims, b.last_dims)]
     return GroupedTensor(data, (rows, columns), dims[0], dims[1], groups=len(a))
 
@@ -213,10 +230,10 @@ def _keep_apart(call: Call, operands: Operands) -> Call:
     """Copy any input that shares memory with the output, except a C that is the output itself."""
     out = operands["out"]
     begin = out.data.data_ptr()
-    end = begin + layouts.reach(out.data)
+    end = begin + reach(out.data)
 
     def overlaps(x: Tensor) -> bool:
-        return begin - layouts.reach(x) < x.data_ptr() < end and begin != 0
+        return begin - reach(x) < x.data_ptr() < end and begin != 0
 
     for name, x in operands.items():
         if name != "out" and overlaps(x.data) and not (name == "c" and _place(x) == _place(out)):
@@ -227,10 +244,3 @@ def _keep_apart(call: Call, operands: Operands) -> Call:
 def _place(x: GroupedTensor) -> tuple[Any, ...]:
     arrays = {name: (array.data_ptr(), array.stride(), array.dtype) for name, array in x.arrays.items()}
     return x.data.data_ptr(), x.dtype, x.shape, x.transposed, arrays
-
-
-def _raise_faults(codes: list[int], roles: tuple[Role, ...]) -> None:
-    for index, code in enumerate(codes):
-        if code:
-            role, rule = divmod((code & -code).bit_length() - 1, len(RULES))
-            raise ValueError(f"member {index} of {roles[role].name} is not valid: {RULES[rule]}")

@@ -16,16 +16,19 @@ from .. import layouts
 from ..call import Call
 from ..device.members import Members, Role, extents
 from ..device.spec import Axis, Matrix
+from ..options import refuse_ambiguous_scales
 from ..overlap import overlapping_pair
+from ..plan import watch_over
 from ..runtime import Target
-from ..shapes import MAX_GROUPS, Shape, check_memory, read_output_type, read_shape
+from ..shapes import MAX_GROUPS, Shape, read_output_type, read_shape, result_type
+from ..storage import check_memory, check_storage, reach
 from .product import BLOCK_SCALES, ROW_SCALES, Product, copy_others, per_member
 
 Lists = dict[str, list[Tensor]]
 Dims = tuple[int, int, int]
 
 
-def read_lists(call: Call) -> Lists:
+def read_operands(call: Call) -> Lists:
     """A list for each operand that has a matrix for each member."""
     if len(call.a) > MAX_GROUPS:
         raise ValueError(f"a holds {len(call.a)} matrices, and the limit is {MAX_GROUPS}")
@@ -46,6 +49,14 @@ def _as_list(name: str, value: Any, groups: int) -> list[Tensor]:
     return list(value)
 
 
+def new_output(call: Call, lists: Lists) -> list[Tensor]:
+    halves = 2 if call.activation == "swiglu" else 1
+    return [
+        a.new_empty((a.shape[0], b.shape[-1] // halves), dtype=result_type(a.dtype, call.out_dtype))
+        for a, b in zip(lists["a"], lists["b"], strict=True)
+    ]
+
+
 class ListPlan:
     def __init__(self, call: Call, lists: Lists, target: Target) -> None:
         _check_alike(lists)
@@ -63,23 +74,28 @@ class ListPlan:
         a, copies_a = _common_layout(lists["a"], ("m", "k"), k_major=False)
         b, copies_b = _common_layout(lists["b"], ("k", "n"), k_major=odd_half)
         m, n, k = map(max, zip(*members, strict=True))
+        refuse_ambiguous_scales(call, len(members), m, n)
         shape = Shape(m, n, k, len(members), ragged=None, batched=True)
         product.prepare(target, shape, members, (a, b), _output_minor(lists.get("out", []), (a, b)))
         self._target = target
         self._product = product
         self._members = members
         self._copies = {"a": copies_a, "b": copies_b}
-        self._reaches = {name: [layouts.reach(x) for x in tensors] for name, tensors in lists.items()}
+        self._reaches = {name: [reach(x) for x in tensors] for name, tensors in lists.items()}
         self._known_apart: list[int] = []  # the outputs' distances from the first, when last checked
+        self.outdated = watch_over(call)
 
     def run(self, call: Call, lists: Lists) -> list[Tensor]:
-        product, first = self._product, lists["a"][0]
+        product = self._product
+        product.check_others(call)
+        for name, sizes in self._reaches.items():
+            for x, size in zip(lists[name], sizes, strict=True):
+                check_storage(name, x, size)
         if "out" in lists:
             call = self._keep_apart(call, lists)
             increment_version(lists["out"])  # so that autograd notices if it had saved the old values
         else:
-            shapes = [(m, n >> product.gated) for m, n, _ in self._members]
-            lists["out"] = [first.new_empty(shape, dtype=product.out_dtype) for shape in shapes]
+            lists["out"] = new_output(call, lists)
         if any(m and n for m, n, _ in self._members):
             for name, copies in self._copies.items():
                 for index, copy in copies.items():
@@ -107,10 +123,10 @@ class ListPlan:
         if written.interleave:
             self._check_apart(outs)
         for name in lists.keys() - {"out"}:
-            for index, (x, reach) in enumerate(zip(lists[name], self._reaches[name], strict=True)):
-                if written.meet(x.data_ptr(), reach) and not (name == "c" and _same(x, outs[index])):
+            for index, (x, size) in enumerate(zip(lists[name], self._reaches[name], strict=True)):
+                if written.meet(x.data_ptr(), size) and not (name == "c" and _same(x, outs[index])):
                     lists[name][index] = layouts.twin(x)
-        return copy_others(call, lists, lambda x: written.meet(x.data_ptr(), layouts.reach(x)))
+        return copy_others(call, lists, lambda x: written.meet(x.data_ptr(), reach(x)))
 
     def _check_apart(self, outs: list[Tensor]) -> None:
         addresses = [x.data_ptr() for x in outs if x.numel()]

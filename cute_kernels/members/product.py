@@ -1,5 +1,6 @@
 """What lists and grouped tensors share: from the options to a kernel, and from a table to its launch."""
 
+import dataclasses
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -13,29 +14,32 @@ from ..device.geometry import table_entries
 from ..device.member_loads import DESCRIPTOR_BYTES, descriptor_slots
 from ..device.members import Members, Role, extents
 from ..device.spec import BLOCK, Axis, Matrix
+from ..device.terms import Coefficient, Scale
 from ..options import read_options
 from ..plan import Kernel, read_config, summation
 from ..problem import Problem
 from ..runtime import Target
 from ..shapes import Shape, read_output_type, read_shape
+from ..storage import check_storage, reach
 
 _ROLES = (Role("a", "m", "k"), Role("b", "k", "n"), Role("out", "m", "out_n"))
 _ADDENDS = (Role("c", "m", "n"), Role("bias", "one", "n"))
 ROW_SCALES = (Role("scale_a", "m", "one"), Role("scale_b", "one", "n"))
 BLOCK_SCALES = (Role("scale_a", "m", "k_blocks"), Role("scale_b", "k_blocks", "n_blocks"))
+EITHER_SCALES = (ROW_SCALES[0], ROW_SCALES[1]._replace(or_blocks=True))
 
 _STAND_IN = extents(512, 512, 512, gated=False)  # no two scale recipes look alike at this size
 
 
-def per_member(call: Call) -> dict[str, Any]:
-    """The operands that go through the table. A scale of one value, or of one for each group, does not."""
+def per_member(call: Call, stacks: Container[str] = ()) -> dict[str, Any]:
+    """The operands that go through the table. A scale of one value, or of one for each group, does not.
+
+    For the scales in `stacks`, that includes one of shape (G, 1, 1).
+    """
 
     def is_scalar(name: str, x: Any) -> bool:
-        return (
-            name.startswith("scale")
-            and isinstance(x, Tensor)
-            and (x.numel() == 1 or x.shape == (len(call.a),))
-        )
+        shapes = [(len(call.a),), *[(len(call.a), 1, 1)] * (name in stacks)]
+        return name.startswith("scale") and isinstance(x, Tensor) and (x.numel() == 1 or x.shape in shapes)
 
     given = {name: getattr(call, name) for name in ("out", "c", "bias", "scale_a", "scale_b")}
     return {"a": call.a, "b": call.b} | {
@@ -82,7 +86,14 @@ class Product:
         self.geometry = kind(Int64, table_entries(groups), roles, self.gated)
         self._groups = groups
         self._scheduler = call.scheduler
+        others = {name: x for name, x in call._asdict().items() if name not in samples}
+        self._others = {name: reach(x) for name, x in others.items() if isinstance(x, Tensor)}
         self._offsets = {id(x): self.geometry.offset(name) for name, x in self._stand_ins.items()}
+
+    def check_others(self, call: Call) -> None:
+        """That the tensors outside the table still have their memory."""
+        for name, size in self._others.items():
+            check_storage(name, getattr(call, name), size)
 
     def check_halves(self, n: int) -> None:
         unit = 2 * BLOCK if self._options.block_scales else 2
@@ -103,6 +114,10 @@ class Product:
         a, b = self._stand_ins["a"], self._stand_ins["b"]
         d = Matrix(layouts.DTYPES[self.out_dtype], out_minor, tma=False)
         formula, sums = self._options.formula, summation(a.dtype, self._options, self.config)
+        if EITHER_SCALES[1] in self.geometry.roles:
+            by_column, either = Scale(Coefficient("n")), Scale(Coefficient("n", or_blocks=True))
+            terms = tuple(either if term == by_column else term for term in formula.terms)
+            formula = dataclasses.replace(formula, terms=terms)
         problem = Problem(shape, *matrices, d, self.geometry, formula, sums, members)
         choice = choose(problem, target, self.config, self._scheduler)
         self._target = target

@@ -98,6 +98,11 @@ class GroupedTensor:
         )
         sizes = [m * n for m, n in zip(rows, columns, strict=True)]
         starts = [0, *itertools.accumulate(sizes)][:-1] if self.offsets is None else self.offsets.tolist()
+        for index, (start, m, n) in enumerate(zip(starts, rows, columns, strict=True)):
+            if min(m, n) < 0 or (m * n and not 0 <= start <= self.data.numel() - m * n):
+                raise ValueError(
+                    f"member {index} is {m} x {n} at {start}, which does not lie inside the data"
+                )
         flat = [self.data.view(-1)[start : start + size] for start, size in zip(starts, sizes, strict=True)]
         return [
             x.view(n, m).mT if self.transposed else x.view(m, n)

@@ -1,9 +1,8 @@
-"""The host's side of `kernels`. Each function is also a torch operator, which only tracers go through."""
+"""The host's side of `kernels`. Each function is also a torch operator."""
 
 import functools
-import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from cutlass.cute.runtime import make_fake_stream
@@ -12,10 +11,9 @@ from torch import Tensor
 from .. import runtime
 from ..device.memory import fake_tensor
 from ..layouts import DTYPES
-from ..ops import is_traced
+from ..storage import check_memory, check_storage
 from . import kernels
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from .operators import Gradient, operator
 
 
 class Routing(NamedTuple):
@@ -27,33 +25,17 @@ class Routing(NamedTuple):
     rows: Tensor  # (tokens, top_k) each pair's row, or -1
 
 
-def _operator(allocate: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Register a function, given another that makes its outputs from the same arguments."""
-
-    def register(function: Function) -> Function:
-        name = f"moe_{function.__name__}"
-        torch.library.custom_op(f"cute_kernels::{name}", function, mutates_args=()).register_fake(allocate)
-        operator = getattr(torch.ops.cute_kernels, name).default
-
-        def call(*arguments: Any) -> Any:
-            return operator(*arguments) if is_traced() else function(*arguments)
-
-        return call  # type: ignore[return-value]
-
-    return register
-
-
 def _new_routing(ids: Tensor, experts: int) -> Routing:
     offs, rows = ids.new_empty(experts, dtype=torch.int32), ids.new_empty(ids.shape, dtype=torch.int32)
     return Routing(offs, rows.new_empty(ids.numel()), rows.new_empty(ids.numel()), rows)
 
 
-@_operator(_new_routing)
+@operator(_new_routing)
 def sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The fields of a `Routing`, from (tokens, top_k) expert ids. Ids outside `[0, experts)` are foreign."""
     offs, tokens, pairs, rows = _new_routing(ids, experts)
     if ids.numel():
-        _launch(kernels.sort, (ids.shape[1],), _packed(ids), offs, tokens, pairs, rows)
+        _launch(kernels.sort, (ids.shape[1],), _packed("ids", ids), offs, tokens, pairs, rows)
     else:
         offs.zero_()
     return offs, tokens, pairs, rows
@@ -63,26 +45,42 @@ def _new_rows(x: Tensor, rows: Tensor) -> Tensor:
     return x.new_empty(rows.numel(), x.shape[1])
 
 
-@_operator(_new_rows)
+@operator(_new_rows)
 def spread(x: Tensor, rows: Tensor) -> Tensor:
     """Each row's token. The rows of foreign pairs are left unwritten."""
-    x, out = _packed(x), _new_rows(x, rows)
+    x, out = _packed("x", x), _new_rows(x, rows)
     if out.numel():
         _launch(kernels.spread, (rows.shape[1], _width(x)), x, rows, out)
     return out
 
 
-def _new_tokens(y: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
-    return y.new_empty(rows.shape[0], y.shape[1])
+def _new_tokens(y: Tensor, rows: Tensor, weights: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
+    return y.new_empty(rows.shape[0], y.shape[1], dtype=dtype)
 
 
-@_operator(_new_tokens)
-def combine(y: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
-    """The sum of each token's rows, weighted if there are weights."""
-    y, out = _packed(y), _new_tokens(y, rows, weights)
+def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    (y, rows, weights, *_), wanted = inputs, ctx.needs_input_grad
+    ctx.save_for_backward(y if wanted[2] else None, rows, weights if wanted[0] else None)
+
+
+def _combine_backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    y, rows, weights = ctx.saved_tensors
+    d_y, d_weights = spread(d_out, rows), None
+    if y is not None:
+        dots = (d_y * y).sum(1, dtype=torch.float32)
+        d_weights = dots[rows.clamp(min=0)].where(rows >= 0, 0)
+    if weights is not None:  # a foreign pair's -1 lands in the spare last place
+        d_y.mul_(weights.new_zeros(d_y.shape[0] + 1).index_put((rows,), weights)[:-1, None])
+    return d_y, None, d_weights
+
+
+@operator(_new_tokens, Gradient(_save_combine, _combine_backward))
+def combine(y: Tensor, rows: Tensor, weights: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
+    """The sum of each token's rows, weighted if there are weights. It has y's type by default."""
+    y, out = _packed("y", y), _new_tokens(y, rows, weights, dtype)
     if y.numel() == 0:
         return out.zero_()
-    weights = None if weights is None else _packed(weights)
+    weights = None if weights is None else _packed("weights", weights)
     _launch(kernels.combine, (rows.shape[1], _width(y)), y, rows, weights, out)
     return out
 
@@ -91,12 +89,12 @@ def _new_activations(z: Tensor, pairs: Tensor, weights: Tensor) -> Tensor:
     return z.new_empty(z.shape[0], z.shape[1] // 2)
 
 
-@_operator(_new_activations)
+@operator(_new_activations)
 def swiglu(z: Tensor, pairs: Tensor, weights: Tensor) -> Tensor:
     """Each row's gated activations, times its routing weight."""
     h = _new_activations(z, pairs, weights)
     if h.numel():
-        _launch(kernels.swiglu, (_width(h, z),), z, pairs, _packed(weights), h)
+        _launch(kernels.swiglu, (_width(h, z),), z, pairs, _packed("weights", weights), h)
     return h
 
 
@@ -104,18 +102,24 @@ def _new_gradients(d_h: Tensor, z: Tensor, pairs: Tensor, weights: Tensor) -> tu
     return d_h.new_empty(d_h.shape), z.new_empty(z.shape), weights.new_empty(weights.shape)
 
 
-@_operator(_new_gradients)
+@operator(_new_gradients)
 def swiglu_backward(d_h: Tensor, z: Tensor, pairs: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The result of `swiglu`, and the gradients of z and of the weights."""
     outputs = _new_gradients(d_h, z, pairs, weights)
     if pairs.numel():
-        _launch(kernels.swiglu_backward, (_width(d_h, z),), d_h, z, pairs, _packed(weights), *outputs)
+        _launch(
+            kernels.swiglu_backward, (_width(d_h, z),), d_h, z, pairs, _packed("weights", weights), *outputs
+        )
     return outputs
 
 
-def _packed(x: Tensor) -> Tensor:
+def _packed(name: str, x: Tensor) -> Tensor:
     """A tensor whose memory holds its values, row by row."""
-    return (x.resolve_neg() if x.is_neg() else x).contiguous()
+    if torch._C._has_storage(x) and x.is_contiguous() and not x.is_neg():
+        check_storage(name, x, x.nbytes)
+        return x
+    check_memory(name, torch._neg_view(x) if x.is_neg() else x)
+    return x.resolve_neg().contiguous()
 
 
 def _width(*matrices: Tensor) -> int:
@@ -132,7 +136,7 @@ def _launch(function: Callable[..., None], constants: tuple[int, ...], *tensors:
     launch = target.plans.get((function, constants, types))
     if launch is None:
         arguments = functools.partial(_fake_arguments, constants, types)
-        launch = target.kernel(function, arguments, inspect.getsource(kernels), constants, types)
+        launch = target.kernel(function, arguments, constants, types)
         target.plans[function, constants, types] = launch
     launch(*tensors)
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import ops
+from .. import knobs, ops
 from ..config import Config
+from ..plan import read_config
 from ..shapes import MAX_EXTENT, OUTPUT_TYPES
 from . import glue, steps
 
@@ -39,25 +40,29 @@ def experts(
     Both passes are reproducible, and neither synchronises with the host.
     """
     _check(x, ids, weights, up, down, activation)
+    ops.refuse_tangents(x, weights, up, down, up_bias, down_bias)
     if torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
-        x, up, down = ops.autocast(x), ops.autocast(up), ops.autocast(down)
+        x, up, down = ops.autocast("x", x), ops.autocast("up", up), ops.autocast("down", down)
     offs, tokens, pairs, rows = glue.sort(ids, up.shape[0])
 
-    if isinstance(activation, str) and not _needs_gradient(x, weights, up, down, up_bias, down_bias):
+    # An expert's result may pass fp16's range though its weighted one does not. So in fp16 the weights come
+    # before the down product where they can, and else its result stays in fp32.
+    narrow, weighs_early = x.dtype == torch.float16, activation == "swiglu" and down_bias is None
+    trains = _needs_gradient(x, weights, up, down, up_bias, down_bias)
+    if isinstance(activation, str) and not trains and not (narrow and weighs_early):
         h = ops.grouped(x, up, offs, config, gather=tokens, bias=up_bias, activation=activation)
-        return glue.combine(ops.grouped(h, down, offs, config, bias=down_bias), rows, weights)
-
-    z = steps.Up.apply(x, up, up_bias, offs, tokens, rows, config)
-    if activation == "swiglu" and down_bias is None:
-        return steps.SwigluDown.apply(z, weights, down, offs, tokens, pairs, rows, config)
-    y = ops.grouped(_activate(z, activation), down, offs, config, bias=down_bias)
-    return steps.Combine.apply(y, weights, pairs, rows)
+    else:
+        name = knobs.name_of(None, None, config and read_config(config))
+        z = steps.up(x, up, up_bias, offs, tokens, rows, name)
+        if weighs_early:
+            return steps.swiglu_down(z, weights, down, offs, tokens, pairs, rows, name)
+        h = _activate(z, activation)
+    y = ops.grouped(h, down, offs, config, bias=down_bias, out_dtype=torch.float32 if narrow else None)
+    return glue.combine(y, rows, weights, x.dtype)
 
 
 def _needs_gradient(*given: Tensor | None) -> bool:
-    tensors = [x for x in given if x is not None]
-    ops.refuse_tangents(*tensors)
-    return torch.is_grad_enabled() and any([x.requires_grad for x in tensors])
+    return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in given])
 
 
 def _activate(z: Tensor, activation: Activation) -> Tensor:

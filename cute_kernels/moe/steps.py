@@ -1,111 +1,96 @@
-"""The differentiable steps of a layer. They are apart so that autograd frees each one's tensors in turn."""
+"""The differentiable steps of a layer. They are apart so that autograd frees each one's tensors in turn.
+
+`knobs` is the name of a config. A step saves only the tensors that the wanted gradients read.
+"""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from .. import plan
+from ..call import Call
 from ..config import Config
 from ..gradients import backward_config, group_sums, is_transposed
-from ..ops import grouped, is_traced, product
+from ..knobs import named
+from ..ops import grouped, product
 from . import glue
+from .operators import Gradient, operator
 
 
-class Up(torch.autograd.Function):
+def _new_rows(
+    x: Tensor, weight: Tensor, bias: Tensor | None, offs: Tensor, tokens: Tensor, *_: Any
+) -> Tensor:
+    return x.new_empty(tokens.shape[0], weight.shape[2])
+
+
+def _save_up(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    (x, weight, _, offs, _, rows, knobs), wanted = inputs, ctx.needs_input_grad
+    ctx.save_for_backward(x if wanted[1] else None, weight if wanted[0] else None, offs, rows)
+    ctx.config, ctx.transposed = backward_config(named(knobs).config), is_transposed(weight)
+
+
+def _up_backward(ctx: Any, d_z: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, offs, rows = ctx.saved_tensors
+    d_x = d_weight = d_bias = None
+    if ctx.needs_input_grad[0]:  # first, so that its rows are gone before the weight's gradient comes
+        d_x = glue.combine(grouped(d_z, weight.mT, offs, ctx.config), rows, None)
+    if ctx.needs_input_grad[1]:
+        d_weight = _weight_gradient(ctx.transposed, glue.spread(x, rows), d_z, offs, ctx.config)
+    if ctx.needs_input_grad[2]:
+        d_bias = group_sums(d_z, offs, ctx.config, product)
+    return d_x, d_weight, d_bias
+
+
+@operator(_new_rows, Gradient(_save_up, _up_backward))
+def up(
+    x: Tensor, weight: Tensor, bias: Tensor | None, offs: Tensor, tokens: Tensor, rows: Tensor, knobs: str
+) -> Tensor:
     """Tokens to rows: `x[tokens] @ weight + bias`. The gathered tokens are not kept."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        offs: Tensor,
-        tokens: Tensor,
-        rows: Tensor,
-        config: Config | None,
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight, offs, rows)
-        ctx.config = backward_config(config)
-        return grouped(x, weight, offs, config, gather=tokens, bias=bias)
-
-    @staticmethod
-    def backward(ctx: Any, d_z: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_derivatives()
-        x, weight, offs, rows = ctx.saved_tensors
-        d_x = d_weight = d_bias = None
-        if ctx.needs_input_grad[0]:  # first, so that its rows are gone before the weight's gradient comes
-            d_x = glue.combine(grouped(d_z, weight.mT, offs, ctx.config), rows, None)
-        if ctx.needs_input_grad[1]:
-            d_weight = _weight_gradient(weight, glue.spread(x, rows), d_z, offs, ctx.config)
-        if ctx.needs_input_grad[2]:
-            d_bias = group_sums(d_z, offs, ctx.config, product)
-        return d_x, d_weight, d_bias, None, None, None, None
+    return plan.product(Call(x, weight, True, offs, gather=tokens, bias=bias, config=named(knobs).config))
 
 
-class SwigluDown(torch.autograd.Function):
-    """Rows to tokens. The routing weights scale the narrow activations, so the wide rows need not be kept."""
+def _new_tokens(z: Tensor, weights: Tensor, down: Tensor, *_: Any) -> Tensor:
+    return z.new_empty(weights.shape[0], down.shape[2])
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        z: Tensor,
-        weights: Tensor,
-        down: Tensor,
-        offs: Tensor,
-        tokens: Tensor,
-        pairs: Tensor,
-        rows: Tensor,
-        config: Config | None,
-    ) -> Tensor:
-        ctx.save_for_backward(z, weights, down, offs, tokens, pairs, rows)
-        ctx.config = backward_config(config)
-        y = grouped(glue.swiglu(z, pairs, weights), down, offs, config)
-        return glue.combine(y, rows, None)
 
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_derivatives()
-        z, weights, down, offs, tokens, pairs, rows = ctx.saved_tensors
-        d_out, d_down = d_out.contiguous(), None
-        if ctx.needs_input_grad[2]:
-            d_y = glue.spread(d_out, rows)
-            d_h = grouped(d_y, down.mT, offs, ctx.config)
-        else:
-            d_h = grouped(d_out, down.mT, offs, ctx.config, gather=tokens)
+def _save_down(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    z, weights, down, *routing, knobs = inputs
+    ctx.save_for_backward(z, weights, down if any(ctx.needs_input_grad[:2]) else None, *routing)
+    ctx.config, ctx.transposed = backward_config(named(knobs).config), is_transposed(down)
+
+
+def _down_backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    z, weights, down, offs, tokens, pairs, rows = ctx.saved_tensors
+    d_z = d_weights = d_down = None
+    d_y = glue.spread(d_out, rows) if ctx.needs_input_grad[2] else None
+    if down is None:
+        h = glue.swiglu(z, pairs, weights)
+    else:
+        source, gather = (d_out.contiguous(), tokens) if d_y is None else (d_y, None)
+        d_h = grouped(source, down.mT, offs, ctx.config, gather=gather)
         h, d_z, d_weights = glue.swiglu_backward(d_h, z, pairs, weights)
         del d_h
-        if ctx.needs_input_grad[2]:
-            d_down = _weight_gradient(down, h, d_y, offs, ctx.config)
-        return d_z, d_weights, d_down, None, None, None, None, None
+    if d_y is not None:
+        d_down = _weight_gradient(ctx.transposed, h, d_y, offs, ctx.config)
+    return d_z, d_weights, d_down
 
 
-class Combine(torch.autograd.Function):
-    """Rows to tokens: the weighted sum alone."""
-
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, weights: Tensor, pairs: Tensor, rows: Tensor) -> Tensor:
-        ctx.save_for_backward(y, weights, pairs, rows)
-        return glue.combine(y, rows, weights)
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_derivatives()
-        y, weights, pairs, rows = ctx.saved_tensors
-        d_rows, d_weights = glue.spread(d_out, rows), None
-        if ctx.needs_input_grad[1]:
-            dots = (d_rows * y).sum(1, dtype=torch.float32)
-            d_weights = dots[rows.clamp(min=0)].where(rows >= 0, 0).to(weights.dtype)
-        return d_rows.mul_(weights.flatten()[pairs, None]), d_weights, None, None
+@operator(_new_tokens, Gradient(_save_down, _down_backward))
+def swiglu_down(
+    z: Tensor,
+    weights: Tensor,
+    down: Tensor,
+    offs: Tensor,
+    tokens: Tensor,
+    pairs: Tensor,
+    rows: Tensor,
+    knobs: str,
+) -> Tensor:
+    """Rows to tokens. The routing weights scale the narrow activations, so the wide rows need not be kept."""
+    y = plan.product(Call(glue.swiglu(z, pairs, weights), down, True, offs, config=named(knobs).config))
+    return glue.combine(y, rows, None)
 
 
-def _weight_gradient(weight: Tensor, x: Tensor, d_y: Tensor, offs: Tensor, config: Config | None) -> Tensor:
+def _weight_gradient(transposed: bool, x: Tensor, d_y: Tensor, offs: Tensor, config: Config | None) -> Tensor:
     """In the weight's own layout, so that autograd keeps it without a copy."""
-    if is_transposed(weight):
-        return grouped(d_y.mT, x, offs, config).mT
-    return grouped(x.mT, d_y, offs, config)
-
-
-def _refuse_second_derivatives() -> None:
-    if torch.is_grad_enabled() and not is_traced():
-        raise ValueError("the experts layer has no second derivatives: leave create_graph off")
+    return grouped(d_y.mT, x, offs, config).mT if transposed else grouped(x.mT, d_y, offs, config)

@@ -3,6 +3,7 @@
 from .driver import Launch
 from .errors import (
     DeadlockError,
+    DeviceAssertError,
     IllegalInstructionError,
     LaunchError,
     MemoryAccessError,
@@ -15,6 +16,7 @@ from .simulator import Simulator, simulate
 
 __all__ = [
     "DeadlockError",
+    "DeviceAssertError",
     "IllegalInstructionError",
     "Launch",
     "LaunchError",

@@ -1,5 +1,6 @@
 """CTAs and clusters, and the barriers that their warps meet at."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ import numpy as np
 from .errors import IllegalInstructionError, MemoryAccessError
 from .formats import LANE, Value
 from .memory import OFFSET_MASK, RANK_SHIFT, SharedMemory
-from .warp import Warp
+from .warp import Symbols, Warp
 
 if TYPE_CHECKING:
     from .machine import Machine
@@ -126,7 +127,7 @@ class Cta:
                 check()
         self.cluster.retire(warp)
 
-    def _symbols(self) -> dict[str, Value]:
+    def _symbols(self) -> Symbols:
         machine, launch = self.machine, self.machine.launch
         vectors = {
             "ntid": launch.block,
@@ -148,7 +149,9 @@ class Cta:
             "%cluster_ctarank": self.rank,
             "%cluster_nctarank": math.prod(launch.cluster),
             "%dynamic_smem_size": launch.smem,
-            "%smid": (self.cluster.slot * math.prod(launch.cluster) + self.rank) % machine.sm_count,
+            "%smid": functools.partial(
+                machine.sm_of, self.cluster.slot * math.prod(launch.cluster) + self.rank
+            ),
             "%nsmid": machine.sm_count,
         }
 

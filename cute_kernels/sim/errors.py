@@ -26,6 +26,10 @@ class IllegalInstructionError(SimulationError):
     """An instruction's operands break a rule of the hardware."""
 
 
+class DeviceAssertError(SimulationError):
+    """One of the library's kernels found a value that is not valid, such as an offset past its axis."""
+
+
 class MemoryAccessError(SimulationError):
     """An access is out of bounds or misaligned, or reaches a CTA that has exited."""
 

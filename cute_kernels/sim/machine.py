@@ -56,6 +56,7 @@ class Machine:
         self.queues: list[Queue] = []
         self.warps: list[Warp] = []
         self.idle_rounds = 0
+        self.preempt = False
         self.edited_tensor_maps: collections.Counter[int] = collections.Counter()
         corners = (range(0, n, size) for n, size in zip(launch.grid, launch.cluster, strict=True))
         self.unstarted = list(itertools.product(*corners))
@@ -84,6 +85,10 @@ class Machine:
     def draw_pace(self) -> float:
         return self.random.choice(_PACES)
 
+    def sm_of(self, first: int) -> int:
+        """Where a CTA runs that started on SM `first`. A preemption may have moved it since it last asked."""
+        return self.random.randrange(self.sm_count) if self.preempt else first % self.sm_count
+
     def draw_turn(self) -> int:
         return 1 + int(self.random.random() * _LONGEST_TURN)
 
@@ -91,7 +96,8 @@ class Machine:
         """Complete an operation at a random time, in no order with any other."""
         Queue(self).push(complete, issuer)
 
-    def run(self, resident_clusters: int | None) -> None:
+    def run(self, resident_clusters: int | None, preempt: bool = False) -> None:
+        self.preempt = preempt
         for slot in range(resident_clusters or max(self.sm_count // math.prod(self.launch.cluster), 1)):
             self._start_cluster(slot)
         with np.errstate(all="ignore"):

@@ -86,9 +86,9 @@ class GlobalMemory:
         self._regions = [_Region(group) for group in groups]
         self._starts = [region.start for region in self._regions]
 
-    def check_base(self, address: int) -> None:
+    def check_base(self, address: int, size: int = 1) -> None:
         """A GPU faults on a load through a tensor map whose base is unmapped, even if it reads nothing."""
-        self._find(address, 1, "access to a tensor map's base")
+        self._find(address, size, "access to a tensor map's base")
 
     def read_bytes(self, address: int, width: int) -> bytes:
         region = self._find(address, width, "read")

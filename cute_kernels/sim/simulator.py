@@ -22,11 +22,17 @@ class Simulator:
     """A GPU of `sm_count` SMs that runs compiled kernels on CPU tensors.
 
     `seed` fixes the order of warps, clusters and asynchronous completions. At most `resident_clusters`
-    clusters run at once; by default, as many as fit with one CTA on each SM.
+    clusters run at once; by default, as many as fit with one CTA on each SM. With `preempt`, CTAs move
+    from SM to SM as they run.
     """
 
     def __init__(
-        self, arch: str, sm_count: int = 4, seed: int = 0, resident_clusters: int | None = None
+        self,
+        arch: str,
+        sm_count: int = 4,
+        seed: int = 0,
+        resident_clusters: int | None = None,
+        preempt: bool = False,
     ) -> None:
         if arch not in ARCHES:
             raise ValueError(f"arch must be one of {', '.join(ARCHES)}, not {arch!r}")
@@ -37,6 +43,7 @@ class Simulator:
         self.arch = arch
         self.sm_count = sm_count
         self.resident_clusters = resident_clusters
+        self.preempt = preempt
         self.launches: list[driver.Launch] = []
         self._random = random.Random(seed)
         self._exposed: list[torch.Tensor] = []
@@ -57,7 +64,7 @@ class Simulator:
             for launch in driver.record_launches(library, launcher, kernels, arguments):
                 self.launches.append(launch)
                 machine = Machine(launch, program(launch.kernel), extents, self.sm_count, self._random)
-                machine.run(self.resident_clusters)
+                machine.run(self.resident_clusters, self.preempt)
 
         return call
 
@@ -68,12 +75,12 @@ class Simulator:
 
 @contextlib.contextmanager
 def simulate(
-    arch: str, sm_count: int = 4, seed: int = 0, resident_clusters: int | None = None
+    arch: str, sm_count: int = 4, seed: int = 0, resident_clusters: int | None = None, preempt: bool = False
 ) -> Iterator[Simulator]:
     """Inside this block, the package's calls take CPU tensors and run on a simulated GPU."""
     from cute_kernels import runtime
 
-    simulator = Simulator(arch, sm_count, seed, resident_clusters)
+    simulator = Simulator(arch, sm_count, seed, resident_clusters, preempt)
     with runtime.use(runtime.Simulated(simulator)):
         yield simulator
 

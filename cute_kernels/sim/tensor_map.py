@@ -16,6 +16,7 @@ from .formats import FORMATS, Array, Format
 from .memory import CHUNK, swizzle
 
 SIZE = 128
+OVERFETCH_BYTES = 128 * 1024  # from its base, which Blackwell may touch if a descriptor allows it
 
 # Numbered as `tensormap.replace` numbers them. None is a type that flushes subnormals.
 _ELEMENTS = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", None, "f64", "bf16")
@@ -32,6 +33,7 @@ _FIELDS = {
     "fill_mode": [(79, 1)],
     "tf32": [(80, 1)],
     "swizzle_atomicity": [(83, 2)],
+    "overfetch": [(85, 1)],
     "stride_low": [(96 + 32 * axis, 32) for axis in range(4)],
     "stride_high": [(224 + 4 * axis, 4) for axis in range(4)],
     "global_dim": [(256 + 32 * axis, 32) for axis in range(5)],
@@ -63,6 +65,10 @@ def replace(raw: bytes, name: str, axis: int, value: int) -> bytes:
     return _set(int.from_bytes(raw, "little"), name, axis, value).to_bytes(SIZE, "little")
 
 
+def overfetches(raw: bytes) -> bool:
+    return bool(_get(int.from_bytes(raw[:16], "little"), "overfetch"))
+
+
 def encode(
     element: int,
     address: int,
@@ -92,6 +98,7 @@ def encode(
         "swizzle_mode": [min(swizzle_mode, 3)],
         "swizzle_atomicity": [swizzle_mode == 4],
         "fill_mode": [fill],
+        "overfetch": [math.prod(shape) >= OVERFETCH_BYTES],
         "global_stride": strides,
         "global_dim": shape,
         "element_stride": steps,

@@ -18,6 +18,7 @@ _NEVER = 1 << 60
 _UNWRITTEN = 0xDEADBEEFDEADBEEF
 
 Key = str | int  # The name of a register or symbol, or the bits of a literal.
+Symbols = dict[str, Value | Callable[[], Value]]  # A function stands for a register that may change.
 T = TypeVar("T")
 
 
@@ -56,7 +57,7 @@ def lane_bits(predicate: Value) -> int:
 class Registers(dict[Key, Value]):
     """Everything that an operand can name. Literals and symbols are filled in on first use."""
 
-    def __init__(self, symbols: dict[str, Value]) -> None:
+    def __init__(self, symbols: Symbols) -> None:
         self.symbols = symbols
 
     def __missing__(self, key: Key) -> Value:
@@ -65,7 +66,9 @@ class Registers(dict[Key, Value]):
         elif "#" in key:  # A declared register, named with its width.
             value = _UNWRITTEN % (1 << int(key.partition("#")[2]))
         elif key in self.symbols:
-            value = self.symbols[key]
+            if callable(symbol := self.symbols[key]):
+                return symbol()
+            value = symbol
         else:
             raise UnsupportedError(f"the special register or symbol {key} is not simulated")
         self[key] = value
@@ -75,7 +78,7 @@ class Registers(dict[Key, Value]):
 class Warp:
     """Runs its lanes together while they agree, and the lowest address first when they do not."""
 
-    def __init__(self, cta: "Cta", index: int, lanes: int, symbols: dict[str, Value]) -> None:
+    def __init__(self, cta: "Cta", index: int, lanes: int, symbols: Symbols) -> None:
         self.cta, self.machine, self.index = cta, cta.machine, index
         self.registers = Registers(symbols)
         self.pace = self.machine.draw_pace()

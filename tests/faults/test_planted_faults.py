@@ -1,46 +1,42 @@
 """The simulator and the reference catch faults that are planted in the real kernels."""
 
-import re
-
 import pytest
 from support import DEEP, Case, Size
+from support.tampering import Tampered
 
 import cute_kernels as ck
 from cute_kernels import runtime
 from cute_kernels.device.ring import Cursor
-from cute_kernels.schedulers import Offsets
 
 SPLIT = Case("ragged-m", scheduler="split-k")
 
 
-class Tampered(runtime.Simulated):
-    """A simulated chip that runs its kernels with one pattern of their PTX replaced."""
-
-    def __init__(self, simulator, pattern, replacement):
-        super().__init__(simulator)
-        self._edit = pattern, replacement
-
-    def _load(self, build):
-        binary = build()
-        ptx, count = re.subn(*self._edit, binary.ptx.decode())
-        if not count:
-            pytest.fail(f"the kernel has no {self._edit[0]}")
-        return super()._load(lambda: binary._replace(ptx=ptx.encode()))
+def passes(chip, case, size):
+    try:
+        case.check(chip, size)
+    except Exception as error:  # which the caller would take for the planted fault
+        pytest.fail(f"the case fails with no fault planted: {error!r}")
 
 
 def run_tampered(chip, case, size, pattern, replacement="", orders=1):
     """Run a case in several random orders, having seen that it passes as it is."""
-    case.check(chip, size)
+    passes(chip, case, size)
     with runtime.use(Tampered(chip.simulator, pattern, replacement)):
         for _ in range(orders):
             case.check(chip, size)
 
 
-def test_a_read_of_the_group_before_the_first(cold_cache, simulated, monkeypatch):
-    advance = Offsets.advance
-    monkeypatch.setattr(Offsets, "advance", lambda self, group, edge: advance(self, group - 1, edge))
+def test_a_case_that_fails_by_itself_is_no_catch(simulated, monkeypatch):
+    monkeypatch.setattr(ck, "gemm", lambda a, b, out, **options: out)
+    with pytest.raises(pytest.fail.Exception, match="no fault planted"):
+        test_a_dropped_barrier_before_the_store(simulated)
+
+
+def test_a_read_of_the_group_before_the_first(simulated):
+    """Every load of an offset is moved back by one."""
+    load = r"(ld\.global(?:\.nc)?\.[bsu]32\s+[^,]+, \[[^]+]+)\];"
     with pytest.raises(ck.sim.MemoryAccessError):
-        Case("ragged-m").check(simulated, DEEP)
+        run_tampered(simulated, Case("ragged-m"), DEEP, load, r"\1+-4];")
 
 
 def test_an_epilogue_before_the_last_partial(simulated):
@@ -62,11 +58,19 @@ def test_a_wrong_tma_byte_count(simulated, bytes_off, error):
     assert not isinstance(caught.value, ck.sim.UnsupportedError)
 
 
-def test_a_dropped_wait_for_a_free_stage(cold_cache, simulated, monkeypatch):
-    monkeypatch.setattr(Cursor, "wait_empty", lambda self: None)
+def run_patched(request, chip, case, size, method, orders):
+    """As `run_tampered`, with a method of `Cursor` that does nothing, and so in a cache of its own."""
+    passes(chip, case, size)
+    request.getfixturevalue("cold_cache")
+    request.getfixturevalue("monkeypatch").setattr(Cursor, method, lambda self: None)
+    with runtime.use(runtime.Simulated(chip.simulator)):
+        for _ in range(orders):
+            case.check(chip, size)
+
+
+def test_a_dropped_wait_for_a_free_stage(request, simulated):
     with pytest.raises((ck.sim.RaceError, ck.sim.DeadlockError, ck.sim.IllegalInstructionError)):
-        for _ in range(5):
-            Case().check(simulated, Size(24, 24, 2048))
+        run_patched(request, simulated, Case(), Size(24, 24, 2048), "wait_empty", orders=5)
 
 
 def test_a_dropped_barrier_before_the_store(simulated):
@@ -74,14 +78,12 @@ def test_a_dropped_barrier_before_the_store(simulated):
         run_tampered(simulated, Case(), Size(128, 64, 64), r"bar\.sync\s+\S+, 128;", orders=5)
 
 
-def test_a_cta_that_leaves_before_its_partner_is_done(cold_cache, simulated, monkeypatch):
+def test_a_cta_that_leaves_before_its_partner_is_done(request, simulated):
     """On Hopper a CTA waits for its partner's last signals, and on Blackwell the pair meets to free TMEM."""
     case, size = Case(form="pair-n"), Size(128, 8, 64)
     with pytest.raises((ck.sim.MemoryAccessError, ck.sim.RaceError), match=r"exited|TMEM"):
         if simulated.arch == "sm_90a":
-            monkeypatch.setattr(Cursor, "await_drains", lambda self: None)
-            for _ in range(40):
-                case.check(simulated, size)
+            run_patched(request, simulated, case, size, "await_drains", orders=40)
         else:
             leave = r"barrier\.cluster\.arrive;\s*barrier\.cluster\.wait;"
             run_tampered(simulated, case, size, leave, orders=40)

@@ -139,14 +139,35 @@ def test_split_sums_have_the_same_bits_every_time(chip, scheduler):
     assert_exact(torch.stack(results), results[0].expand(len(runs), -1, -1))
 
 
-def test_a_groups_bits_do_not_depend_on_where_its_k_starts(chip):
-    a, b = chip.noise(16, 208), chip.noise(208, 16, layout="column")
-    options = {"config": ck.Config(batch_invariant=True), "out_dtype": torch.float32}
+@pytest.mark.parametrize(
+    ("dtype", "activation"),
+    [(torch.bfloat16, None), (torch.float8_e4m3fn, None), (torch.float32, None), (torch.bfloat16, "swiglu")],
+    ids=str,
+)
+def test_a_groups_bits_do_not_depend_on_where_its_k_starts(chip, tf32, dtype, activation):
+    """All but the first must have K contiguous."""
+    a, b = chip.noise(16, 416), chip.noise(416, 24, layout="column")
+    a[:, 400:] = b[400:] = torch.nan
+    options = {
+        "config": ck.Config(batch_invariant=True),
+        "out_dtype": torch.float32,
+        "activation": activation,
+    }
     products = []
-    for start in (0, 3):
-        shifted = a.roll(start, 1), b.mT.roll(start, 1).mT
-        products.append(ck.grouped_mm(*shifted, offs=chip.indices([start, start + 200]), **options)[1])
+    for start in (0, 5):
+        shifted = a.roll(start, 1).to(dtype), b.mT.roll(start, 1).mT.to(dtype)
+        offs = chip.indices([start, start, start + 397, start + 400])
+        products.append(ck.grouped_mm(*shifted, offs=offs, **options)[1:])
     assert_exact(*products)
+    expected = reference(*shifted, offs=offs, activation=activation)[1:]
+    assert (products[1] - expected).norm() < 2e-3 * expected.norm()
+
+
+def test_offsets_that_batch_invariance_moves_are_asserted_on_too(simulated):
+    a = simulated.ones(16, 32, dtype=torch.float8_e4m3fn)
+    for cuts in ([5, 4], [5, 33], [-1, 4]):
+        with pytest.raises(RuntimeError, match="offs must not decrease"):
+            ck.grouped_mm(a, a.mT, offs=simulated.indices(cuts), config=ck.Config(batch_invariant=True))
 
 
 @pytest.mark.parametrize("scheduler", [None, SplitK(4)], ids=str)

@@ -63,6 +63,10 @@ def scales(*shapes):
         (GA, flat(256, 24, "c"), {}, ValueError, "pass out"),
         (GA, flat(256, 24, "c"), {"activation": "swiglu"}, ValueError, "N must be fixed"),
         (GA8, GB8, {"scale_a": flat(8, 2, "r", FP32)}, ValueError, "both must be block"),
+        (A, B, {"beta": 2.0}, ValueError, "beta multiplies c"),
+        (GA, GB, {"beta": empty(2, dtype=FP32)}, ValueError, "beta multiplies c"),
+        ([A8[0]] * 4, [B8[0]] * 4, {"scale_a": empty(4, dtype=FP32)}, ValueError, "as many groups as rows"),
+        (flat(2, 256, dtype=FP8), GB8, {"scale_a": empty(2, dtype=FP32)}, ValueError, r"\(2, 1, 1\)"),
         (GA8, GB8, {"scale_b": empty(3, dtype=FP32)}, ValueError, r"scale_b .*\(2,\)"),
     ],
 )

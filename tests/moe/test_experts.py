@@ -150,6 +150,40 @@ def test_autocast_keeps_fp32_gradients(chip):
     assert (out.dtype, {x.dtype for x in gradients}) == (torch.bfloat16, {torch.float32})
 
 
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(
+    ("activation", "hidden_units"), [("swiglu", 100), ("swiglu", 100_000), ("relu", 100)]
+)
+def test_an_fp16_expert_may_pass_the_type_s_range_before_it_is_weighted(
+    hopper, trains, activation, hidden_units
+):
+    x, up, down = (
+        hopper.ones(*shape, dtype=torch.float16) * 0 for shape in ((1, 16), (1, 32, 16), (1, 16, 16))
+    )
+    x[0, 0], up[0, 0, 0], up[0, 16, 0], down[0, 0, 0] = 1, 100, hidden_units / 100, 100_000 / hidden_units
+    given = x.requires_grad_(trains), hopper.indices([[0]]), hopper.put([[0.25]])
+    out = ck.moe.experts(
+        *given, up[:, : 32 if activation == "swiglu" else 16].mT, down.mT, activation=activation
+    )
+    assert_exact(out[0], torch.tensor([25_000] + [0] * 15, device=hopper.device))
+    assert out.dtype == torch.float16
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("trained", "unread"), [("x", ["x"]), ("up", ["up"]), ("down", ["x", "up", "down"])])
+def test_a_tensor_that_no_wanted_gradient_reads_may_change(hopper, bias, trained, unread):
+    ids, leaves = inputs(hopper, bias=bias)
+    d_out = torch.randn_like(leaves["x"])
+    _, expected = both_passes(ck.moe.experts, ids, leaves, d_out, trained=[trained])
+    _, exact = both_passes(loop, ids, {k: x.double() for k, x in leaves.items()}, d_out.double(), [trained])
+    leaves[trained].requires_grad_()
+    out = ck.moe.experts(ids=ids, **leaves)
+    for name in unread:
+        leaves[name].detach().zero_()
+    assert_exact(torch.autograd.grad(out, leaves[trained], d_out)[0], expected)
+    assert_near(expected, exact)
+
+
 def test_training_qwen3_holds_two_sets_of_rows_beside_its_gradients():
     """Counts live bytes on meta tensors: the weight gradients, d_z, the spread tokens, the output and d_x."""
     shapes = {"x": (8192, 2048), "weights": (8192, 8), "up": (128, 1536, 2048), "down": (128, 2048, 768)}

@@ -5,12 +5,14 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from support import ARCHES, GEOMETRIES, Case, Size, multiply
+from cutlass import Int32
+from support import ARCHES, GEOMETRIES, Case, Size, assert_exact, multiply, reference
 from support.menu import meta_arguments
+from support.reference import dirty_memory
 
 import cute_kernels as ck
 from cute_kernels import plan
-from cute_kernels.schedulers import Persistent, SplitK
+from cute_kernels.schedulers import Dense, Persistent, SplitK
 
 
 def choice_for(geometry, size, arch, config=None):
@@ -141,3 +143,16 @@ def test_an_empty_operand_with_a_stride_that_tma_refuses_is_copied(monkeypatch):
     with ck.dry_run(compile=False):
         ck.gemm(a, a.mT)
     assert seen[0] < 2**33
+
+
+class FirstTile(Dense):
+    def count(self):
+        return Int32(1)
+
+
+def test_the_tiles_that_a_space_skips_are_zero(chip):
+    call = Case(out=None).arguments(chip, Size(136, 72, 16))
+    expected = torch.zeros(136, 72, device=chip.device)
+    expected[:128, :64] = reference(**call)[:128, :64]
+    with dirty_memory():
+        assert_exact(ck.gemm(**call | {"config": Case().config(chip, space=FirstTile)}), expected)

@@ -58,6 +58,20 @@ def test_gradients_accumulate_in_place_over_several_calls(chip, scheduler):
         check(**arguments)
 
 
+def test_c_without_beta_is_added_as_in_addmm(chip):
+    call = Case(epilogue="accumulate").arguments(chip, Size(24, 24, 24))
+    a, b, total, _ = (call.pop(name) for name in ("a", "b", "out", "beta"))
+    expected = total.double() + 3 * (a.double() @ b.double())
+    ck.gemm(a, b, out=total, **call)
+    ck.grouped_gemm([a], [b], c=[total], out=[total], config=call["config"])
+    assert_exact(
+        torch.ops.cute_kernels.gemm(a, b, total), a.double() @ b.double()
+    )  # as stored programs expect
+    result = ck.gemm(a, b, c=total.requires_grad_())
+    assert_exact(result, expected)
+    assert torch.autograd.grad(result.sum(), total)[0].eq(1).all()
+
+
 def test_c_may_overlap_the_output_in_another_order(chip):
     arguments = Case(epilogue="accumulate").arguments(chip, Size(136, 136, 24))
     check(**arguments | {"c": arguments["out"].mT})

@@ -63,6 +63,8 @@ GEMM_MISTAKES = [
     ({"out": None, "out_dtype": torch.int32}, TypeError, "out_dtype must be"),
     ({"c": T((16, 23)), "beta": 1.0}, ValueError, r"c must have shape \(16, 24\)"),
     ({"c": T((16, 24), torch.int32), "beta": 1.0}, TypeError, "c must be"),
+    ({"beta": 1.0}, ValueError, "beta multiplies c, and there is none"),
+    ({"beta": f32(1)}, ValueError, "beta multiplies c, and there is none"),
     ({"alpha": "2"}, TypeError, "alpha must be a float"),
     ({"alpha": T((1,))}, TypeError, "alpha must be torch.float32"),
     ({"bias": T((16,))}, ValueError, r"bias must have shape \(24,\)"),
@@ -102,6 +104,16 @@ GROUPED_MISTAKES = [
     ({"gather": f32(16)}, TypeError, "gather must be torch.int32"),
     ({"b": T((256, 24)), "gather": T((16,), torch.int32)}, ValueError, "gather needs"),
     ({"beta": f32(2), "c": T((16, 24))}, ValueError, r"beta must have shape .*\(3,\)"),
+    (
+        IN_FP8 | {"a": T((3, 256), FP8), "b": T((3, 256, 24), FP8), "out": None, "scale_a": f32(3)},
+        ValueError,
+        r"scale_a has shape \(3,\).*\(3, 1\) .*row.*\(3, 1, 1\) .*group",
+    ),
+    (
+        IN_FP8 | {"b": T((3, 256, 3), FP8), "out": None, "scale_b": f32(3)},
+        ValueError,
+        r"scale_b .*\(1, 3\) .*column",
+    ),
     ({"bias": T((2, 24))}, ValueError, r"\(24,\) or \(3, 24\)"),
     (IN_FP8 | {"scale_a": f32(16, 2), "scale_b": f32(2, 1), "out": T((3, 16, 24))}, ValueError, "row scales"),
 ]
@@ -162,7 +174,7 @@ def _freed(tensor):
     [
         (torch._neg_view, ValueError, r"c\S*\.resolve_neg"),
         (torch.Tensor.to_sparse, TypeError, r"c\S*\.to_dense"),
-        (_freed, TypeError, r"c\S* has no memory"),
+        (_freed, ValueError, r"c\S* has no memory"),
     ],
 )
 @pytest.mark.parametrize("lists", [False, True])
@@ -183,6 +195,12 @@ def test_vmap(simulated):
     a = simulated.ones(2, 16, 16)
     with pytest.raises(TypeError, match=r"a has no memory.*vmap"):
         torch.vmap(ck.gemm)(a, a)
+
+
+@pytest.mark.parametrize("sm_count", [0, -1, 1.5, "132"])
+def test_a_dry_run_needs_some_sms(sm_count):
+    with pytest.raises((TypeError, ValueError), match="sm_count must be"), ck.dry_run(sm_count=sm_count):
+        pass
 
 
 def test_partial_sums_have_a_limit():

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from support import DEEP, Case, Size, check, pairwise
+from support.menu import meta_arguments
 
 import cute_kernels as ck
 
@@ -64,14 +65,18 @@ def test_each_band_of_a_tall_tile_has_its_own_block_scales(hopper, geometry, fie
     case.check(hopper, size, config=case.config(hopper, **fields))
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [{"tile": (128, 128, 128), "stages": 6}, {"tile": (256, 128, 128), "cluster_k": 3, "stages": 2}],
-    ids=str,
-)
-def test_block_scales_may_take_the_room_of_a_stage(hopper, fields):
-    case = Case(dtype="e4m3", scales="block", out_dtype="bf16" if fields["stages"] > 2 else "fp32")
-    case.check(hopper, Size(136, 136, 1200), config=case.config(hopper, **fields))
+def test_block_scales_count_among_the_stages_that_fit():
+    call = meta_arguments(Case(dtype="e4m3", scales="block"), "sm_90a")
+    with ck.dry_run(compile=False), pytest.raises(ValueError, match="5 fit in shared memory"):
+        ck.gemm(
+            **call | {"config": ck.Config((128, 128, 128), (1, 1), pingpong=False, swap_ab=False, stages=6)}
+        )
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (3, 1, 1)], ids=["rows", "groups"])
+def test_scales_of_as_many_rows_as_groups(chip, shape):
+    call = Case("ragged-m", "e4m3", scales="row").arguments(chip, Size(3, 24, 32, (2, 2, 3)))
+    check(**call | {"scale_a": chip.put([1.0, 2.0, 4.0]).view(shape)})
 
 
 def test_block_scales_with_swiglu(chip):

@@ -102,18 +102,13 @@ def draw_size(rng, case, chip):
 
 
 def draw_cuts(rng, case, extent, groups):
-    kind = rng.choice(["even", "random", "tiny", "skewed", "wild"])
-    if kind == "wild":
-        top = 2 ** (31 if case.index == "int32" else 63)
-        extremes = [-top, top - 1, -1, extent + 1, (2**32 + 3) % top]
-        draws = (
-            rng.choice(extremes) if rng.random() < 0.3 else rng.randint(0, extent) for _ in range(groups)
-        )
-        return tuple(draws)
+    kind = rng.choice(["even", "random", "tiny", "skewed"])
     sizes = {
         "even": [extent // groups] * groups,
         "random": [rng.randint(0, 2 * extent // groups) for _ in range(groups)],
         "tiny": [rng.randint(0, 3) for _ in range(groups)],
         "skewed": rng.sample([max(extent - groups, 0), *rng.choices([0, 1], k=groups - 1)], groups),
     }[kind]
-    return tuple(sizes if case.geometry == "masked" else itertools.accumulate(sizes))
+    return tuple(
+        min(x, extent) for x in (sizes if case.geometry == "masked" else itertools.accumulate(sizes))
+    )

@@ -1,4 +1,4 @@
-"""No value of the offsets or counts reaches outside a tensor, and what no group owns is left alone."""
+"""Offsets and counts may cut anywhere, and what no group owns is left alone."""
 
 import pytest
 import torch
@@ -8,20 +8,9 @@ import cute_kernels as ck
 from cute_kernels.schedulers import Persistent
 
 CUT = ["ragged-m", "ragged-k", "ragged-n", "masked"]
-WILD = {
-    "int32": [(-5, 30, 7, 50), (2**31 - 1, 3, -(2**31), 9), (-1, -2, -3, -4), (71, 72, 73, 74)],
-    "int64": [(2**32 + 5, 9, 9, 9), (-(2**32) + 20, 7, -(2**63), 2**31), (3, 2**63 - 1, 0, 1)],
-}
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize(("index", "out"), [("int32", "row"), ("int64", None)])
-@pytest.mark.parametrize("geometry", CUT)
-def test_wild_values_are_clamped(chip, geometry, index, out):
-    for cuts in WILD[index]:
-        Case(geometry, index=index, out=out).check(chip, Size(72, 72, 72, cuts))
-
-
 @pytest.mark.parametrize("geometry", CUT)
 def test_groups_that_end_around_a_tiles_edge(chip, geometry):
     cuts = (63, 127, 128, 129) if geometry == "masked" else (1, 64, 128, 257)
@@ -33,28 +22,6 @@ def test_two_batches_without_counts_are_a_batched_product(chip):
     arguments = Case("batched").arguments(chip)
     expected = check(**arguments).clone()
     assert torch.equal(ck.grouped_mm(**arguments | {"out": None}), expected)
-
-
-@pytest.mark.parametrize(
-    ("geometry", "cuts", "message"),
-    [
-        ("ragged-m", (8, 4, 16), r"offs\[1\] is 4, and must be from 8 to M = 24"),
-        ("ragged-k", (-1, 4, 16), r"offs\[0\] is -1"),
-        ("ragged-n", (8, 16, 25), r"offs\[2\] is 25, .* N = 24"),
-        ("masked", (8, 4, 25), r"counts\[2\] is 25"),
-    ],
-)
-def test_the_check_switch_raises_on_bad_values(chip, monkeypatch, geometry, cuts, message):
-    case = Case(geometry)
-    arguments = case.arguments(chip, Size(24, 24, 24, cuts))
-    monkeypatch.setenv("CUTE_KERNELS_CHECK", "1")
-    with pytest.raises(ValueError, match=message):
-        check(**arguments)
-    assert arguments["out"].isnan().all()
-
-    case.check(chip, Size(24, 24, 24, (0, 9, 24)))
-    monkeypatch.setenv("CUTE_KERNELS_CHECK", "0")
-    check(**arguments)
 
 
 def test_offsets_may_lie_in_the_output(chip):

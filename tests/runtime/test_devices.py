@@ -6,6 +6,7 @@ import types
 
 import pytest
 import torch
+from cuda.bindings import driver
 from support import DEEP, Case, Chip
 
 from cute_kernels import runtime, workspace
@@ -42,22 +43,34 @@ def test_an_unsupported_gpu_is_named(target_on):
         target_on(3)
 
 
-def test_each_device_has_its_own_workspace_even_on_the_default_stream(target_on, monkeypatch):
-    addresses, allocated_on = itertools.count(2**20, 2**20), []
+@pytest.fixture
+def mock_driver(monkeypatch):
+    """The current stream has the default's handle, and the id `stream`. Notes where blocks are allocated."""
+    addresses, state = itertools.count(2**20, 2**20), types.SimpleNamespace(stream=1, allocated_on=[])
 
     def allocating(zeros):
-        allocated_on.append(zeros._index)
+        state.allocated_on.append(zeros._index)
         return contextlib.nullcontext()
 
     def block(size):
         return types.SimpleNamespace(size=size, address=next(addresses), claim=lambda: False)
 
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+    monkeypatch.setattr(driver, "cuStreamGetId", lambda handle: (driver.CUresult.CUDA_SUCCESS, state.stream))
     monkeypatch.setattr(workspace.Zeros, "_allocating", allocating)
     monkeypatch.setattr(workspace, "_Block", block)
+    return state
+
+
+def test_each_device_has_its_own_workspace_even_on_the_default_stream(target_on, mock_driver):
     first, second, first_again = (target_on(index).zeros(256) for index in (0, 1, 0))
     assert first == first_again != second
-    assert allocated_on == [0, 1]
+    assert mock_driver.allocated_on == [0, 1]
+
+
+def test_streams_that_share_a_handle_do_not_share_a_workspace(target_on, mock_driver):
+    first, second, first_again = [target_on(0).zeros(256) for mock_driver.stream in (1, 2, 1)]
+    assert first == first_again != second
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -1,10 +1,15 @@
 """One launch on the current stream, with no host synchronisation, which a CUDA graph can capture."""
 
 import concurrent.futures
+import contextlib
+import threading
 
 import pytest
 import torch
+from cuda.bindings import driver
 from support import DEEP, WIDE, Case, Size, assert_exact, check, multiply, reference, streams
+
+from cute_kernels import runtime, workspace
 
 CASES = [
     Case(scheduler=None, form=None, out=None),
@@ -79,7 +84,7 @@ def test_a_graph_replays_with_new_sizes(gpu, geometry):
     call, results = case.arguments(gpu, Size(**extents, cuts=(3, 6))), []
     multiply(**call)
     graph = streams.capture(lambda: results.append(multiply(**call)))
-    for cuts in ((3, 6), (1, 10), (0, 0), (9, 2)):
+    for cuts in ((3, 6), (1, 10), (0, 0), (9, 9)):
         _refill(call, case.arguments(gpu, Size(**extents, cuts=cuts)))
         graph.replay()
         assert_exact(results[0], reference(**call))
@@ -138,6 +143,68 @@ def test_threads_may_call_at_once(gpu, own_streams):
     torch.cuda.synchronize()
     for call, values in zip(calls, expected, strict=True):
         assert_exact(call["out"], values)
+
+
+@contextlib.contextmanager
+def per_thread_stream():
+    with torch.cuda.stream(torch.cuda.ExternalStream(driver.CU_STREAM_PER_THREAD)):
+        yield
+
+
+@contextlib.contextmanager
+def green_context():
+    """Its default stream has the handle of every context's, and a third of the SMs."""
+    (sms,) = streams.call(driver.cuDeviceGetDevResource, 0, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+    parts, *_ = streams.call(driver.cuDevSmResourceSplitByCount, 1, sms, 0, 40)
+    (description,) = streams.call(driver.cuDevResourceGenerateDesc, parts, 1)
+    flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+    (green,) = streams.call(driver.cuGreenCtxCreate, description, 0, flags)
+    streams.call(driver.cuCtxPushCurrent, *streams.call(driver.cuCtxFromGreenCtx, green))
+    try:
+        yield
+    finally:
+        streams.call(driver.cuCtxPopCurrent)
+
+
+@pytest.mark.parametrize("scheduler", ["stream-k", "atomic"])
+@pytest.mark.parametrize("place", [per_thread_stream, green_context])
+def test_streams_that_share_a_handle_keep_their_own_counters(gpu, place, scheduler):
+    case = Case("ragged-m", scheduler=scheduler, out_dtype="fp32")
+    calls = [case.arguments(gpu, DEEP) | {"config": case.config(gpu, sm_count=32)} for _ in range(2)]
+    expected = [200 * reference(**call | {"out": call["out"].zero_()}) for call in calls]
+    together = threading.Barrier(len(calls))
+
+    def work(call):
+        torch.cuda.synchronize()
+        with place():
+            multiply(**call | {"out": torch.empty_like(call["out"])}, c=call["out"])
+            together.wait(timeout=60)
+            streams.stall()  # so that both have queued all their launches when the first runs
+            for _ in range(200):
+                multiply(**call, c=call["out"])
+            torch.cuda.current_stream().synchronize()
+
+    with concurrent.futures.ThreadPoolExecutor(len(calls)) as pool:
+        list(pool.map(work, calls))
+    for call, values in zip(calls, expected, strict=True):
+        assert_exact(call["out"], values)
+
+
+def test_streams_that_come_and_go_use_few_blocks(gpu, monkeypatch):
+    monkeypatch.setattr(workspace, "_MOST_STREAMS", 0)
+    call = Case(scheduler="dynamic").arguments(gpu, DEEP)
+    blocks = runtime.target_of(call["a"])._zeros._blocks
+    before, expected = len(blocks), reference(**call)
+    for _ in range(20):
+        call["out"].fill_(torch.nan)
+        torch.cuda.synchronize()
+        (handle,) = streams.call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        with torch.cuda.stream(torch.cuda.ExternalStream(int(handle))):
+            multiply(**call)
+        streams.call(driver.cuStreamDestroy, handle)
+        torch.cuda.synchronize()
+        assert_exact(call["out"], expected)
+    assert len(blocks) <= before + 1
 
 
 def _refill(call, source):

@@ -52,6 +52,16 @@ def test_each_tile_is_added_once_however_few_clusters_are_resident(full_chip, ca
     assert_exact(call["out"], 2 * expected)
 
 
+@pytest.mark.parametrize("simulated", ["sm_90a"], indirect=True)
+def test_each_tile_is_added_once_though_ctas_move_between_sms(simulated):
+    size = Size(704, 208, 64)
+    assert chosen(Case(), size, **LONE).seated
+    call = Case().arguments(simulated, size) | {"config": Case().config(simulated, **LONE)}
+    expected = reference(**call)
+    with simulated.simulating(sm_count=SEATED_SMS, preempt=True):
+        assert_exact(multiply(**call, c=call["out"].zero_()), expected)
+
+
 def test_with_few_workers_each_gpc_gets_its_share():
     choice = chosen(Case(), Size(640, 160, 64), **LONE)
     assert (choice.workers, choice.quota, choice.ctas) == (100, 13, SEATED_SMS)

@@ -179,8 +179,8 @@ class Case:
             for matrix, count in zip(a, size.cuts, strict=True):
                 matrix[min(max(count, 0), size.m) :] = math.nan
             return {"a": a, "b": b, "counts": cuts}
-        if self.gather:  # with repeats, and with rows that do not exist on either side
-            rows = torch.randint(-2, size.m // 2 + 2, (size.m,))
+        if self.gather:  # with repeats, and with padding
+            rows = torch.randint(-2, size.m // 2, (size.m,))
             a[size.m // 2 :] = math.nan
             gather = chip.indices(rows, DTYPES[self.index], self.extras)
             return {"a": a[: size.m // 2], "b": b, "offs": cuts, "gather": gather}

@@ -5,11 +5,14 @@ import itertools
 import torch
 
 import cute_kernels as ck
+from cute_kernels.schedulers import Persistent
 
 from .reference import assert_exact, reference
 
 SMALL = ck.Config(tile=(64, 64, 64), cluster=(1, 1), swap_ab=False, pingpong=False)
 SMALL_FP8 = ck.Config(tile=(64, 64, 128), cluster=(1, 1), swap_ab=False, pingpong=False)
+PLAIN = {"config": SMALL, "scheduler": Persistent()}
+SIZES = {"m": (80, 0, 16), "n": (16, 32, 48), "k": (32, 16, 144)}
 
 
 def operands(chip, shapes, dtypes=(torch.bfloat16,) * 2, layouts=("row", "column")):
@@ -36,6 +39,25 @@ def grouped(chip, matrices, varying=(True, True), transposed=False, gaps=16, dty
     ]
     starts = chip.indices(offsets, dtype) if gaps else None
     return ck.GroupedTensor(data, shape, *arrays, starts, groups=len(matrices))
+
+
+def shapes_of(varying, sizes=SIZES):
+    return list(zip(*(sizes[axis] if axis in varying else (48,) * 3 for axis in "mnk"), strict=True))
+
+
+def wrap(chip, matrices, axes, varying, **options):
+    return grouped(chip, matrices, tuple(axis in varying for axis in axes), **options)
+
+
+def flat_product(chip, varying, shapes=None, dtypes=(torch.bfloat16,) * 2, transposes=(False, True), gaps=16):
+    """A, B and an output of NaN."""
+    shapes = shapes or shapes_of(varying)
+    a, b = operands(chip, shapes, dtypes)
+    return (
+        wrap(chip, a, "mk", varying, transposed=transposes[0], gaps=gaps),
+        wrap(chip, b, "kn", varying, transposed=transposes[1], gaps=gaps, dtype=torch.int32),
+        wrap(chip, [chip.nans(m, n) for m, n, _ in shapes], "mn", varying, gaps=gaps),
+    )
 
 
 def unbound(x):

@@ -33,7 +33,7 @@ def multiply(a, b, **options):
 def check(a, b, **options):
     """Multiply, hold the result against the reference, and return it."""
     expected = reference(a, b, **options)
-    with _dirty_memory():
+    with dirty_memory():
         result = multiply(a, b, **options)
     assert options.get("out") is None or result is options["out"]
     if options.get("activation") in ("gelu", "silu", "swiglu"):
@@ -44,7 +44,7 @@ def check(a, b, **options):
 
 
 @contextlib.contextmanager
-def _dirty_memory():
+def dirty_memory():
     """In this mode torch fills what it allocates with NaN: new outputs, copies and partial sums."""
     before = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("warn")
@@ -79,7 +79,7 @@ def reference(a, b, *, offs=None, counts=None, gather=None, out=None, activation
     result = a.new_zeros(shape, dtype=torch.float64) if out is None else out.detach().double()
     scale_a = _spread(options.get("scale_a"), (m, k), (1, _BLOCK))
     scale_b = _spread(options.get("scale_b"), (k, n), (_BLOCK, _BLOCK))
-    alpha, beta = (_per_group(options.get(name, x), len(boxes)) for name, x in (("alpha", 1), ("beta", 0)))
+    alpha, beta = (_per_group(options.get(name, 1), len(boxes)) for name in ("alpha", "beta"))
     c, bias = options.get("c"), options.get("bias")
 
     for g, (rows, columns, depth) in enumerate(boxes):

@@ -23,9 +23,9 @@ FORMS = {  # the shapes of a, b and the result, and the sizes; some of every rag
     "batched": ((G, M, K), (G, K, N), (G, M, N), {}),
     "rows": ((M, K), (G, K, N), (M, N), {"offs": [5, 5, 19]}),
     "depth": ((M, K), (K, N), (G, M, N), {"offs": [3, 3, 13]}),
-    "columns": ((G, M, K), (K, N), (M, N), {"offs": [7, 2, 29]}),
-    "counts": ((G, M, K), (G, K, N), (G, M, N), {"counts": [7, 0, 99]}),
-    "gather": ((4, K), (G, K, N), (8, N), {"offs": [3, 3, 7], "gather": [2, -1, 2, 0, 4, 2, 0, 3]}),
+    "columns": ((G, M, K), (K, N), (M, N), {"offs": [7, 7, 29]}),
+    "counts": ((G, M, K), (G, K, N), (G, M, N), {"counts": [7, 0, 24]}),
+    "gather": ((4, K), (G, K, N), (8, N), {"offs": [3, 3, 7], "gather": [2, -1, 2, 0, -4, 2, 0, 3]}),
 }
 
 
@@ -203,6 +203,34 @@ def test_gradients_that_are_not_offered_raise():
         ck.gemm(a, b, activation=lambda x: x)
     with pytest.raises(ValueError, match="written to out"):
         ck.gemm(a, b, out=b.new_empty(8, 8))
+
+
+@pytest.mark.parametrize(
+    ("trained", "activation", "read"),
+    [
+        ("a", None, {"b", "alpha"}),
+        ("b", "relu", {"a", "alpha"}),
+        ("c", None, {"beta"}),
+        ("bias", None, set()),
+        ("a", "gelu", {"a", "b", "c", "bias", "alpha", "beta"}),
+    ],
+)
+def test_only_what_the_wanted_gradients_read_is_saved(chip, trained, activation, read):
+    leaves, sizes, out = problem(chip, "rows")
+    leaves |= {"c": chip.integers(*out), "bias": chip.integers(G, N)}
+    given = leaves | {"alpha": chip.scales(G), "beta": chip.scales(G)}
+    twins = {name: x.double().requires_grad_(name == trained) for name, x in given.items()}
+    given[trained].requires_grad_()
+    saved, d_out = set(), chip.integers(*out, most=1)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(x.data_ptr()) or x, lambda x: x):
+        result = multiply(**given, **sizes, activation=activation)
+    assert {name for name, x in given.items() if x.data_ptr() in saved} == read
+    for name in given.keys() - read:
+        given[name].detach().fill_(torch.nan)
+    (expected,) = torch.autograd.grad(loop(**twins, **sizes, activation=activation), twins[trained], d_out)
+    (assert_near if activation == "gelu" else assert_exact)(
+        *torch.autograd.grad(result, given[trained], d_out), expected
+    )
 
 
 def test_autograd_notices_that_out_overwrote_a_saved_tensor(chip):

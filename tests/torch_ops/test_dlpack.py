@@ -1,6 +1,7 @@
 """Arrays of other libraries: no copy, and the right order between streams."""
 
 import os
+import time
 
 import numpy as np
 import pytest
@@ -143,3 +144,47 @@ def test_a_jax_array_is_read_after_it_is_made_and_before_it_is_reused(gpu, addre
         assert (np.asarray(jax.dlpack.from_dlpack(result)) == 3 * SIZE).all()
     with pytest.raises(TypeError, match="out is a JAX array"):
         ck.gemm(b, b, out=b)
+
+
+def test_an_array_is_kept_during_its_launch_and_no_longer(gpu):
+    cupy = pytest.importorskip("cupy")
+    pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc):
+        a, b = cupy.ones((SIZE, SIZE), cupy.float16), gpu.ones(SIZE, SIZE, dtype=torch.float16)
+    ck.gemm(a, b)
+    torch.cuda._sleep(5 * DELAY_CYCLES)
+    result = ck.gemm(a, b)
+    del a
+    time.sleep(0.05)
+    assert pool.used_bytes() > 0
+    assert (result == SIZE).all()
+    deadline = time.monotonic() + 10
+    while pool.used_bytes() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert pool.used_bytes() == 0
+
+
+def test_an_array_that_is_being_kept_does_not_end_a_capture(gpu):
+    a = gpu.ones(SIZE, SIZE, dtype=torch.float16)
+    expected, graph = ck.gemm(a, a), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(2):  # the second is first waited for during the capture
+            torch.cuda._sleep(DELAY_CYCLES)
+            ck.gemm(Bare(a), a)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        time.sleep(1)
+        result = ck.gemm(a, a)
+        graph.capture_end()
+    graph.replay()
+    assert_exact(result, expected)
+
+
+def test_another_library_may_read_its_out_at_once(gpu):
+    a, out = gpu.ones(SIZE, SIZE, dtype=torch.float16), gpu.nans(SIZE, SIZE, dtype=torch.float16)
+    ck.gemm(a, a, out=torch.empty_like(out))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(DELAY_CYCLES)
+        ck.gemm(a, a, out=Bare(out))
+    assert (out == SIZE).all()

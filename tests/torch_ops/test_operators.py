@@ -113,6 +113,21 @@ def test_autocast(chip, compiled):
         assert_exact(found, expected)
 
 
+def test_autocast_leaves_a_call_with_out_alone(chip, tf32):
+    a, b = chip.put([[1 + 2**-10] * 4]), chip.put(torch.eye(4), layout="column")
+    with torch.autocast(chip.device.type, torch.bfloat16):
+        assert_exact(ck.gemm(a, b, out=chip.nans(1, 4, dtype=torch.float32)), a)
+
+
+def test_a_refused_call_under_autocast_leaves_the_version_of_out(simulated):
+    a, b, _ = operands(simulated, "depth")
+    out = simulated.nans(24, 24)
+    version = out._version
+    with torch.autocast("cpu"), pytest.raises(ValueError, match="out must have shape"):
+        ck.gemm(a, b, out=out)
+    assert out._version == version
+
+
 def test_fake_tensors_launch_nothing():
     with FakeTensorMode():
         a, b = (

@@ -90,6 +90,8 @@ def _plan_box(op: Instruction, index: int) -> Planner:
         view = tensor_map.decode(raw)
         if is_load:
             warp.machine.memory.check_base(view.address)
+            if tensor_map.overfetches(raw) and warp.machine.launch.kernel.target != "sm_90a":
+                warp.machine.memory.check_base(view.address, tensor_map.OVERFETCH_BYTES)
         window = view.window([(warp.scalar(key) ^ 2**31) - 2**31 for key in coordinates])
 
         def check_descriptor() -> None:

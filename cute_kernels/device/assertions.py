@@ -1,0 +1,60 @@
+"""Device-side asserts, for the values that the host never reads.
+
+A call of `printf` or `assert` anywhere in a kernel makes ptxas serialise its WGMMAs. So a thread that finds a
+fault writes a report of two Int64 words to host memory, and traps. The host turns the words into a message.
+"""
+
+import enum
+
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Int32, Int64
+
+from . import ptx
+
+REPORT_WORDS = 2
+
+MEMBER_NAMES = ("a", "b", "out", "c", "bias", "scale_a", "scale_b")
+MEMBER_RULES = (
+    "its dimensions must not be negative, and those of all members must add up to at most the shape",
+    "it must lie inside the data",
+    "its shape must fit the product of a and b",
+)
+"""A member's fault code has a bit for each operand and each rule: bit `len(MEMBER_RULES) * name + rule`."""
+
+
+class Fault(enum.IntEnum):
+    FALLING_OFFSET = enum.auto()
+    LONG_OFFSET = enum.auto()
+    COUNT = enum.auto()
+    GATHER = enum.auto()
+    MEMBER = enum.auto()
+    OVERLAP = enum.auto()
+
+    def explain(self, index: int, value: int) -> str:
+        if self is Fault.MEMBER:
+            name, rule = divmod((value & -value).bit_length() - 1, len(MEMBER_RULES))
+            return f"member {index} of {MEMBER_NAMES[name]} is not valid: {MEMBER_RULES[rule]}"
+        return _MESSAGES[self].format(index=index, value=value)
+
+
+_MESSAGES = {
+    Fault.FALLING_OFFSET: "offs[{index}] is {value}, and must not be negative or less than the offset before"
+    " it: pass the cumulative ends, sizes.cumsum(0)",
+    Fault.LONG_OFFSET: "offs[{index}] is {value}, which is past the end of the axis that it cuts",
+    Fault.COUNT: "counts[{index}] is {value}, and must be from 0 to M",
+    Fault.GATHER: "gather[{index}] is {value}, which is past the last row of a: pad with negative indices",
+    Fault.OVERLAP: "members {value} and {index} of out overlap: give each its own stretch of the data",
+}
+
+
+@cute.jit
+def fail_if(broken: Boolean, report: Int64, fault: Constexpr[Fault], index: Int32, value: Int64) -> None:
+    """One store writes the whole report, so those of several threads cannot mix."""
+    if broken:
+        ptx.store(report, Int64(index) << 32 | int(fault), Int64(value))
+        ptx.asm("fence.acq_rel.sys; trap;")
+
+
+def read_report(head: int, value: int) -> str | None:
+    """What a report's words say. They are zero until a kernel fails."""
+    return Fault(head & 0xFFFFFFFF).explain(head >> 32, value) if head else None

@@ -1,0 +1,177 @@
+"""An author's code reads the values of the moment, at every shape."""
+
+import dataclasses
+import functools
+import sys
+import types
+
+import cutlass
+import cutlass.cute as cute
+import numpy as np
+import pytest
+import torch
+from support import Case, Size, assert_exact, reference
+
+import cute_kernels as ck
+from cute_kernels.dsl.watch import Watch
+from cute_kernels.schedulers import Persistent, Product, Work, check, plan
+
+FACTOR = 2.0
+FIRST = 0
+
+
+@cute.jit
+def scaled(x):
+    return x * FACTOR
+
+
+@dataclasses.dataclass(frozen=True)
+class From(Persistent):
+    @cute.jit
+    def run(self, space, worker, queue):
+        for index in cutlass.range(worker.index + FIRST, space.tiles, worker.count):
+            queue.push(Work.whole(space.tile(index)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Holding(Persistent):
+    held: object = None
+
+
+@cute.kernel
+def write_factor(out):
+    out[0] = cutlass.Float32(FACTOR)
+
+
+@cute.jit
+def launcher(out, stream):
+    write_factor(out).launch(grid=(1, 1, 1), block=(1, 1, 1), stream=stream)
+
+
+def test_an_activation_follows_its_global_at_old_and_new_shapes(hopper, monkeypatch):
+    seen, new = (Case(out=None).arguments(hopper, Size(m, 16, 16)) for m in (16, 24))
+    assert_exact(ck.gemm(**seen, activation=scaled), 2 * reference(**seen))
+    monkeypatch.setitem(globals(), "FACTOR", 5.0)
+    for call in (seen, new):
+        assert_exact(ck.gemm(**call, activation=scaled), 5 * reference(**call))
+
+
+def test_a_list_plans_again_too(monkeypatch):
+    a = torch.empty(16, 16, dtype=torch.bfloat16, device="meta")
+    with ck.dry_run(compile=False) as choices:
+        for factor in (2.0, 2.0, 5.0):
+            monkeypatch.setitem(globals(), "FACTOR", factor)
+            ck.grouped_gemm([a], [a], activation=scaled)
+    assert [choice is choices[0] for choice in choices] == [True, True, False]
+
+
+def test_an_author_s_kernel_follows_its_global(hopper, monkeypatch):
+    out = hopper.scales(1)
+    for factor in (2.0, 5.0):
+        monkeypatch.setitem(globals(), "FACTOR", factor)
+        ck.launch(launcher, out)
+        assert out.item() == factor
+
+
+def test_a_scheduler_s_plan_follows_its_global(monkeypatch):
+    for first in (0, 3):
+        monkeypatch.setitem(globals(), "FIRST", first)
+        assert len(plan(From(), Product(512, 128, 64), workers=1).work[0]) == 4 - first
+
+
+class Settings:
+    slope = 1.0
+
+    def apply(self, x):
+        return x * self.slope
+
+
+class Slotted:
+    __slots__ = ("slope",)
+
+
+def by_attribute(holder):
+    holder.slope = 1.0
+    return (lambda x: x * holder.slope), lambda: setattr(holder, "slope", 2.0)
+
+
+def by_item(holder):
+    return (lambda x: x * float(holder[0])), lambda: holder.__setitem__(0, 2.0)
+
+
+def by_cell():
+    slope = 1.0
+
+    def change():
+        nonlocal slope
+        slope = 2.0
+
+    return (lambda x: x * slope), change
+
+
+def by_hiding_a_class_attribute():
+    settings = Settings()
+    return settings.apply, lambda: setattr(settings, "slope", 2.0)
+
+
+def by_a_helper():
+    inner, change = by_attribute(types.SimpleNamespace())
+    return functools.partial(lambda function, x: function(x), inner), change
+
+
+def by_a_module_s_weight():
+    module = torch.nn.PReLU()
+    return (lambda x: x * float(module.weight)), lambda: module.weight.data.fill_(2.0)
+
+
+CHANGES = {
+    "namespace": lambda: by_attribute(types.SimpleNamespace()),
+    "module": lambda: by_attribute(types.ModuleType("slopes")),
+    "class": lambda: by_attribute(type("Slopes", (), {})),
+    "slots": lambda: by_attribute(Slotted()),
+    "list": lambda: by_item([1.0]),
+    "dict": lambda: by_item({0: 1.0}),
+    "array": lambda: by_item(np.ones(3)),
+    "tensor": lambda: by_item(torch.ones(3)),
+    "cell": by_cell,
+    "hidden": by_hiding_a_class_attribute,
+    "helper": by_a_helper,
+    "weight": by_a_module_s_weight,
+}
+
+
+@pytest.mark.parametrize("make", CHANGES.values(), ids=CHANGES)
+def test_a_change_is_seen_however_the_code_reaches_the_value(make):
+    function, change = make()
+    watch = Watch(function)
+    assert not watch.changed()
+    change()
+    assert watch.changed()
+
+
+def test_what_the_code_does_not_mention_may_change(monkeypatch):
+    model = torch.nn.Linear(2, 2)
+    model.slope = 1.0
+    watch = Watch(lambda x: scaled(x) * model.slope)
+    model.calls = 1
+    model.weight.data.zero_()
+    monkeypatch.setattr(sys.modules[__name__], "FIRST", 9)
+    assert not watch.changed()
+
+
+def test_the_library_s_own_parts_need_no_watch():
+    assert not Watch("gelu", Persistent(), None)
+
+
+@pytest.mark.parametrize("held", [torch.ones(2), (1, (np.ones(2),)), Holding(held=torch.ones(2))], ids=str)
+def test_a_tensor_in_a_scheduler_s_field_is_refused(simulated, held):
+    a, scheduler = simulated.ones(16, 16), Holding(held=held)
+    for call in (
+        lambda: ck.gemm(a, a, scheduler=scheduler),
+        lambda: ck.gemm(a.clone().requires_grad_(), a, scheduler=scheduler),
+        lambda: ck.grouped_gemm([a], [a], scheduler=scheduler),
+        lambda: ck.launch(launcher, a, scheduler),
+        lambda: check(scheduler),
+    ):
+        with pytest.raises(TypeError, match=r"field 'held' .* cannot hold a tensor"):
+            call()
