@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import io
 import os
+import re
 import stat
 import tempfile
 import warnings
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import filelock
 
 _SUFFIX = ".kernel"
+_KEYED = r"[0-9a-f]{32}\.kernel"  # an entry's name, with a key from `key_of`
 _PATIENCE_S = 120  # for another process that is compiling the same kernel
 
 
@@ -31,12 +33,14 @@ def directory() -> Path:
 
 
 def entries() -> list[Path]:
-    return sorted(directory().glob("*" + _SUFFIX))
+    """Those that `write` made, damaged ones included. The folder may hold other people's files too."""
+    return [path for path in _files(f"*{_SUFFIX}") if re.fullmatch(_KEYED, path.name) or _is_signed(path)]
 
 
 def clear() -> None:
     """Remove every entry, with its lock and whatever a killed process left half written."""
-    for path in directory().glob(f"*{_SUFFIX}*"):
+    litter = [path for path in _files("*") if re.fullmatch(rf"{_KEYED}\.(lock|\w+\.draft)", path.name)]
+    for path in entries() + litter:
         path.unlink(missing_ok=True)
 
 
@@ -64,7 +68,7 @@ def write(key: str, binary: Binary) -> None:
         for name, data in binary._asdict().items():
             archive.writestr(name, data)
     try:
-        handle, name = tempfile.mkstemp(prefix=f"{key}{_SUFFIX}.", dir=_private_directory())
+        handle, name = tempfile.mkstemp(prefix=f"{key}{_SUFFIX}.", suffix=".draft", dir=_private_directory())
         try:
             with open(handle, "wb") as draft:
                 draft.write(buffer.getvalue())
@@ -82,6 +86,19 @@ def building(key: str) -> Iterator[None]:
         with contextlib.suppress(OSError):  # a timeout is one too
             stack.enter_context(filelock.FileLock(_private_directory() / f"{key}{_SUFFIX}.lock", _PATIENCE_S))
         yield
+
+
+def _files(pattern: str) -> list[Path]:
+    return sorted(path for path in directory().glob(pattern) if path.is_file() and not path.is_symlink())
+
+
+def _is_signed(path: Path) -> bool:
+    """Whether a file is an archive that carries its own name as its key."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment == os.fsencode(path.stem) and archive.namelist() == list(Binary._fields)
+    except Exception:  # as in `read`
+        return False
 
 
 def _private_directory() -> Path:
