@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +26,7 @@ _TILINGS: dict[Form, Tiling] = {
     "shapes": Tiling.of(_M, _N, _K),
 }
 _WORKERS = (1, 2, 3, 4, 5, 7, 8, 16, 33, 66, 74, 114, 132, 148)
+_BATCH = 1000  # launches that are held in memory at once
 _EDGE_SIZES = ((), (0,), (1,), (0, 0, 0), (0, 129, 0), (64, 64), (1, 0, 2000, 3), (1,) * 40)
 
 
@@ -43,7 +44,7 @@ def check(scheduler: Scheduler, problems: int = 100, seed: int = 0) -> None:
     for form, cuts in _TILINGS.items():
         tiling = replace(cuts, raster=checked(scheduler).raster)
         rng = random.Random(f"{form} {seed}")
-        launches = [*_edge_launches(form), *(random_launch(form, rng) for _ in range(problems))]
+        launches = itertools.chain(_edge_launches(form), (random_launch(form, rng) for _ in range(problems)))
         if failure := _first_failure(scheduler, launches, tiling):
             while smaller := _first_failure(scheduler, _smaller(failure.launch), tiling):
                 failure = smaller
@@ -95,15 +96,17 @@ def _product(form: Form, m: int, n: int, k: int, sizes: Sequence[int]) -> Produc
     return Product(m, n, k, offs=list(itertools.accumulate(sizes)), axis=form)
 
 
-def _first_failure(scheduler: Scheduler, launches: Sequence[Launch], tiling: Tiling) -> _Failure | None:
-    with contextlib.closing(plans(scheduler, launches, tiling)) as results:
-        for launch in launches:
-            try:
-                rule = next(violations(next(results)), None)
-            except ContractError as error:
-                rule = str(error)
-            if rule:
-                return _Failure(launch, rule)
+def _first_failure(scheduler: Scheduler, launches: Iterable[Launch], tiling: Tiling) -> _Failure | None:
+    remaining = iter(launches)
+    while batch := list(itertools.islice(remaining, _BATCH)):
+        with contextlib.closing(plans(scheduler, batch, tiling)) as results:
+            for launch in batch:
+                try:
+                    rule = next(violations(next(results)), None)
+                except ContractError as error:
+                    rule = str(error)
+                if rule:
+                    return _Failure(launch, rule)
     return None
 
 

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import child, host
+from . import child, host, limits
 from .host import Stop, Word
 from .product import Product
 from .protocol import TILE_CHARGE, Scheduler, Tile, Work, require_positive
 from .tiling import Tiling
 
-_MOST_RECORDS = 2**22  # of one worker
 _PATIENCE = 1.0  # CPU seconds for one worker, whose records take well under a microsecond each
+_FEW_TILES, _FEW_GROUPS = 1024, 256  # up to these, as in `check`, only an endless loop outlasts the patience
 _K_COUNT = host.work_of(list(range(host.RECORD_WORDS))).k_count  # its place in a flat record
 _STOPS = {
     Stop.TILE: "asks for space.tile({asked}), and the space has {limit} tiles",
@@ -77,6 +77,7 @@ def plan(scheduler: Scheduler, product: Product, workers: int, tiling: Tiling | 
 
     `tiling` defaults to tiles of 128 x 128 x 64 in the scheduler's raster order. One compile serves all sizes
     and worker counts. A scheduler that cannot run to its end raises `ContractError`; `check` finds the rest.
+    A plan beyond one of the `limits` raises `ValueError`.
     """
     if not isinstance(product, Product):
         raise TypeError(f"product must be a Product, such as Product(4096, 4096, 1024), not {product!r}")
@@ -97,6 +98,11 @@ def plans(scheduler: Scheduler, launches: Sequence[Launch], tiling: Tiling) -> G
                 records = [list(map(host.work_of, rows.tolist())) for rows in (tiles, *work)]
                 yield Plan(scheduler, [whole.tile for whole in records[0]], records[1:], drawn, draws)
     except child.ChildEndedError as end:
+        if end.status == -signal.SIGPROF and not _is_small(words):
+            raise ValueError(
+                f"the plan has not ended within the limit of {limits.MOST_SECONDS} CPU seconds:"
+                " plan a smaller product, or look for an endless loop with check()"
+            ) from None
         who = f"worker {words[Word.WORKER]}" if words[Word.WORKER] >= 0 else "the space"
         what = _STOPS.get(end.status, f"crashes with status {end.status}")
         details = what.format(asked=words[Word.ASKED], limit=words[Word.LIMIT])
@@ -111,23 +117,16 @@ def checked(scheduler: Scheduler) -> Scheduler:
     return scheduler
 
 
-def _require_small(product: Product, tiling: Tiling) -> None:
-    """The space counts in Int32, which would wrap silently."""
-    cuts, tiles, cost = (tiling.m, tiling.n, tiling.k), 0, 0
-    for shape in product.extents():
-        rows, columns, depth = (
-            -(-(x + cut.align - 1) // cut.size) for x, cut in zip(shape, cuts, strict=True)
-        )
-        tiles, cost = tiles + rows * columns, cost + rows * columns * (depth + TILE_CHARGE)
-    if tiles > _MOST_RECORDS or cost >= 2**31:
-        raise ValueError(f"the product is too large: the limits are {_MOST_RECORDS} tiles and 2**31 steps")
+def _is_small(words: np.ndarray) -> bool:
+    return words[Word.TILES] <= _FEW_TILES and words[Word.GROUPS] <= _FEW_GROUPS
 
 
 class _Run:
     """One launch. A compiled worker cannot pause for a ticket, so it runs afresh with each new one."""
 
     def __init__(self, program: host.Program, launch: Launch, words: np.ndarray) -> None:
-        _require_small(launch.product, program.tiling)
+        limits.require_countable(*launch, program.tiling)
+        self._scheduler = program.scheduler
         self._function = host.compiled(program)
         self._product, self._workers = launch
         self._words = words
@@ -140,14 +139,18 @@ class _Run:
         words[:] = 0
         words[: Word.WORKER] = product.m, product.n, product.k, product.groups
         self._call(host.MEASURE)
-        room = min(2 * int(words[Word.COST]) + 64, _MOST_RECORDS)  # a record holds a step or a tile
+        child.allow(limits.MOST_SECONDS)  # for all that follows, unless each call sets its own limit
+        count = int(words[Word.TILES])
+        limits.require_room(count, self._scheduler.slots(self._workers, count))
+        room = min(2 * int(words[Word.COST]) + 64, limits.MOST_RECORDS)  # a record holds a step or a tile
         self._records = np.empty((room, host.RECORD_WORDS), np.int32)
         tiles = self._call(host.LIST).copy()
         work, drawn = self._deal()
+        child.allow(0)
         return tiles, work, drawn, int(words[Word.DRAWS])
 
     def _deal(self) -> tuple[list[np.ndarray], int]:
-        words, drawn = self._words, 0
+        words, drawn, pushed = self._words, 0, 0
         tickets: list[list[int]] = [[] for _ in range(self._workers)]
         work = {}
         waiting = [(-1, 0, worker) for worker in range(self._workers)]  # by load, then by tickets held
@@ -160,17 +163,21 @@ class _Run:
                 drawn += 1
             records = self._call(worker, tickets[worker])
             if words[Word.DRAWN] > len(tickets[worker]):
+                expected = drawn if _is_small(words) else int(words[Word.DRAWS])  # which may be a false claim
+                limits.require_replayable(expected, self._workers, int(words[Word.GROUPS]))
                 load = int((records[: words[Word.SETTLED], _K_COUNT] + TILE_CHARGE).sum())
                 heapq.heappush(waiting, (max(load, 0), len(tickets[worker]), worker))
             else:
-                work[worker] = records.copy()
+                work[worker], pushed = records.copy(), pushed + len(records)
+                if pushed > limits.MOST_RECORDS:
+                    raise ContractError(f"the workers push {pushed} records, more than tiles and slots allow")
         return [work[worker] for worker in range(self._workers)], drawn
 
     def _call(self, worker: int, tickets: Sequence[int] = ()) -> np.ndarray:
         words, dealt = self._words, np.array(tickets, np.int32)
         words[Word.WORKER : Word.TILES] = worker, self._workers, len(self._records), len(dealt)
         words[Word.PUSHED] = words[Word.DRAWN] = 0
-        child.allow(_PATIENCE + 2e-6 * len(self._records))
+        if worker == host.MEASURE or _is_small(words):
+            child.allow(_PATIENCE + 2e-6 * len(self._records))
         self._function(*(array.ctypes.data for array in (words, self._sizes, dealt, self._records)))
-        child.allow(0)
         return self._records[: words[Word.PUSHED]]

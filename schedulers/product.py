@@ -10,6 +10,9 @@ from .dense import Dense
 
 Geometry = type[Dense] | Literal["m", "n", "k", "counts", "shapes"]
 
+MOST_GROUPS = 2**20
+MOST_EXTENT = 2**31 - 2**16  # coordinates are Int32, and a tile may reach past the end
+
 
 @dataclass(frozen=True, repr=False)
 class Product:
@@ -28,15 +31,18 @@ class Product:
     def __post_init__(self) -> None:
         for name, entry in (("offs", int), ("counts", int), ("shapes", tuple)):
             if getattr(self, name) is not None:
-                object.__setattr__(self, name, tuple(map(entry, getattr(self, name))))
+                entries = itertools.islice(getattr(self, name), MOST_GROUPS + 1)
+                object.__setattr__(self, name, tuple(map(entry, entries)))
+        if not 0 <= self.groups <= MOST_GROUPS:
+            raise ValueError(f"the number of groups, or a batch's length, must be from 0 to {MOST_GROUPS}")
         if self.axis not in ("m", "n", "k"):
             raise ValueError(f"axis must be 'm', 'n' or 'k', not {self.axis!r}")
         grouped = sum(sizes is not None for sizes in (self.offs, self.counts, self.shapes))
         if grouped + (self.batch != 1 or self.space is not Dense) > 1:
             raise ValueError("offs, counts and shapes go with neither each other, nor batch, nor space")
-        for shape in ((self.m, self.n, self.k), *(self.shapes or ())):
-            if len(shape) != 3 or not all(0 <= extent < 2**31 for extent in (*shape, self.batch)):
-                raise ValueError(f"m, n, k and batch must each be from 0 to 2**31 - 1, unlike in {self}")
+        for shape in dict.fromkeys(((self.m, self.n, self.k), *(self.shapes or ()))):
+            if len(shape) != 3 or not all(0 <= extent <= MOST_EXTENT for extent in shape):
+                raise ValueError(f"m, n and k must each be from 0 to {MOST_EXTENT}, not {shape}")
 
     def __repr__(self) -> str:
         given = [(field.name, getattr(self, field.name), field.default) for field in dataclasses.fields(self)]
@@ -65,12 +71,13 @@ class Product:
             return self.shapes
         whole = {"m": self.m, "n": self.n, "k": self.k}
         if self.offs is not None:
-            edges = itertools.accumulate((min(end, whole[self.axis]) for end in self.offs), max, initial=0)
-            changes = [{str(self.axis): end - begin} for begin, end in itertools.pairwise(edges)]
+            ends = map(min, self.offs, itertools.repeat(whole[self.axis]))
+            edges = itertools.accumulate(ends, max, initial=0)
+            axis, sizes = self.axis, [end - begin for begin, end in itertools.pairwise(edges)]
         else:
-            rows = [self.m] * self.batch if self.counts is None else self.counts
-            changes = [{"m": min(max(count, 0), self.m)} for count in rows]
-        return [tuple((whole | change).values()) for change in changes]
+            axis, sizes = "m", [self.m] * self.batch if self.counts is None else list(self.counts)
+        shapes = {x: tuple((whole | {axis: min(max(x, 0), whole[axis])}).values()) for x in set(sizes)}
+        return [shapes[size] for size in sizes]
 
     def with_sizes(self, sizes: Any) -> "Product":
         return dataclasses.replace(self, **{"offs" if self.offs is not None else str(self.geometry): sizes})

@@ -111,7 +111,6 @@ def test_planning_needs_no_torch_and_no_kernel():
         (lambda: plan(StreamK, SKEWED, 4), TypeError, "instance of a Scheduler"),
         (lambda: plan(StreamK(), (1, 1, 1), 4), TypeError, "must be a Product"),
         (lambda: plan(StreamK(), SKEWED, 0), ValueError, "workers must be at least 1"),
-        (lambda: plan(StreamK(), Product(2**30, 2**30, 1), 4), ValueError, "too large"),
         (lambda: Product(1, -1, 1), ValueError, "from 0"),
         (lambda: Product(1, 1, 1, offs=[1], counts=[1]), ValueError, "neither each other"),
         (lambda: Product(1, 1, 1, offs=[1], axis="x"), ValueError, "axis"),
