@@ -10,18 +10,28 @@ import fcntl
 import functools
 import json
 import os
-import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cute_kernels import schedulers
+from cute_kernels import files, json_file, schedulers
 from cute_kernels.config import Config
 
 VERSION = 1
 
 Choice = tuple[Config, schedulers.Scheduler]
 Table = dict[str, dict[str, Choice]]  # GPU name -> problem key -> choice
+
+
+@dataclasses.dataclass
+class _Document:
+    gpus: dict[str, Any]
+
+
+@dataclasses.dataclass
+class _Entry:
+    config: dict[str, Any]
+    scheduler: dict[str, Any]
 
 
 def path() -> Path:
@@ -39,34 +49,33 @@ def lookup(gpu_name: str, key: str) -> Choice | None:
 
 def load(file: Path) -> Table:
     """Every choice in `file`: none if it does not exist, a ValueError if it is malformed."""
-    if not file.exists():
-        return {}
-    try:
-        return _decode_table(json.loads(file.read_bytes()))
-    except ValueError as error:
-        raise ValueError(f"tuning file {file}: {error}. Correct the file or delete it.") from None
+    return _read(file)[1]
 
 
 _load_once = functools.cache(load)
 
 
 def store(gpu_name: str, choices: Mapping[str, Choice]) -> None:
-    """Merge `choices` into the tuning file. A malformed file raises and stays as it is."""
-    file = path().resolve()
+    """Merge `choices` into the tuning file, and keep all else in it. A malformed file raises and stays."""
+    file = files.destination(path())
     file.parent.mkdir(parents=True, exist_ok=True)
-    # The lock keeps two tuners from dropping each other's entries; the rename keeps readers safe.
-    with open(f"{file}.lock", "w") as lock:
+    with open(_lock_file(), "a") as lock:  # keeps two tuners from dropping each other's entries
         fcntl.flock(lock, fcntl.LOCK_EX)
-        table = load(file)
-        table.setdefault(gpu_name, {}).update(choices)
-        gpus = {gpu: {key: _encode(*entries[key]) for key in entries} for gpu, entries in table.items()}
-        draft = Path(f"{file}.tmp")
-        draft.write_text(json.dumps({"version": VERSION, "gpus": gpus}, indent=1) + "\n")
-        draft.replace(file)
+        document, _ = _read(file)
+        entries = document["gpus"].setdefault(gpu_name, {})
+        for key, choice in choices.items():
+            entries.setdefault(key, {}).update(_encode(*choice))
+        files.write(file, json.dumps(document, indent=1) + "\n")
     _load_once.cache_clear()
 
 
-def scheduler_class(name: Any) -> type:
+def require_storable() -> None:
+    """Raise the OSError that `store` would, before the work of tuning."""
+    files.require_writable(path())
+    files.require_writable(_lock_file())
+
+
+def scheduler_class(name: Any) -> type[schedulers.Scheduler]:
     """The built-in scheduler called `name`."""
     built_in = {
         key: value
@@ -76,6 +85,10 @@ def scheduler_class(name: Any) -> type:
     if not isinstance(name, str) or name not in built_in:
         raise ValueError(f"unknown scheduler {name!r}; the built-in ones are {', '.join(sorted(built_in))}")
     return built_in[name]
+
+
+def _lock_file() -> Path:
+    return Path(f"{files.destination(path())}.lock")
 
 
 def _encode(config: Config, scheduler: Any) -> dict[str, Any]:
@@ -88,36 +101,26 @@ def _encode(config: Config, scheduler: Any) -> dict[str, Any]:
     }
 
 
-def _decode_table(document: Any) -> Table:
-    version = _object(document, "the top level").get("version")
-    if version != VERSION:
-        raise ValueError(f'"version" is {version!r}, and this release reads version {VERSION}')
-    table: Table = {}
-    for gpu, entries in _object(document.get("gpus"), '"gpus"').items():
-        table[gpu] = {}
-        for key, entry in _object(entries, f'"{gpu}"').items():
-            try:
-                table[gpu][key] = _decode_choice(_object(entry, "the entry"))
-            except (TypeError, ValueError) as error:
-                raise ValueError(f'"{gpu}", "{key}": {error}') from None
-    return table
+def _read(file: Path) -> tuple[dict[str, Any], Table]:
+    """The file's JSON, and the choices in it."""
+    if not file.exists():
+        return {"version": VERSION, "gpus": {}}, {}
+    try:
+        document = json_file.read_versioned(file, VERSION)
+        gpus = json_file.convert(document, _Document).gpus
+        return document, {gpu: _decode_choices(gpu, entries) for gpu, entries in gpus.items()}
+    except ValueError as error:
+        raise ValueError(f"tuning file {file}: {error}. Correct the file or delete it.") from None
 
 
-def _decode_choice(entry: dict[str, Any]) -> Choice:
-    arguments = dict(_object(entry.get("scheduler"), '"scheduler"'))
-    kind = scheduler_class(arguments.pop("name", None))
-    return _build(Config, _object(entry.get("config"), '"config"')), _build(kind, arguments)
-
-
-def _build(kind: type, fields: dict[str, Any]) -> Any:
-    for name, hint in typing.get_type_hints(kind).items():
-        # A quoted "false" would otherwise read as true.
-        if hint in (bool, bool | None) and not isinstance(fields.get(name), bool | None):
-            raise ValueError(f'"{name}" must be true or false, not {fields[name]!r}')
-    return kind(**fields)
-
-
-def _object(value: Any, place: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError(f"{place} must be a JSON object")
-    return value
+def _decode_choices(gpu: str, entries: Any) -> dict[str, Choice]:
+    with json_file.at(f'"{gpu}"'):
+        entries = json_file.convert(entries, dict[str, Any])
+    choices = {}
+    for key, value in entries.items():
+        with json_file.at(f'"{gpu}", "{key}"'):
+            entry = json_file.convert(value, _Entry)
+            kind = scheduler_class(entry.scheduler.get("name"))
+            arguments = {name: x for name, x in entry.scheduler.items() if name != "name"}
+            choices[key] = json_file.build(entry.config, Config), json_file.build(arguments, kind)
+    return choices

@@ -39,9 +39,10 @@ def test_the_default_place(monkeypatch, tmp_path):
     assert tuning.path() == tmp_path / "cute-kernels" / "tuning.json"
 
 
-def test_a_bom_and_crlf_are_fine(tuning_file):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_bom_and_crlf_are_fine(tuning_file, encoding):
     tuning_file.parent.mkdir()
-    tuning_file.write_text(document().replace(" ", "\r\n"), encoding="utf-8-sig")
+    tuning_file.write_text(document().replace(" ", "\r\n"), encoding=encoding)
     assert tuning.lookup("H100", "key") == (Config(), Persistent())
 
 
@@ -49,11 +50,13 @@ def test_a_bom_and_crlf_are_fine(tuning_file):
     ("text", "place"),
     [
         ('{"version": 1,\n"gpus": }', "line 2 column 9"),
-        ("[]", "the top level"),
+        ("[]", "Expected `object`"),
         ('{"version": 2, "gpus": {}}', '"version" is 2'),
-        (document(config={"tile": [1, 2]}), '"H100", "key": tile must'),
+        (document(config={"tile": [1, 2]}), '"H100", "key": .*length 3.*tile'),
         (document(config={"tiles": 1}), '"H100", "key": .*tiles'),
-        (document(config={"pingpong": "false"}), '"pingpong" must be true or false'),
+        (document(config={"pingpong": "false"}), "Expected `bool.*pingpong"),
+        (document(scheduler={"name": "StreamK", "deterministic": None}), "Expected `bool.*deterministic"),
+        (document(scheduler={"name": "SplitK"}), "missing required field `splits`"),
         (document(scheduler={"name": "Dense"}), "unknown scheduler 'Dense'"),
     ],
 )

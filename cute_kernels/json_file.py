@@ -1,0 +1,85 @@
+"""Reads the JSON files that users edit. Every fault in one is a ValueError that says what and where.
+
+msgspec checks the types. It is imported at the first check, so a process that reads no such file needs none.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import typing
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class _Versioned:
+    version: int
+
+
+def read(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON: {error}" if error.doc.strip() else "it is empty") from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"not Unicode text, so save it as UTF-8: {error}") from None
+    except RecursionError:
+        raise ValueError("its JSON is nested too deeply") from None
+
+
+def read_versioned(file: Path, version: int) -> dict[str, Any]:
+    """A JSON object whose "version" is the one given."""
+    document = read(file)
+    if (found := convert(document, _Versioned).version) != version:
+        raise ValueError(f'"version" is {found}, and this release reads version {version}')
+    return document
+
+
+def convert(value: Any, kind: type[T]) -> T:
+    """`value` as a `kind`. A dataclass passes over keys that it has no field for."""
+    import msgspec
+
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None
+
+
+def build(value: Any, kind: type[T]) -> T:
+    """`value` as the dataclass `kind`. An unknown key is refused, for it may be a misspelt field."""
+    checked: Any = convert(value, _strict(typing.cast(type, kind)))
+    return kind(**{name: getattr(checked, name) for name in value})
+
+
+@contextlib.contextmanager
+def at(place: str) -> Iterator[None]:
+    """Put `place` before the message of a ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+
+
+@functools.cache
+def _strict(kind: type) -> type:
+    import msgspec
+
+    hints, fields = typing.get_type_hints(kind), list[Any]()
+    for field in dataclasses.fields(kind):
+        required = field.default is field.default_factory is dataclasses.MISSING
+        fields.append((field.name, hints[field.name], msgspec.NODEFAULT if required else None))
+    return msgspec.defstruct(kind.__name__, fields, kw_only=True, forbid_unknown_fields=True)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of two values under one key, `json` would silently drop the first."""
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f'an object has the key "{key}" more than once')
+    return result
