@@ -9,7 +9,7 @@ import torch
 from cute_kernels.bench import options, tables, timing, without_gpu
 from cute_kernels.bench.cases import Case
 from cute_kernels.bench.contender import Contender, Race
-from cute_kernels.bench.display import Table, figure, progress
+from cute_kernels.bench.display import Table, figure, progress, say
 from cute_kernels.bench.peers import PEERS, peer
 from cute_kernels.bench.precompile import Request, precompile
 from cute_kernels.bench.results import CaseResult, Run, describe_setup
@@ -22,6 +22,7 @@ SHORT_SELECTION = (
     "qwen3-30b-up-16tok-forward",
     "4-local-experts-skewed-wgrad",
 )
+MOST_SECONDS = 3600  # of a burst
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,11 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
     options.add_jobs(parser)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here after every case")
     parser.add_argument(
-        "--sustain", type=options.positive, metavar="SECONDS", help="time under load: long bursts, no pauses"
+        "--sustain",
+        type=options.up_to(MOST_SECONDS),
+        metavar="SECONDS",
+        help="time under load: long bursts, no pauses",
     )
-    parser.add_argument("--list", action="store_true", help="show the selected cases and stop")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", type=Path, metavar="FILE", help="write the results here after every case")
+    output.add_argument("--list", action="store_true", help="show the selected cases and stop")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -44,12 +49,18 @@ def run(args: argparse.Namespace) -> int:
         _list_table(cases).show()
         return 0
     if not has_gpu():
+        if options.names_cases(args) or args.json or args.sustain:
+            raise ValueError(
+                "timing cases needs a GPU, and torch finds none. To check a small product in the simulator,"
+                " leave out the cases, --json and --sustain"
+            )
         return without_gpu.check(options.selected_schedulers(args, without_gpu.SCHEDULERS), config)
 
     target, schedulers = Target.present(), options.selected_schedulers(args)
+    target.require_room_for(cases)
     method = timing.Method.sustained(args.sustain) if args.sustain else timing.STANDARD
     record = Run(describe_setup(args.argv, target, method))
-    print(f"{target.name}, {target.sm_count} SMs", flush=True)
+    say(f"{target.name}, {target.sm_count} SMs")
     requests = {case: [Request(case, target, spec, config) for spec in schedulers] for case in cases}
     failures = precompile([r for group in requests.values() for r in group], args.jobs, "quack" in args.peers)
 
@@ -59,9 +70,9 @@ def run(args: argparse.Namespace) -> int:
         peers = [peer(name, case, target) for name in dict.fromkeys(args.peers)]
         record.results.append(measure(Race(case, clock), ours, peers, method))
         torch.cuda.empty_cache()
-        print(_summary(record.results[-1]), flush=True)
         if args.json:
             record.save(args.json)
+        say(_summary(record.results[-1]))
     return conclude(record)
 
 
@@ -79,7 +90,7 @@ def conclude(record: Run) -> int:
     tables.case_table(record).show()
     if record.scores():
         tables.family_table(record).show()
-    print("", *tables.notes(record), sep="\n")
+    say("", *tables.notes(record))
     return int(record.failed)
 
 

@@ -3,6 +3,7 @@
 import argparse
 
 from cute_kernels import cache, tuning
+from cute_kernels.bench.display import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,11 +14,11 @@ def run(args: argparse.Namespace) -> int:
     if args.clear:
         count = len(list(cache.entries()))
         cache.clear()
-        print(f"Deleted: {count}")
+        say(f"Deleted: {count}")
     sizes = [entry.stat().st_size for entry in cache.entries()]
-    print(f"Cache: {cache.directory()}")
-    print(f"Entries: {len(sizes)} ({sum(sizes) / 1e6:.1f} MB)")
-    print(f"Tuning file: {tuning.path()}{'' if tuning.path().exists() else ' (none yet)'}")
+    say(f"Cache: {cache.directory()}")
+    say(f"Entries: {len(sizes)} ({sum(sizes) / 1e6:.1f} MB)")
+    say(f"Tuning file: {tuning.path()}{'' if tuning.path().exists() else ' (none yet)'}")
     for gpu, choices in tuning.load(tuning.path()).items():
-        print(f"Problems tuned on {gpu}: {len(choices)}")
+        say(f"Problems tuned on {gpu}: {len(choices)}")
     return 0

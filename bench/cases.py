@@ -1,17 +1,19 @@
 """Benchmark cases: what one is, what it costs at best, and the files that list them."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cute_kernels.shapes import MAX_EXTENT
+from cute_kernels import json_file
+from cute_kernels.shapes import MAX_EXTENT, MAX_GROUPS
 
 SUITE = Path(__file__).with_name("suite.json")
 
 # The floor is drawn from an H100's measured rates, on every GPU. FP8 is taken as twice the flops.
 PEAK_FLOPS = 800e12
 PEAK_BYTES = 3.0e12
+
+MAX_BYTES = 2**60  # of a case's tensors: beyond it, torch cannot even describe them
 
 DTYPES = ("bf16", "fp16", "fp8-row", "fp8-block")
 SHAPE_FIELDS = {
@@ -28,14 +30,21 @@ class Case:
     """One product. The ragged ops are those of a layer with weights (G, n, k) and `sizes` rows a group."""
 
     name: str
-    family: str
-    op: str
-    dtype: str
+    family: str = "custom"
+    op: str = "dense"
+    dtype: str = "bf16"
     m: int = 0
     n: int = 0
     k: int = 0
     sizes: tuple[int, ...] = ()
     problems: tuple[tuple[int, int, int], ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sizes", tuple(self.sizes))
+        object.__setattr__(self, "problems", tuple(map(tuple, self.problems)))
+        _check_labels(self)
+        _check_shape(self)
+        _check_limits(self)
 
     @property
     def is_fp8(self) -> bool:
@@ -69,6 +78,12 @@ class Case:
         return self.input_bytes + sum(2 * m * n for m, n, _ in self.products)
 
     @property
+    def memory(self) -> int:
+        """The bytes that a check needs at least: the operands, the output and its fp32 reference."""
+        size = 1 if self.is_fp8 else 2
+        return sum((m + n) * k * size + 6 * m * n for m, n, k in self.products)
+
+    @property
     def floor_us(self) -> float:
         peak_flops = PEAK_FLOPS * (2 if self.is_fp8 else 1)
         return 1e6 * max(self.flops / peak_flops, self.bytes / PEAK_BYTES)
@@ -76,70 +91,51 @@ class Case:
     def to_json(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("name", "family", "op", "dtype", *SHAPE_FIELDS[self.op])}
 
-    @classmethod
-    def from_json(cls, entry: Any) -> "Case":
-        """The case that a suite entry describes, or a ValueError that names the wrong field."""
-        if not isinstance(entry, dict):
-            raise ValueError("a case must be a JSON object")
-        fields: dict[str, Any] = {"family": "custom", "op": "dense", "dtype": "bf16"} | entry
-        _check_labels(fields)
-        shape = SHAPE_FIELDS[fields["op"]]
-        if unknown := sorted(fields.keys() - {"name", "family", "op", "dtype", *shape}):
-            raise ValueError(f'a {fields["op"]} case has {", ".join(shape)}, and no "{unknown[0]}"')
-        case = cls(**fields | {key: _shape_field(key, fields.get(key)) for key in shape})
-        if (extent := max(sum(case.sizes), *map(max, case.products))) > MAX_EXTENT:
-            raise ValueError(f"an extent is {extent}, and the limit is {MAX_EXTENT}")
-        return case
 
-
-def load_suite(file: Path = SUITE) -> list[Case]:
-    """The cases of a suite file: a JSON list like the one that ships with the package."""
-    entries = read_json(file)
-    if not isinstance(entries, list) or not entries:
-        raise ValueError(f"{file}: a suite must be a JSON list of one or more cases")
+def load_suite(file: Path | None = None) -> list[Case]:
+    """The cases of a user's suite, or by default of the one that ships, whose types need no check."""
+    if file is None:
+        return [Case(**entry) for entry in json_file.read(SUITE)]
     cases: dict[str, Case] = {}
-    for number, entry in enumerate(entries, start=1):
-        try:
-            case = Case.from_json(entry)
-        except ValueError as error:
-            raise ValueError(f"{file}: case {number}: {error}") from None
-        if cases.setdefault(case.name, case) is not case:
-            raise ValueError(f"{file}: case {number}: an earlier case is also named {case.name!r}")
+    with json_file.at(str(file)):
+        for number, entry in enumerate(json_file.convert(json_file.read(file), list[Any]), start=1):
+            with json_file.at(f"case {number}"):
+                case = json_file.build(entry, Case)
+                if cases.setdefault(case.name, case) is not case:
+                    raise ValueError(f"an earlier case is also named {case.name!r}")
+        if not cases:
+            raise ValueError("a suite must list one or more cases")
     return list(cases.values())
 
 
-def read_json(file: Path) -> Any:
-    try:
-        return json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{file}: not valid JSON: {error}") from None
+def _check_labels(case: Case) -> None:
+    if not case.name or not case.family:
+        raise ValueError('"name" and "family" must not be empty')
+    for key, allowed in (("op", SHAPE_FIELDS), ("dtype", DTYPES)):
+        if getattr(case, key) not in allowed:
+            raise ValueError(f'"{key}" must be one of {", ".join(allowed)}, got {getattr(case, key)!r}')
+    if case.is_fp8 and case.op not in ("dense", "forward"):
+        raise ValueError(f'an FP8 case must have "op" dense or forward, got {case.op!r}')
 
 
-def _check_labels(fields: dict[str, Any]) -> None:
-    for key in ("name", "family"):
-        if not isinstance(fields.get(key), str) or not fields[key]:
-            raise ValueError(f'"{key}" must be a string that is not empty, got {fields.get(key)!r}')
-    for key, allowed in (("op", tuple(SHAPE_FIELDS)), ("dtype", DTYPES)):
-        if fields[key] not in allowed:
-            raise ValueError(f'"{key}" must be one of {", ".join(allowed)}, got {fields[key]!r}')
-    if fields["dtype"].startswith("fp8") and fields["op"] not in ("dense", "forward"):
-        raise ValueError(f'an FP8 case must have "op" dense or forward, got {fields["op"]!r}')
+def _check_shape(case: Case) -> None:
+    wanted = SHAPE_FIELDS[case.op]
+    for key in ("m", "n", "k", "sizes", "problems"):
+        if getattr(case, key) and key not in wanted:
+            raise ValueError(f'a {case.op} case has {", ".join(wanted)}, and no "{key}"')
+    for key in ("m", "n", "k"):
+        if key in wanted and getattr(case, key) < 1:
+            raise ValueError(f'a {case.op} case needs "{key}", a positive integer')
+    if "sizes" in wanted and (not any(case.sizes) or min(case.sizes) < 0):
+        raise ValueError('"sizes" must list the rows of each group: none negative, and not all zero')
+    if "problems" in wanted and min(map(min, case.problems), default=0) < 1:
+        raise ValueError('"problems" must list one or more [m, n, k], in positive integers')
 
 
-def _shape_field(key: str, value: Any) -> Any:
-    if key == "sizes":
-        if not _are_integers(value, least=0) or not any(value):
-            raise ValueError(f'"sizes" must list the rows of each group, not all zero, got {value!r}')
-        return tuple(value)
-    if key == "problems":
-        for problem in value if isinstance(value, list | tuple) and value else [value]:
-            if not _are_integers(problem, least=1) or len(problem) != 3:
-                raise ValueError(f'"problems" must list [m, n, k] in positive integers, got {problem!r}')
-        return tuple(map(tuple, value))
-    if not _are_integers([value], least=1):
-        raise ValueError(f'"{key}" must be a positive integer, got {value!r}')
-    return value
-
-
-def _are_integers(values: Any, least: int) -> bool:
-    return isinstance(values, list | tuple) and all(type(v) is int and v >= least for v in values)
+def _check_limits(case: Case) -> None:
+    if (groups := len(case.sizes or case.problems)) > MAX_GROUPS:
+        raise ValueError(f"there are {groups} groups, and the limit is {MAX_GROUPS}")
+    if (extent := max(case.m, case.n, case.k, sum(case.sizes), *map(max, case.problems))) > MAX_EXTENT:
+        raise ValueError(f"an extent is {extent}, and the limit is {MAX_EXTENT}")
+    if case.memory > MAX_BYTES:
+        raise ValueError(f"the case's tensors take {case.memory} bytes, and the limit is {MAX_BYTES}")

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from html import escape
 
 from cute_kernels.bench.results import FamilyScore, Run
+from cute_kernels.bench.text import xml
 
 WIDTH, TOP, ROW, BOTTOM = 780, 70, 32, 36
 LEFT, RIGHT = 210, 700  # the ends of the axis
@@ -66,4 +66,4 @@ def _row(axis: Axis, y: float, label: str, score: FamilyScore) -> Iterator[str]:
 
 def text(x: float, y: float, words: str, anchor: str = "start", colour: str = INK, size: int = 13) -> str:
     style = f'text-anchor="{anchor}" fill="{colour}" font-size="{size}"'
-    return f'<text x="{x}" y="{y + size // 3}" {style}>{escape(words)}</text>'
+    return f'<text x="{x}" y="{y + size // 3}" {style}>{xml(words)}</text>'

@@ -2,8 +2,14 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
+
+import torch
+
+from cute_kernels.bench import outputs
+from cute_kernels.bench.display import complain
 
 # A subcommand is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
 # The first line of its docstring is its help.
@@ -27,10 +33,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     names_command = bool(given) and (not given[0].startswith("-") or given[0] in ("-h", "--help"))
     args = _parser().parse_args(given if names_command else [DEFAULT_COMMAND, *given])
     args.argv = given
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale has no letters for
     try:
+        outputs.check(args)
         return args.run(args)
-    except (OSError, ValueError) as error:
-        print(f"cute-bench: {error}", file=sys.stderr)
+    except (OSError, ValueError, MemoryError, torch.OutOfMemoryError) as error:
+        complain(str(error) or type(error).__name__)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -9,6 +9,7 @@ from cute_kernels.bench import timing
 from cute_kernels.bench.cases import Case
 from cute_kernels.bench.operands import TOLERANCE, Operands, Output, Reference, make_input_sets
 from cute_kernels.bench.results import Outcome
+from cute_kernels.bench.text import explain
 
 Variant = Callable[[Operands], Output]
 Variants = dict[str, Variant]
@@ -75,11 +76,6 @@ def check(reference: Reference, output: Output) -> None:
     error = reference.consume(output)
     if error > TOLERANCE:
         raise WrongResult(f"relative error {error:.3g}, where {TOLERANCE} is allowed")
-
-
-def explain(error: BaseException) -> str:
-    """An exception in one line."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
 def _outcome(contender: Contender, rounds: dict[str, list[float]], rejected: dict[str, str]) -> Outcome:

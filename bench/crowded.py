@@ -12,8 +12,9 @@ from cutlass import Int32, Int64
 import cute_kernels as ck
 from cute_kernels.bench import options, timing
 from cute_kernels.bench.cases import Case
-from cute_kernels.bench.display import Table, figure
+from cute_kernels.bench.display import Table, figure, say
 from cute_kernels.bench.operands import TOLERANCE, Output, Reference, call_library, make_operands
+from cute_kernels.bench.scheduler_specs import blaming
 from cute_kernels.bench.target import Target
 from cute_kernels.device import ptx
 
@@ -36,9 +37,10 @@ def run(args: argparse.Namespace) -> int:
     held = args.held or target.sm_count // 8 * 2
     if held % 2 or held > target.sm_count - 4:
         raise ValueError(f"--held must be even and at most {target.sm_count - 4}, not {held}")
+    target.require_room_for(cases)
     right = True
     for case in cases:
-        print(f"{case.name} on {target.name}, with {held} of its {target.sm_count} SMs held", flush=True)
+        say(f"{case.name} on {target.name}, with {held} of its {target.sm_count} SMs held")
         right &= _compare(case, schedulers, config, held)
     return int(not right)
 
@@ -50,7 +52,8 @@ def _compare(case: Case, schedulers: dict[str, Any], config: ck.Config | None, h
     outputs: dict[str, Output] = {}  # each is that of the last call captured, which replays write again
 
     def call(spec: str) -> None:
-        outputs[spec] = call_library(case, operands, scheduler=schedulers[spec], config=config)
+        with blaming(spec):
+            outputs[spec] = call_library(case, operands, scheduler=schedulers[spec], config=config)
 
     graphs = {spec: timing.capture(clock, [functools.partial(call, spec)]) for spec in schedulers}
     alone = _medians(timing.time_interleaved(clock, graphs, ONE_CALL))
@@ -67,7 +70,7 @@ def _compare(case: Case, schedulers: dict[str, Any], config: ck.Config | None, h
     ]
     Table(["scheduler", "alone us", "crowded us", f"crowded, speed-up over {first}"], rows).show()
     for spec in wrong:
-        print(f"FAILED: {spec} gave a wrong result")
+        say(f"FAILED: {spec} gave a wrong result")
     return not wrong
 
 

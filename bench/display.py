@@ -2,14 +2,17 @@
 
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import rich.box
+import rich.cells
 import rich.console
 import rich.progress
 import rich.table
+
+from cute_kernels.bench import text
 
 T = TypeVar("T")
 
@@ -25,30 +28,45 @@ class Table:
 
     def markdown(self) -> str:
         rule = ["---" if column < self.text_columns else "--:" for column in range(len(self.header))]
-        return "\n".join(f"| {' | '.join(row)} |" for row in [self.header, rule, *self.rows])
+        header, *rows = self._cells(text.markdown)
+        return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
 
     def show(self) -> None:
-        console = rich.console.Console(markup=False, highlight=False)
+        console = rich.console.Console(markup=False, emoji=False, highlight=False)
         plain = self.plain()
-        if not console.is_terminal or len(plain.partition("\n")[0]) > console.width:
+        if not console.is_terminal or rich.cells.cell_len(plain.partition("\n")[0]) > console.width:
             print(f"\n{plain}", flush=True)  # rich would cut figures short to fit the window
             return
         table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
-        for column, title in enumerate(self.header):
+        header, *rows = self._cells(text.printable)
+        for column, title in enumerate(header):
             table.add_column(title, justify="left" if column < self.text_columns else "right", no_wrap=True)
-        for row in self.rows:
+        for row in rows:
             table.add_row(*row)
         console.line()
         console.print(table)
 
+    def _cells(self, escape: Callable[[str], str]) -> list[list[str]]:
+        return [list(map(escape, row)) for row in [self.header, *self.rows]]
+
     def _aligned(self) -> Iterator[list[str]]:
-        rows = [self.header, *self.rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        rows = self._cells(text.printable)
+        widths = [max(map(rich.cells.cell_len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
+            gaps = [" " * (width - rich.cells.cell_len(x)) for x, width in zip(row, widths, strict=True)]
             yield [
-                cell.ljust(width) if column < self.text_columns else cell.rjust(width)
-                for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+                cell + gap if column < self.text_columns else gap + cell
+                for column, (cell, gap) in enumerate(zip(row, gaps, strict=True))
             ]
+
+
+def say(*lines: str, end: str = "\n") -> None:
+    """Print lines that may hold a user's text."""
+    print(*map(text.printable, lines), sep="\n", end=end, flush=True)
+
+
+def complain(message: str) -> None:
+    print(f"cute-bench: {text.printable(message)}", file=sys.stderr)
 
 
 def progress(items: Sequence[T], activity: str) -> Iterator[T]:

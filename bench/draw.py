@@ -20,7 +20,7 @@ def draw_cases(families: Sequence[str], count: int, seed: int) -> list[Case]:
         rng = random.Random(f"{family} {seed}")
         for number in range(1, count + 1):
             fields = FAMILIES[family](rng)
-            cases.append(Case.from_json({"name": f"{_name(fields)}-r{number}", "family": family} | fields))
+            cases.append(Case(f"{_name(fields)}-r{number}", family, **fields))
     return cases
 
 

@@ -9,7 +9,7 @@ import torch
 
 import cute_kernels as ck
 from cute_kernels.bench.cases import Case
-from cute_kernels.bench.display import Table, figure
+from cute_kernels.bench.display import Table, figure, say
 from cute_kernels.bench.operands import make_operands
 from cute_kernels.bench.target import Target
 from cute_kernels.bench.timing import Call
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         ],
     }
     rows = [[name, *map(figure, host_times(pair, torch.cuda.synchronize))] for name, pair in pairs.items()]
-    print(f"{torch.cuda.get_device_name()}: host time of a call, median of {ROUNDS} rounds of {CALLS}")
+    say(f"{torch.cuda.get_device_name()}: host time of a call, median of {ROUNDS} rounds of {CALLS}")
     Table(["call", "ours us", "torch us"], rows).show()
     return 0
 

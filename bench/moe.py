@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 import cute_kernels as ck
+from cute_kernels.bench import options
 from cute_kernels.bench.display import Table, figure
 from cute_kernels.bench.target import Target
+from cute_kernels.shapes import MAX_EXTENT, MAX_GROUPS
 
 IMPLEMENTATIONS = (ck.integrations.transformers.NAME, "grouped_mm")
 ROUNDS = 9
@@ -33,6 +35,13 @@ class Sizes:
     top_k: int = 8
     tokens: int = 8192
     decode_tokens: int = 16
+
+    @property
+    def memory(self) -> int:
+        """The bytes that it needs at least: the weights in fp32, routing scores, and the experts' rows."""
+        tokens, weights = max(self.tokens, self.decode_tokens), 3 * self.hidden * self.intermediate
+        rows = tokens * self.top_k * (self.hidden + 2 * self.intermediate)
+        return 4 * self.experts * (weights + tokens) + 2 * rows
 
 
 class Workload:
@@ -71,17 +80,21 @@ class Workload:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for field in dataclasses.fields(Sizes):
         option = "--" + field.name.replace("_", "-")
-        parser.add_argument(option, type=int, default=field.default, metavar="N", help="default %(default)s")
+        kind = options.up_to(MAX_GROUPS) if field.name == "experts" else options.positive
+        parser.add_argument(option, type=kind, default=field.default, metavar="N", help="default %(default)s")
     parser.add_argument("--profile", action="store_true", help="also print our time by kernel")
 
 
 def run(args: argparse.Namespace) -> int:
     sizes = Sizes(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Sizes)})
-    if min(dataclasses.astuple(sizes)) < 1 or sizes.top_k > sizes.experts:
-        raise ValueError("every size must be at least 1, and --top-k at most --experts")
+    if sizes.top_k > sizes.experts:
+        raise ValueError("a token cannot take an expert twice: give --top-k at most --experts")
+    if (choices := max(sizes.tokens, sizes.decode_tokens) * sizes.top_k) > MAX_EXTENT:
+        raise ValueError(f"the tokens times --top-k are {choices}, and the limit is {MAX_EXTENT}")
     if importlib.util.find_spec("transformers") is None:
         raise ValueError("this command needs transformers: pip install 'cute-kernels[transformers]'")
     target = Target.present()
+    target.require_room("the layer", sizes.memory)
     workloads = make_workloads(sizes, "cuda")
     errors = [(each.name, *error) for each in workloads for error in differences(each).items()]
     print(f"{target.name}: bf16, {sizes}, median of {ROUNDS} rounds")

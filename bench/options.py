@@ -1,26 +1,26 @@
 """Options that several subcommands share. Each `add_*` has a function that reads what it added."""
 
 import argparse
-import ast
 import dataclasses
 import fnmatch
-import importlib.util
 import os
 import re
-import sys
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from cute_kernels import tuning
-from cute_kernels.bench.cases import DTYPES, SUITE, Case, load_suite
+from cute_kernels.bench.cases import DTYPES, Case, load_suite
 from cute_kernels.bench.draw import draw_cases
+from cute_kernels.bench.scheduler_specs import AUTO, parse_scheduler
 from cute_kernels.bench.target import TYPICAL_SM_COUNTS, Target
 from cute_kernels.config import Config
+from cute_kernels.schedulers.limits import MOST_WORKERS
+from cute_kernels.shapes import MAX_EXTENT, MAX_GROUPS
 
-AUTO = "auto"  # the scheduler that the library chooses
+MOST_DRAWN = 1000  # cases from each family
+MOST_JOBS = 256
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
@@ -30,11 +30,11 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--family", **many, help="families of the suite, such as moe-train")
     group.add_argument("--case", **many, metavar="NAME", help="cases of the suite; * matches anything")
     group.add_argument("--suite", type=Path, metavar="FILE", help="a suite of your own")
-    group.add_argument("--random", type=positive, metavar="N", help="draw N new cases from each family")
+    group.add_argument("--random", type=up_to(MOST_DRAWN), metavar="N", help="draw N cases from each family")
     group.add_argument("--seed", type=int, default=0, help="for --random (default: 0)")
     group.add_argument("--shape", **many, type=extents, metavar="MxNxK", help="shapes of your own")
     ragged = group.add_mutually_exclusive_group()
-    ragged.add_argument("--groups", type=positive, metavar="G", help="cut a shape's M rows into even groups")
+    ragged.add_argument("--groups", type=up_to(MAX_GROUPS), metavar="G", help="cut a shape's M rows evenly")
     ragged.add_argument("--sizes", type=extents, metavar="A,B,...", help="or into groups of these sizes")
     group.add_argument("--op", choices=("forward", "dgrad", "wgrad"), help="of a grouped shape (forward)")
     group.add_argument("--dtype", choices=DTYPES, help="of a shape (default: bf16)")
@@ -45,7 +45,7 @@ def selected_cases(args: argparse.Namespace, default: Sequence[str] = ()) -> lis
     if not args.shape and (args.groups or args.sizes or args.op or args.dtype):
         raise ValueError("--groups, --sizes, --op and --dtype describe a --shape, and there is none")
     cases = [_shape_case(shape, args) for shape in args.shape]
-    suite = load_suite(args.suite or SUITE)
+    suite = load_suite(args.suite)
     if args.random:
         if args.suite or args.case:
             raise ValueError("--random draws from the built-in families: it takes no --suite or --case")
@@ -57,6 +57,10 @@ def selected_cases(args: argparse.Namespace, default: Sequence[str] = ()) -> lis
     if not cases and not default:
         raise ValueError("name some cases, with --shape, --family, --case, --suite or --all")
     return list(dict.fromkeys(cases)) or _matching(suite, [], default)
+
+
+def names_cases(args: argparse.Namespace) -> bool:
+    return bool(args.all or args.family or args.case or args.suite or args.random or args.shape)
 
 
 def add_schedulers(parser: argparse.ArgumentParser) -> None:
@@ -75,23 +79,6 @@ def selected_schedulers(args: argparse.Namespace, default: Sequence[str] = (AUTO
     return {spec: parse_scheduler(spec) for spec in args.scheduler or default}
 
 
-def parse_scheduler(spec: str) -> Any:
-    """The scheduler for `auto`, `Name`, `Name(arguments)` or `file.py:Name(arguments)`."""
-    if spec == AUTO:
-        return None
-    match = re.fullmatch(r"(?:(.+\.py):)?(\w+)(?:\((.*)\))?", spec.strip())
-    if not match:
-        raise ValueError(f"--scheduler {spec!r} is none of Name, Name(arguments) and file.py:Name")
-    file, name, arguments = match.groups()
-    kind = _class_in_file(Path(file), name) if file else tuning.scheduler_class(name)
-    try:
-        call = typing.cast(ast.Call, ast.parse(f"call({arguments or ''})", mode="eval").body)
-        keywords = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
-        return kind(*map(ast.literal_eval, call.args), **keywords)
-    except (AttributeError, SyntaxError, TypeError, ValueError) as error:
-        raise ValueError(f"--scheduler {spec!r}: {error}; arguments are literals, as in SplitK(4)") from None
-
-
 def add_config(parser: argparse.ArgumentParser) -> None:
     """A flag for each field of Config that can be typed on a command line."""
     group = parser.add_argument_group("fields of ck.Config")
@@ -108,7 +95,7 @@ def selected_config(args: argparse.Namespace) -> Config | None:
 
 def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", choices=TYPICAL_SM_COUNTS, help="default: the GPU's, or sm_90a with none")
-    parser.add_argument("--gpu-sms", type=positive, metavar="N", help="how many SMs that GPU has")
+    parser.add_argument("--gpu-sms", type=up_to(MOST_WORKERS), metavar="N", help="how many SMs that GPU has")
     parser.add_argument("--gpu-name", metavar="NAME", help="its name in the tuning file")
 
 
@@ -125,21 +112,35 @@ def selected_target(args: argparse.Namespace) -> Target:
 def add_jobs(parser: argparse.ArgumentParser) -> None:
     cores = min(len(os.sched_getaffinity(0)), 16)
     parser.add_argument(
-        "--jobs", type=positive, default=cores, help=f"compiling processes (default: {cores})"
+        "--jobs", type=up_to(MOST_JOBS), default=cores, help=f"compiling processes (default: {cores})"
     )
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
-    return int(text)
+def up_to(limit: int) -> Callable[[str], int]:
+    """The type of a flag that takes an integer from 1 to `limit`."""
+
+    def integer(text: str) -> int:
+        if not text.isdecimal() or not int(text):
+            raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+        return _within(int(text), limit)
+
+    return integer
+
+
+positive = up_to(MAX_EXTENT)
 
 
 def extents(text: str) -> tuple[int, ...]:
     parts = [part.strip() for part in re.split("[xX,]", text)]
     if not all(part.isdecimal() for part in parts):
         raise argparse.ArgumentTypeError(f"expected integers joined by x or by commas, got {text!r}")
-    return tuple(map(int, parts))
+    return tuple(_within(int(part), MAX_EXTENT) for part in parts)
+
+
+def _within(value: int, limit: int) -> int:
+    if value > limit:
+        raise argparse.ArgumentTypeError(f"got {value}, and the limit is {limit}")
+    return value
 
 
 def _flag_form(hint: Any) -> dict[str, Any] | None:
@@ -149,7 +150,7 @@ def _flag_form(hint: Any) -> dict[str, Any] | None:
         return {"type": extents, "metavar": "x".join("MNK"[: len(typing.get_args(kind))])}
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
-    return {"type": kind, "metavar": "N"} if kind in (int, float) else None
+    return {"type": positive if kind is int else kind, "metavar": "N"} if kind in (int, float) else None
 
 
 def _matching(suite: list[Case], families: Sequence[str], patterns: Sequence[str]) -> list[Case]:
@@ -157,9 +158,10 @@ def _matching(suite: list[Case], families: Sequence[str], patterns: Sequence[str
     for family in families:
         if family not in known:
             raise ValueError(f"the suite has no family {family!r}; it has {', '.join(known)}")
-    names: set[str] = set()
+    every, names = [case.name for case in suite], set[str]()
     for pattern in patterns:
-        matches = fnmatch.filter([case.name for case in suite], pattern)
+        # A case's own name may hold a wildcard.
+        matches = [pattern] if pattern in every else fnmatch.filter(every, pattern)
         if not matches:
             raise ValueError(f"no case matches {pattern!r}; `cute-bench --all --list` shows the names")
         names.update(matches)
@@ -171,28 +173,12 @@ def _shape_case(shape: tuple[int, ...], args: argparse.Namespace) -> Case:
     if len(shape) != 3 or not all(shape):
         raise ValueError(f"--shape {text} must be three positive integers, as in 4096x4096x1024")
     (m, n, k), dtype = shape, args.dtype or "bf16"
-    fields = {"name": f"{dtype}-{text}", "dtype": dtype, "n": n, "k": k}
     if not args.groups and not args.sizes:
         if args.op:
             raise ValueError(f"--op {args.op} needs --groups or --sizes")
-        return Case.from_json(fields | {"m": m})
-    sizes = args.sizes or [(m + group) // args.groups for group in range(args.groups)]
+        return Case(f"{dtype}-{text}", dtype=dtype, m=m, n=n, k=k)
+    sizes = args.sizes or tuple((m + group) // args.groups for group in range(args.groups))
     if sum(sizes) != m:
         raise ValueError(f"--sizes add up to {sum(sizes)} rows, and --shape {text} has {m}")
     op = args.op or "forward"
-    return Case.from_json(fields | {"name": f"{dtype}-{text}-g{len(sizes)}-{op}", "op": op, "sizes": sizes})
-
-
-def _class_in_file(file: Path, name: str) -> type:
-    module_name = f"cute_bench_scheduler_{file.stem}"
-    module = sys.modules.get(module_name)
-    if module is None or module.__file__ != str(file.resolve()):
-        spec = importlib.util.spec_from_file_location(module_name, file.resolve())
-        if not file.is_file() or spec is None or spec.loader is None:
-            raise ValueError(f"--scheduler: there is no file {file}")
-        # Dataclasses and the DSL find a class's source through sys.modules.
-        module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    if not hasattr(module, name):
-        raise ValueError(f"--scheduler: {file} defines no {name}")
-    return getattr(module, name)
+    return Case(f"{dtype}-{text}-g{len(sizes)}-{op}", op=op, dtype=dtype, n=n, k=k, sizes=sizes)

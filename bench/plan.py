@@ -2,14 +2,14 @@
 
 import argparse
 import itertools
-import sys
 from pathlib import Path
 
-from cute_kernels import schedulers
+from cute_kernels import files, schedulers
 from cute_kernels.bench import options, timeline
 from cute_kernels.bench.cases import Case
-from cute_kernels.bench.display import Table, figure
+from cute_kernels.bench.display import Table, complain, figure, say
 from cute_kernels.bench.precompile import Request, describe
+from cute_kernels.bench.scheduler_specs import AUTO, blaming
 from cute_kernels.bench.timeline import Panel
 from cute_kernels.choice import Choice
 from cute_kernels.schedulers import ContractError, Plan, Product
@@ -33,16 +33,19 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--svg draws one case, and {len(cases)} are selected")
     for case in cases:
         title = f"{case.name} on {target.sm_count} SMs of {target.arch}"
-        print(title)
+        say(title)
+        panels = []
         try:
-            panels = [_panel(Request(case, target, spec, config)) for spec in specs]
+            for spec in specs:
+                with blaming(spec):
+                    panels.append(_panel(Request(case, target, spec, config)))
         except ContractError as error:
-            print(f"cute-bench: the scheduler breaks its contract: {error}", file=sys.stderr)
+            complain(f"the scheduler breaks its contract: {error}")
             return 1
         Table(HEADER, [_row(panel, target.sm_count) for panel in panels]).show()
-        print()
+        say()
         if args.svg:
-            args.svg.write_text(timeline.draw(title, panels, target.sm_count), encoding="utf-8")
+            files.write(args.svg, timeline.draw(title, panels, target.sm_count))
     return 0
 
 
@@ -51,9 +54,9 @@ def _panel(request: Request) -> Panel:
     choice, *others = request.launches()
     if others:
         raise ValueError(f"{request.case.name} takes {1 + len(others)} launches, and a plan shows one")
-    print(f"  {request.scheduler}: {describe(choice.config, choice.scheduler)}; {choice.reason}", flush=True)
+    say(f"  {request.scheduler}: {describe(choice.config, choice.scheduler)}; {choice.reason}")
     plan = _checked_plan(request.case, choice)
-    name = type(choice.scheduler).__name__ if request.scheduler == options.AUTO else request.scheduler
+    name = type(choice.scheduler).__name__ if request.scheduler == AUTO else request.scheduler
     return Panel(name.rpartition(".py:")[2], plan, choice.spec.tile, choice.spec.ctas)
 
 

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from cute_kernels.bench import chart, tables
+from cute_kernels import files
+from cute_kernels.bench import chart, tables, text
 from cute_kernels.bench.results import Run
 
 
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     record = Run.load(args.results)
     if args.svg:
-        args.svg.write_text(chart.draw(record), encoding="utf-8")
+        files.write(args.svg, chart.draw(record))
     print(markdown(record))
     return 0
 
@@ -23,10 +24,11 @@ def run(args: argparse.Namespace) -> int:
 def markdown(record: Run) -> str:
     setup = record.setup
     versions = [f"{package} {version}" for package, version in setup["versions"].items()]
+    machine = f"{setup['gpu']}, with {', '.join(versions)}"
     blocks = [
-        f"`{setup['command']}` on {setup['gpu']}, with {', '.join(versions)}.",
+        f"{text.markdown_code(setup['command'])} on {text.markdown(machine)}.",
         tables.family_table(record).markdown() if record.scores() else "",
         tables.case_table(record).markdown(),
-        "\n".join(f"- {note}" for note in tables.notes(record)),
+        "\n".join(f"- {text.markdown(note)}" for note in tables.notes(record)),
     ]
     return "\n\n".join(filter(None, blocks))

@@ -15,12 +15,34 @@ from typing import Any
 
 import torch
 
-from cute_kernels import tuning
-from cute_kernels.bench.cases import Case, read_json
+from cute_kernels import files, json_file, tuning
+from cute_kernels.bench.cases import Case
 from cute_kernels.bench.target import Target
 from cute_kernels.bench.timing import Method
 
 VERSION = 1
+
+
+@dataclass
+class _Setup:
+    """What a report needs of a file's setup."""
+
+    command: str
+    gpu: str
+    versions: dict[str, Any]
+
+
+@dataclass
+class _Document:
+    setup: _Setup
+    results: list[Any]
+
+
+@dataclass
+class _Entry:
+    case: dict[str, Any]
+    ours: dict[str, Any]
+    peers: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -34,7 +56,7 @@ class Outcome:
     rejected: dict[str, str] = field(default_factory=dict)  # variants that raised or were wrong
 
     def __post_init__(self) -> None:
-        if self.us is not None and not (isinstance(self.us, int | float) and 0 < self.us < math.inf):
+        if self.us is not None and not 0 < self.us < math.inf:
             raise ValueError(f'"us" must be a positive number, got {self.us!r}')
 
     def to_json(self) -> dict[str, Any]:
@@ -65,9 +87,17 @@ class CaseResult:
         }
 
     @classmethod
-    def from_json(cls, entry: Any) -> "CaseResult":
-        ours, peers = ({name: Outcome(**o) for name, o in entry[side].items()} for side in ("ours", "peers"))
-        return cls(Case.from_json(entry["case"]), ours, peers)
+    def from_json(cls, value: Any) -> "CaseResult":
+        entry = json_file.convert(value, _Entry)
+        return cls(json_file.build(entry.case, Case), _outcomes(entry.ours), _outcomes(entry.peers))
+
+
+def _outcomes(entries: dict[str, Any]) -> dict[str, Outcome]:
+    outcomes = {}
+    for name, entry in entries.items():
+        with json_file.at(f'"{name}"'):
+            outcomes[name] = json_file.build(entry, Outcome)
+    return outcomes
 
 
 @dataclass(frozen=True)
@@ -108,34 +138,19 @@ class Run:
         return [FamilyScore(family, scheduler, values) for (family, scheduler), values in speedups.items()]
 
     def save(self, file: Path) -> None:
-        """Replace `file` in one step, so that a run that is cut off leaves a whole one."""
         lines = ",\n".join(json.dumps(result.to_json()) for result in self.results)
         text = f'{{"version": {VERSION},\n"setup": {json.dumps(self.setup)},\n"results": [\n{lines}\n]}}\n'
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft = Path(f"{file}.tmp")
-        draft.write_text(text)
-        draft.replace(file)
+        files.write(file, text)
 
     @classmethod
     def load(cls, file: Path) -> "Run":
-        document = read_json(file)
-        if not isinstance(document, dict) or document.get("version") != VERSION:
-            raise ValueError(f'{file}: not a results file with "version": {VERSION}')
-        setup = document.get("setup")
-        for key, kind in (("command", str), ("gpu", str), ("versions", dict)):
-            if not isinstance(setup, dict) or not isinstance(setup.get(key), kind):
-                raise ValueError(f'{file}: "setup" has no valid "{key}"')
-        if not isinstance(document.get("results"), list):
-            raise ValueError(f'{file}: "results" must be a list')
-        run = cls(document["setup"])
-        for number, entry in enumerate(document["results"], start=1):
-            try:
-                run.results.append(CaseResult.from_json(entry))
-            except KeyError as error:
-                raise ValueError(f"{file}: result {number}: {error} is missing") from None
-            except (AttributeError, TypeError, ValueError) as error:
-                raise ValueError(f"{file}: result {number}: {error}") from None
-        return run
+        results = []
+        with json_file.at(str(file)):
+            document = json_file.read_versioned(file, VERSION)
+            for number, entry in enumerate(json_file.convert(document, _Document).results, start=1):
+                with json_file.at(f"result {number}"):
+                    results.append(CaseResult.from_json(entry))
+        return cls(document["setup"], results)
 
 
 def describe_setup(argv: Sequence[str], target: Target, method: Method) -> dict[str, Any]:

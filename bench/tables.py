@@ -1,8 +1,8 @@
 """A run's results as tables and notes."""
 
 from cute_kernels.bench.display import Table, figure
-from cute_kernels.bench.options import AUTO
 from cute_kernels.bench.results import CaseResult, Outcome, Run
+from cute_kernels.bench.scheduler_specs import AUTO
 
 
 def case_table(run: Run) -> Table:

@@ -1,8 +1,11 @@
 """The GPU that kernels are compiled for."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
+
+from cute_kernels.bench.cases import Case
 
 # The SM counts of an H100 SXM, a B200 and a B300, for a target that is named and not present.
 TYPICAL_SM_COUNTS = {"sm_90a": 132, "sm_100a": 148, "sm_103a": 148}
@@ -17,6 +20,7 @@ class Target:
     arch: str
     sm_count: int
     name: str = ""  # its section of the tuning file
+    memory: int | None = None  # bytes, if it is present
 
     @classmethod
     def present(cls) -> "Target":
@@ -27,4 +31,15 @@ class Target:
         arch = f"sm_{gpu.major}{gpu.minor}a"
         if arch not in TYPICAL_SM_COUNTS:
             raise ValueError(f"{gpu.name} is {arch[:-1]}; the kernels need {', '.join(TYPICAL_SM_COUNTS)}")
-        return cls(arch, gpu.multi_processor_count, gpu.name)
+        return cls(arch, gpu.multi_processor_count, gpu.name, gpu.total_memory)
+
+    def require_room(self, what: str, size: int) -> None:
+        if self.memory is not None and size > self.memory:
+            raise ValueError(
+                f"{what} needs at least {size / 2**30:.1f} GiB,"
+                f" and the limit is the {self.memory / 2**30:.1f} GiB of {self.name}"
+            )
+
+    def require_room_for(self, cases: Iterable[Case]) -> None:
+        for case in cases:
+            self.require_room(case.name, case.memory)

@@ -11,10 +11,12 @@ from cute_kernels import choice, tuning
 from cute_kernels.bench import options, tables, timing
 from cute_kernels.bench.cases import Case
 from cute_kernels.bench.contender import Race
-from cute_kernels.bench.display import Table, figure, progress
+from cute_kernels.bench.display import Table, figure, progress, say
 from cute_kernels.bench.precompile import Request, describe, precompile
 from cute_kernels.bench.results import CaseResult, Run, describe_setup
 from cute_kernels.bench.target import Target
+
+MOST_ROUNDS = 1000
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_selection(parser)
     options.add_jobs(parser)
     parser.add_argument("--candidates", type=options.positive, default=12, help="a case (default: 12)")
-    parser.add_argument("--rounds", type=options.positive, default=5, help="of timing (default: 5)")
+    parser.add_argument("--rounds", type=options.up_to(MOST_ROUNDS), default=5, help="of timing (default: 5)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every candidate's time here")
     parser.add_argument("--no-store", action="store_true", help="leave the tuning file as it is")
 
@@ -53,7 +55,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     cases = options.selected_cases(args)
     tuning.load(tuning.path())  # a malformed file stops the command before the work, not after
+    if not args.no_store:
+        tuning.require_storable()
     target, method = Target.present(), timing.Method(rounds=args.rounds)
+    target.require_room_for(cases)
     record = Run(describe_setup(args.argv, target, method))
     searches = [Search.plan(case, target, args.candidates) for case in cases]
     failures = precompile([request for each in searches for request in each.requests.values()], args.jobs)
@@ -71,7 +76,8 @@ def run(args: argparse.Namespace) -> int:
         if (name := winner(result)) and not args.no_store:
             tuning.store(target.name, {search.key: search.choices[name]})
     _conclude(record)
-    print("Nothing was stored." if args.no_store else f"The winners are in {tuning.path()}")
+    stored = not args.no_store and any(map(winner, record.results))
+    say(f"The winners are in {tuning.path()}" if stored else "Nothing was stored.")
     return int(record.failed)
 
 
@@ -91,6 +97,6 @@ def _conclude(record: Run) -> None:
         gains += [gain] if gain else []
         rows.append([result.case.name, name or "FAILED", figure(before), figure(after), figure(gain, 2)])
     Table(["case", "winner", "before us", "winner us", "gain"], rows, text_columns=2).show()
-    print("", *tables.notes(record), sep="\n")
+    say("", *tables.notes(record))
     if gains:
-        print(f"Geometric mean of the gains: {statistics.geometric_mean(gains):.3f}")
+        say(f"Geometric mean of the gains: {statistics.geometric_mean(gains):.3f}")

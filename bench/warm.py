@@ -2,8 +2,9 @@
 
 import argparse
 
-from cute_kernels import cache, tuning
+from cute_kernels import cache, files, tuning
 from cute_kernels.bench import options
+from cute_kernels.bench.display import say
 from cute_kernels.bench.precompile import Request, precompile
 
 
@@ -19,12 +20,14 @@ def run(args: argparse.Namespace) -> int:
     cases, schedulers = options.selected_cases(args), options.selected_schedulers(args)
     target, config = options.selected_target(args), options.selected_config(args)
     requests = [Request(case, target, spec, config) for case in cases for spec in schedulers]
+    files.require_writable_folder(cache.directory())
+    tuned = tuning.load(tuning.path())
     before = set(cache.entries())
     failures = precompile(requests, args.jobs)
     for request, failure in failures.items():
-        print(f"FAILED: {request.case.name} ({request.scheduler}): {failure}")
-    print(f"Calls ready for {target.arch} with {target.sm_count} SMs: {len(requests) - len(failures)}")
-    print(f"New entries in {cache.directory()}: {len(set(cache.entries()) - before)}")
-    if (tuned := tuning.load(tuning.path())) and target.name not in tuned:
-        print(f"No tuned choice was compiled. For those, pass --gpu-name {' or '.join(map(repr, tuned))}")
+        say(f"FAILED: {request.case.name} ({request.scheduler}): {failure}")
+    say(f"Calls ready for {target.arch} with {target.sm_count} SMs: {len(requests) - len(failures)}")
+    say(f"New entries in {cache.directory()}: {len(set(cache.entries()) - before)}")
+    if tuned and target.name not in tuned:
+        say(f"No tuned choice was compiled. For those, pass --gpu-name {' or '.join(map(repr, tuned))}")
     return int(bool(failures))

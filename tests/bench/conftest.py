@@ -3,7 +3,11 @@ import types
 import pytest
 
 from cute_kernels.bench import benchmark, contender, operands, timing, tune
+from cute_kernels.bench.cases import Case
+from cute_kernels.bench.results import CaseResult, Outcome, Run
 from cute_kernels.bench.target import Target
+
+SETUP = {"command": "cute-bench --all", "gpu": "Test <GPU>", "versions": {"torch": "2.11"}}
 
 
 class FakeClock:
@@ -44,6 +48,22 @@ def tuning_file(tmp_path, monkeypatch):
     file = tmp_path / "config" / "tuning.json"
     monkeypatch.setenv("CUTE_KERNELS_TUNING_FILE", str(file))
     return file
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    def result(name, ours, **peers):
+        case = Case(name, "dense", "dense", "bf16", 1000, 1000, 1000)
+        return CaseResult(case, {"auto": Outcome(ours)}, peers)
+
+    absent = Outcome(reason="not installed")
+    results = [
+        result("ahead", 10, torch=Outcome(90), quack=Outcome(80)),
+        result("behind", 20, torch=Outcome(10), quack=absent),
+        result("alone", 20, torch=absent, quack=absent),
+    ]
+    Run(SETUP, results).save(tmp_path / "run.json")
+    return tmp_path / "run.json"
 
 
 @pytest.fixture

@@ -3,9 +3,10 @@ import json
 
 import pytest
 
-from cute_kernels.bench import options
+from cute_kernels.bench import cases, options
 from cute_kernels.bench.cases import Case, load_suite
 from cute_kernels.bench.draw import FAMILIES, draw_cases
+from cute_kernels.bench.scheduler_specs import parse_scheduler
 from cute_kernels.config import Config
 from cute_kernels.schedulers import Persistent, SplitK, StreamK
 
@@ -21,7 +22,7 @@ def parse(text):
 
 
 def test_the_suite_has_61_cases_in_the_families_that_can_be_drawn():
-    assert len(SUITE) == 61
+    assert len(SUITE) == 61 and load_suite(cases.SUITE) == load_suite()
     assert {case.family for case in SUITE.values()} == set(FAMILIES)
 
 
@@ -53,14 +54,17 @@ def test_a_suite_loads_as_editors_save_it(tmp_path, encoding):
     ("text", "message"),
     [
         ('[\n{"name": "a",}]', "line 2 column"),
-        ("{}", "JSON list"),
+        ("{}", "Expected `array`"),
+        ("[]", "one or more cases"),
         (json.dumps([DENSE, DENSE]), "case 2: an earlier case"),
-        (json.dumps([DENSE | {"m": "8"}]), 'case 1: "m" must be a positive integer'),
+        (json.dumps([DENSE | {"m": "8"}]), r"case 1: Expected `int`, got `str` - at `\$.m`"),
+        (json.dumps([DENSE | {"m": 0}]), 'case 1: a dense case needs "m", a positive integer'),
+        (json.dumps([DENSE | {"dtpye": "fp16"}]), "unknown field `dtpye`"),
         (json.dumps([DENSE | {"k": 2**64}]), "case 1: an extent is .* the limit"),
         (json.dumps([DENSE | {"op": "conv"}]), '"op" must be one of'),
         (json.dumps([DENSE | {"op": "wgrad"}]), 'no "m"'),
         (json.dumps([{"name": "a", "op": "forward", "n": 8, "k": 8, "sizes": [1, -1]}]), '"sizes" must'),
-        (json.dumps([{"name": "a", "op": "list", "problems": [[1, 2]]}]), r"got \[1, 2\]"),
+        (json.dumps([{"name": "a", "op": "list", "problems": [[1, 2]]}]), r"length 3.*problems\[0\]"),
     ],
 )
 def test_a_malformed_suite_is_named_with_the_place(tmp_path, text, message):
@@ -79,8 +83,8 @@ def test_a_draw_depends_on_its_seed_and_not_on_other_families():
 
 
 def test_families_and_patterns_add_up():
-    cases = options.selected_cases(parse("--family mixed-shapes --case lora64*"))
-    assert [case.family for case in cases] == ["few-tiles"] * 2 + ["mixed-shapes"] * 3
+    chosen = options.selected_cases(parse("--family mixed-shapes --case lora64*"))
+    assert [case.family for case in chosen] == ["few-tiles"] * 2 + ["mixed-shapes"] * 3
 
 
 def test_a_shape_is_cut_into_groups():
@@ -115,18 +119,20 @@ def test_config_flags():
 
 @pytest.mark.parametrize("scheduler", [SplitK(4), StreamK(deterministic=False), Persistent("m", 4)])
 def test_a_schedulers_repr_is_its_spec(scheduler):
-    assert options.parse_scheduler(repr(scheduler)) == scheduler
+    assert parse_scheduler(repr(scheduler)) == scheduler
 
 
-@pytest.mark.parametrize("spec", ["Streamk", "SplitK", "SplitK(n)", "SplitK(0)", "SplitK(4", "none.py:Mine"])
+@pytest.mark.parametrize(
+    "spec", ["Streamk", "SplitK", "SplitK(n)", "SplitK(0)", "SplitK(4", "StreamK([1])", "none.py:Mine"]
+)
 def test_a_bad_scheduler_is_refused(spec):
     with pytest.raises(ValueError, match="scheduler"):
-        options.parse_scheduler(spec)
+        parse_scheduler(spec)
 
 
 def test_a_scheduler_loads_from_a_file(tmp_path):
     file = tmp_path / "mine.py"
     file.write_text("from cute_kernels.schedulers import SplitK\n\nclass Mine(SplitK):\n    pass\n")
-    scheduler = options.parse_scheduler(f"{file}:Mine(3)")
+    scheduler = parse_scheduler(f"{file}:Mine(3)")
     assert (type(scheduler).__name__, scheduler.splits) == ("Mine", 3)
-    assert options.parse_scheduler(f"{file}:Mine(splits=3)") == scheduler
+    assert parse_scheduler(f"{file}:Mine(splits=3)") == scheduler

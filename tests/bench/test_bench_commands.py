@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -13,12 +12,11 @@ from cute_kernels.bench import benchmark, operands
 from cute_kernels.bench.cases import Case
 from cute_kernels.bench.cli import main
 from cute_kernels.bench.precompile import Request
-from cute_kernels.bench.results import CaseResult, Outcome, Run
+from cute_kernels.bench.results import Run
 from cute_kernels.bench.target import Target
 from cute_kernels.config import Config
 from cute_kernels.schedulers import SplitK, StreamK
 
-SETUP = {"command": "cute-bench --all", "gpu": "Test <GPU>", "versions": {"torch": "2.11"}}
 SHAPE = "--shape 64x64x256 --groups 2"
 
 
@@ -102,23 +100,8 @@ def test_tune_leaves_a_malformed_file_alone(fake_gpu, tuning_file, capsys):
     assert tuning_file.read_text() == "{"
 
 
-@pytest.fixture
-def recorded(tmp_path):
-    def result(name, ours, **peers):
-        case = Case(name, "dense", "dense", "bf16", 1000, 1000, 1000)
-        return CaseResult(case, {"auto": Outcome(ours)}, peers)
-
-    absent = Outcome(reason="not installed")
-    results = [
-        result("ahead", 10, torch=Outcome(90), quack=Outcome(80)),
-        result("behind", 20, torch=Outcome(10), quack=absent),
-        result("alone", 20, torch=absent, quack=absent),
-    ]
-    Run(SETUP, results).save(tmp_path / "run.json")
-    return tmp_path / "run.json"
-
-
 def test_report_prints_markdown_and_draws_the_chart(recorded, tmp_path, capsys):
+    recorded.write_text(recorded.read_text(), encoding="utf-16", newline="\r\n")
     assert cli(f"report {recorded} --svg {tmp_path}/chart.svg") == 0
     lines = capsys.readouterr().out.splitlines()
     assert "| dense | 2 | 2.00 | 0.50 | 8.00 |" in lines
@@ -129,14 +112,6 @@ def test_report_prints_markdown_and_draws_the_chart(recorded, tmp_path, capsys):
     bar = svg.findall("{*}rect")[1]
     start, width = float(bar.get("x")), float(bar.get("width"))
     assert (behind, ahead) == pytest.approx((start - width, start + 3 * width), abs=0.5)
-
-
-def test_a_damaged_results_file_is_named_with_the_place(recorded, capsys):
-    document = json.loads(recorded.read_text())
-    document["results"][1]["ours"]["auto"]["us"] = "20"
-    recorded.write_text(json.dumps(document))
-    assert cli(f"report {recorded}") == 2
-    assert 'run.json: result 2: "us" must be a positive number' in capsys.readouterr().err
 
 
 def test_the_default_selection_is_short_and_has_dense_and_moe(capsys):
@@ -153,15 +128,13 @@ def test_without_a_gpu_both_chips_are_checked_and_nothing_is_timed(monkeypatch, 
     assert "Nothing was timed" in output and "TFLOP" not in output
 
 
-def test_warm_fills_the_cache_and_cache_clears_it(tmp_path, monkeypatch, capsys):
+def test_warm_fills_the_cache(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("CUTE_KERNELS_CACHE_DIR", str(tmp_path / "cache"))
     kernel = "--tile 128x128x64 --cluster 1x1 --scheduler Persistent --arch sm_90a"
     output = in_subprocess(f"warm --shape 256x256x256 512x256x256 --jobs 1 {kernel}")
     assert "with 132 SMs: 2" in output
     assert cli("cache") == 0
     assert "Entries: 1 " in capsys.readouterr().out
-    assert cli("cache --clear") == 0
-    assert "Entries: 0 " in capsys.readouterr().out
 
 
 @pytest.mark.costly(keep=0)
@@ -169,8 +142,8 @@ def test_after_warm_a_tuned_call_compiles_nothing(cold_cache, monkeypatch):
     case = Case("a", "test", "dense", "bf16", 64, 64, 512)
     choice = Config(tile=(64, 32, 64), cluster=(1, 1)), SplitK(3)
     tuning.store("H100", {Request(case, Target("sm_90a", 4)).launches()[0].problem.key: choice})
-    warm = "warm --shape 64x64x512 --jobs 1 --arch sm_90a --gpu-sms 4 --gpu-name"
-    assert "No tuned choice" not in in_subprocess(f"{warm} H100")
+    warm = "warm --shape 64x64x512 --jobs 1 --arch sm_90a --gpu-sms 4 --gpu-name H100"
+    assert "No tuned choice" not in in_subprocess(warm)
     assert len(cache.entries()) == 1
 
     monkeypatch.setattr(jit, "_compile", lambda *arguments: pytest.fail("a kernel was compiled"))
@@ -179,4 +152,10 @@ def test_after_warm_a_tuned_call_compiles_nothing(cold_cache, monkeypatch):
         runtime.target_of(given.a).name = "H100"
         operands.call_library(case, given)
     assert len(simulator.launches) == 1
-    assert "pass --gpu-name 'H100'" in in_subprocess(f"{warm} H10")
+
+
+def test_warm_says_when_it_followed_no_tuning(monkeypatch, capsys):
+    tuning.store("H100", {"key": (Config(), StreamK())})
+    monkeypatch.setattr("cute_kernels.bench.warm.precompile", lambda *args: {})
+    assert cli(f"warm {SHAPE} --gpu-name H10") == 0
+    assert "pass --gpu-name 'H100'" in capsys.readouterr().out
