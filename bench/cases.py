@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cute_kernels import json_file
-from cute_kernels.shapes import MAX_EXTENT, MAX_GROUPS
+from cute_kernels.shapes import MOST_EXTENT, MOST_GROUPS
 
 SUITE = Path(__file__).with_name("suite.json")
 
@@ -133,9 +133,9 @@ def _check_shape(case: Case) -> None:
 
 
 def _check_limits(case: Case) -> None:
-    if (groups := len(case.sizes or case.problems)) > MAX_GROUPS:
-        raise ValueError(f"there are {groups} groups, and the limit is {MAX_GROUPS}")
-    if (extent := max(case.m, case.n, case.k, sum(case.sizes), *map(max, case.problems))) > MAX_EXTENT:
-        raise ValueError(f"an extent is {extent}, and the limit is {MAX_EXTENT}")
+    if (groups := len(case.sizes or case.problems)) > MOST_GROUPS:
+        raise ValueError(f"there are {groups} groups, and the limit is {MOST_GROUPS}")
+    if (extent := max(case.m, case.n, case.k, sum(case.sizes), *map(max, case.problems))) > MOST_EXTENT:
+        raise ValueError(f"an extent is {extent}, and the limit is {MOST_EXTENT}")
     if case.memory > MAX_BYTES:
         raise ValueError(f"the case's tensors take {case.memory} bytes, and the limit is {MAX_BYTES}")

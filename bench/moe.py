@@ -17,7 +17,7 @@ import cute_kernels as ck
 from cute_kernels.bench import options
 from cute_kernels.bench.display import Table, figure
 from cute_kernels.bench.target import Target
-from cute_kernels.shapes import MAX_EXTENT, MAX_GROUPS
+from cute_kernels.shapes import MOST_EXTENT, MOST_GROUPS
 
 IMPLEMENTATIONS = (ck.integrations.transformers.NAME, "grouped_mm")
 ROUNDS = 9
@@ -80,7 +80,7 @@ class Workload:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for field in dataclasses.fields(Sizes):
         option = "--" + field.name.replace("_", "-")
-        kind = options.up_to(MAX_GROUPS) if field.name == "experts" else options.positive
+        kind = options.up_to(MOST_GROUPS) if field.name == "experts" else options.positive
         parser.add_argument(option, type=kind, default=field.default, metavar="N", help="default %(default)s")
     parser.add_argument("--profile", action="store_true", help="also print our time by kernel")
 
@@ -89,8 +89,8 @@ def run(args: argparse.Namespace) -> int:
     sizes = Sizes(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Sizes)})
     if sizes.top_k > sizes.experts:
         raise ValueError("a token cannot take an expert twice: give --top-k at most --experts")
-    if (choices := max(sizes.tokens, sizes.decode_tokens) * sizes.top_k) > MAX_EXTENT:
-        raise ValueError(f"the tokens times --top-k are {choices}, and the limit is {MAX_EXTENT}")
+    if (choices := max(sizes.tokens, sizes.decode_tokens) * sizes.top_k) > MOST_EXTENT:
+        raise ValueError(f"the tokens times --top-k are {choices}, and the limit is {MOST_EXTENT}")
     if importlib.util.find_spec("transformers") is None:
         raise ValueError("this command needs transformers: pip install 'cute-kernels[transformers]'")
     target = Target.present()

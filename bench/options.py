@@ -17,7 +17,7 @@ from cute_kernels.bench.scheduler_specs import AUTO, parse_scheduler
 from cute_kernels.bench.target import TYPICAL_SM_COUNTS, Target
 from cute_kernels.config import Config
 from cute_kernels.schedulers.limits import MOST_WORKERS
-from cute_kernels.shapes import MAX_EXTENT, MAX_GROUPS
+from cute_kernels.shapes import MOST_EXTENT, MOST_GROUPS
 
 MOST_DRAWN = 1000  # cases from each family
 MOST_JOBS = 256
@@ -34,7 +34,7 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=int, default=0, help="for --random (default: 0)")
     group.add_argument("--shape", **many, type=extents, metavar="MxNxK", help="shapes of your own")
     ragged = group.add_mutually_exclusive_group()
-    ragged.add_argument("--groups", type=up_to(MAX_GROUPS), metavar="G", help="cut a shape's M rows evenly")
+    ragged.add_argument("--groups", type=up_to(MOST_GROUPS), metavar="G", help="cut a shape's M rows evenly")
     ragged.add_argument("--sizes", type=extents, metavar="A,B,...", help="or into groups of these sizes")
     group.add_argument("--op", choices=("forward", "dgrad", "wgrad"), help="of a grouped shape (forward)")
     group.add_argument("--dtype", choices=DTYPES, help="of a shape (default: bf16)")
@@ -127,14 +127,14 @@ def up_to(limit: int) -> Callable[[str], int]:
     return integer
 
 
-positive = up_to(MAX_EXTENT)
+positive = up_to(MOST_EXTENT)
 
 
 def extents(text: str) -> tuple[int, ...]:
     parts = [part.strip() for part in re.split("[xX,]", text)]
     if not all(part.isdecimal() for part in parts):
         raise argparse.ArgumentTypeError(f"expected integers joined by x or by commas, got {text!r}")
-    return tuple(_within(int(part), MAX_EXTENT) for part in parts)
+    return tuple(_within(int(part), MOST_EXTENT) for part in parts)
 
 
 def _within(value: int, limit: int) -> int:

@@ -15,13 +15,12 @@ from .device.seats import SEATED_SMS
 from .device.spec import Axis, Spec
 from .problem import Problem
 from .schedulers import TILE_CHARGE, Dynamic, Persistent, Scheduler, SplitK, StreamK
-from .schedulers.protocol import require_compilable
+from .schedulers.limits import MOST_BAND, MOST_COST
+from .schedulers.protocol import checked
 
 if TYPE_CHECKING:
     from .runtime import Target
 
-_MAX_COST = 2**31 - 2**16
-_MAX_BAND = 2**30
 _MAX_PARTIAL_BYTES = 2**34  # which also keeps slots within Int32, and a tile's fragments within its tally
 _HANDFUL = 10
 # Rows that a batch may have, and again those that it most often has.
@@ -193,9 +192,9 @@ def _check_size(problem: Problem, spec: Spec) -> None:
     else:
         k = shape.k // max(shape.groups, 1) + 3 * problem.step if shape.ragged == "k" else shape.k
         cost = _most_tiles(problem, spec) * each(k)
-    if cost > _MAX_COST:
+    if cost > MOST_COST:
         raise ValueError(
-            f"the product has {cost} K steps of {spec.tile} tiles, and the limit is {_MAX_COST}: split it"
+            f"the product has {cost} K steps of {spec.tile} tiles, and the limit is {MOST_COST}: split it"
         )
 
 
@@ -211,9 +210,9 @@ def _check_workspace(choice: Choice) -> None:
 def _check_scheduler(scheduler: Scheduler | None, config: Config) -> None:
     if scheduler is None:
         return
-    require_compilable(scheduler)
-    if scheduler.raster.band > _MAX_BAND:
-        raise ValueError(f"the scheduler's band is {scheduler.raster.band}, and the limit is {_MAX_BAND}")
+    checked(scheduler)
+    if scheduler.raster.band > MOST_BAND:
+        raise ValueError(f"the scheduler's band is {scheduler.raster.band}, and the limit is {MOST_BAND}")
     if config.batch_invariant and not scheduler.batch_invariant:
         raise ValueError(
             f"scheduler {scheduler} cuts K where the batch's size puts the cuts, which config.batch_invariant"

@@ -25,8 +25,7 @@ class Config:
     batch_invariant: bool = False
     """Make a row's bits independent of the other rows and groups.
 
-    Where offsets cut K, it copies an operand whose K is contiguous. FP8 and TF32 operands must stay so,
-    as must b for 'swiglu' if N is no multiple of 16. For those the offsets must be multiples of 16.
+    Where offsets cut K, it may copy the operands.
     """
     fast_accum: bool = False
     """Leave FP8 sums in the tensor cores' accumulators, which on Hopper are narrower than fp32."""

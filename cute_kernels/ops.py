@@ -16,7 +16,7 @@ from . import gradients, knobs, plan
 from .call import Call
 from .config import Config
 from .options import ACTIVATIONS
-from .schedulers.protocol import Scheduler, require_compilable
+from .schedulers.protocol import Scheduler, checked
 from .shapes import check_tensors, result_type
 from .storage import check_before_copy, needs_dispatcher
 
@@ -148,7 +148,7 @@ def _check_types(call: Call) -> None:
         if not isinstance(value, (Tensor, float, numbers.Real, torch.SymFloat)):
             raise TypeError(f"{name} must be a float or a float32 tensor, not {type(value).__name__}")
     if isinstance(call.scheduler, Scheduler) and not is_dynamo_compiling():
-        require_compilable(call.scheduler)
+        checked(call.scheduler)
     if not (call.activation is None or callable(call.activation) or isinstance(call.activation, str)):
         raise ValueError(
             f"activation must be one of {list(ACTIVATIONS)} or a @cute.jit function, not {call.activation!r}"

@@ -21,7 +21,7 @@ from .dsl.watch import Watch
 from .options import Options, read_options, refuse_ambiguous_scales
 from .problem import Problem
 from .schedulers import Dense, Persistent
-from .shapes import FP8, MAX_EXTENT, Shape, read_output_type, read_shape, tf32_allowed
+from .shapes import FP8, MOST_EXTENT, Shape, read_output_type, read_shape, tf32_allowed
 from .storage import check_storage, reach
 
 _TICKET_BYTES = 256
@@ -134,9 +134,9 @@ class Plan:
         self._aligned_depth = realign.aligned_depth(shape, a.size) * (k_strided and "k" in (a.minor, b.minor))
         if not self._aligned_depth:
             return a, b, shape
-        if self._aligned_depth > MAX_EXTENT:
+        if self._aligned_depth > MOST_EXTENT:
             raise ValueError(
-                f"K is {self._aligned_depth} with its groups aligned, and the limit is {MAX_EXTENT}"
+                f"K is {self._aligned_depth} with its groups aligned, and the limit is {MOST_EXTENT}"
             )
         self._copy_a = self._copy_b = None
         a, b = (dataclasses.replace(x, minor="k") for x in (a, b))

@@ -8,10 +8,9 @@ from torch import Tensor
 from .call import Call
 from .device.spec import Axis
 from .overlap import overlaps_itself
+from .schedulers.product import MOST_EXTENT, MOST_GROUPS
 from .storage import check_memory
 
-MAX_EXTENT = 2**31 - 2**16  # coordinates are Int32, and a tile may reach past the end
-MAX_GROUPS = 2**20
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 OUTPUT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -62,10 +61,10 @@ def read_shape(call: Call) -> Shape:
     m = a.shape[-2] if call.gather is None else _read_gather(call.gather, ragged)
     shape = Shape(m, b.shape[-1], a.shape[-1], groups, ragged, ranks == (3, 3) or ragged == "k")
     for name, extent in (("M", max(m, a.shape[-2])), ("N", shape.n), ("K", shape.k)):
-        if extent > MAX_EXTENT:
-            raise ValueError(f"{name} is {extent}, and the limit on an extent is {MAX_EXTENT}")
-    if groups > MAX_GROUPS:
-        raise ValueError(f"there are {groups} groups, and the limit is {MAX_GROUPS}")
+        if extent > MOST_EXTENT:
+            raise ValueError(f"{name} is {extent}, and the limit on an extent is {MOST_EXTENT}")
+    if groups > MOST_GROUPS:
+        raise ValueError(f"there are {groups} groups, and the limit is {MOST_GROUPS}")
     return shape
 
 

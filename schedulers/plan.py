@@ -15,7 +15,7 @@ import numpy as np
 from . import child, host, limits
 from .host import Stop, Word
 from .product import Product
-from .protocol import TILE_CHARGE, Scheduler, Tile, Work, require_positive
+from .protocol import TILE_CHARGE, Scheduler, Tile, Work, checked, require_positive
 from .tiling import Tiling
 
 _PATIENCE = 1.0  # CPU seconds for one worker, whose records take well under a microsecond each
@@ -107,14 +107,6 @@ def plans(scheduler: Scheduler, launches: Sequence[Launch], tiling: Tiling) -> G
         what = _STOPS.get(end.status, f"crashes with status {end.status}")
         details = what.format(asked=words[Word.ASKED], limit=words[Word.LIMIT])
         raise ContractError(f"{who} {details}") from None
-
-
-def checked(scheduler: Scheduler) -> Scheduler:
-    if not isinstance(scheduler, Scheduler):
-        raise TypeError(f"scheduler must be an instance of a Scheduler, such as StreamK(), not {scheduler!r}")
-    if not getattr(getattr(scheduler, "__dataclass_params__", None), "frozen", False):
-        raise TypeError(f"scheduler {type(scheduler).__name__} must be declared with @dataclass(frozen=True)")
-    return scheduler
 
 
 def _is_small(words: np.ndarray) -> bool:

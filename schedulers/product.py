@@ -16,7 +16,7 @@ MOST_EXTENT = 2**31 - 2**16  # coordinates are Int32, and a tile may reach past 
 
 @dataclass(frozen=True, repr=False)
 class Product:
-    """(m, k) @ (k, n) in any geometry. `offs` and `counts` are read and clamped as the kernel does it."""
+    """(m, k) @ (k, n) in any geometry. `offs` and `counts` are clamped to their axis."""
 
     m: int = 0
     n: int = 0

@@ -171,7 +171,8 @@ class Scheduler(Traced, ABC):
         return 4
 
 
-def require_compilable(scheduler: object) -> None:
+def checked(scheduler: object) -> Scheduler:
+    """A scheduler that can be compiled in, or else an error."""
     if not isinstance(scheduler, Scheduler):
         raise TypeError(f"scheduler must be an instance of a Scheduler, such as StreamK(), not {scheduler!r}")
     name = f"scheduler {type(scheduler).__name__}"
@@ -182,6 +183,7 @@ def require_compilable(scheduler: object) -> None:
         hash(scheduler)
     except TypeError:
         raise TypeError(f"the fields of {name} are compiled in, so they may not change: use tuples") from None
+    return scheduler
 
 
 def require_no_tensor(name: str, value: Any, fix: str) -> None:

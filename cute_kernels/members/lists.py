@@ -20,7 +20,7 @@ from ..options import refuse_ambiguous_scales
 from ..overlap import overlapping_pair
 from ..plan import watch_over
 from ..runtime import Target
-from ..shapes import MAX_GROUPS, Shape, read_output_type, read_shape, result_type
+from ..shapes import MOST_GROUPS, Shape, read_output_type, read_shape, result_type
 from ..storage import check_memory, check_storage, reach
 from .product import BLOCK_SCALES, ROW_SCALES, Product, copy_others, per_member
 
@@ -30,8 +30,8 @@ Dims = tuple[int, int, int]
 
 def read_operands(call: Call) -> Lists:
     """A list for each operand that has a matrix for each member."""
-    if len(call.a) > MAX_GROUPS:
-        raise ValueError(f"a holds {len(call.a)} matrices, and the limit is {MAX_GROUPS}")
+    if len(call.a) > MOST_GROUPS:
+        raise ValueError(f"a holds {len(call.a)} matrices, and the limit is {MOST_GROUPS}")
     return {name: _as_list(name, x, len(call.a)) for name, x in per_member(call).items()}
 
 

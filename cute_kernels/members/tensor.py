@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from ..shapes import MAX_EXTENT, MAX_GROUPS
+from ..shapes import MOST_EXTENT, MOST_GROUPS
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,8 +123,8 @@ class GroupedTensor:
                 f"data's {held} elements are no whole number of {self.shape} members: pass groups"
             )
         groups = next(iter(lengths.values())) if lengths else held // each
-        if not 0 <= groups <= MAX_GROUPS:
-            raise ValueError(f"groups must be from 0 to {MAX_GROUPS}, not {groups}")
+        if not 0 <= groups <= MOST_GROUPS:
+            raise ValueError(f"groups must be from 0 to {MOST_GROUPS}, not {groups}")
         if not self.arrays and groups * each > held:
             raise ValueError(f"data must hold {groups * each} elements for {groups} members, not {held}")
         return groups
@@ -133,8 +133,8 @@ class GroupedTensor:
 def _read_shape(shape: object) -> tuple[int, int]:
     if not (isinstance(shape, tuple | list) and len(shape) == 2 and all(isinstance(x, int) for x in shape)):
         raise TypeError(f"shape must be two ints, such as (4096, 64), not {shape!r}")
-    if not all(0 <= extent <= MAX_EXTENT for extent in shape):
-        raise ValueError(f"each extent of shape must be from 0 to {MAX_EXTENT}, not {tuple(shape)}")
+    if not all(0 <= extent <= MOST_EXTENT for extent in shape):
+        raise ValueError(f"each extent of shape must be from 0 to {MOST_EXTENT}, not {tuple(shape)}")
     return shape[0], shape[1]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import knobs, ops
 from ..config import Config
 from ..plan import read_config
-from ..shapes import MAX_EXTENT, OUTPUT_TYPES
+from ..shapes import MOST_EXTENT, OUTPUT_TYPES
 from . import glue, steps
 
 Activation = str | Callable[[Tensor], Tensor]
@@ -104,8 +104,8 @@ def _check(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, ac
             f"ids and weights must both be ({x.shape[0]}, top_k),"
             f" not {tuple(ids.shape)} and {tuple(weights.shape)}"
         )
-    if ids.numel() > MAX_EXTENT:
-        raise ValueError(f"ids holds {ids.numel()} choices, and the limit is {MAX_EXTENT}: split the tokens")
+    if ids.numel() > MOST_EXTENT:
+        raise ValueError(f"ids holds {ids.numel()} choices, and the limit is {MOST_EXTENT}: split the tokens")
     _check_widths(x.shape[1], up.shape, down.shape, activation)
 
 

@@ -7,7 +7,7 @@ from support.members import SMALL, check_members
 
 import cute_kernels as ck
 from cute_kernels.schedulers import Persistent, StreamK
-from cute_kernels.shapes import MAX_EXTENT, MAX_GROUPS
+from cute_kernels.shapes import MOST_EXTENT, MOST_GROUPS
 
 big = pytest.mark.xdist_group("gigabytes")
 FAR = 2**30 + 8
@@ -104,7 +104,7 @@ def test_65536_tiles_along_m(gpu):
 
 @pytest.mark.parametrize("form", ["ragged-m", "ragged-k", "masked", "grouped tensors"])
 def test_as_many_groups_as_the_limit(chip, form):
-    groups, options = chip.size(MAX_GROUPS, 40), {"config": SMALL, "scheduler": Persistent()}
+    groups, options = chip.size(MOST_GROUPS, 40), {"config": SMALL, "scheduler": Persistent()}
     sizes = (torch.arange(groups, device=chip.device) % 7 == (groups - 1) % 7).int()  # the last has a row
     x, w = chip.integers(groups, 1, 8, layout="packed"), chip.integers(groups, 8, 8, layout="packed")
     live = sizes.bool()
@@ -131,7 +131,7 @@ def test_a_list_of_16384_members(chip):
 @big
 @pytest.mark.parametrize("ragged", [False, True])
 def test_as_many_rows_as_the_limit(chip, ragged):
-    rows = chip.size(MAX_EXTENT, 200)
+    rows = chip.size(MOST_EXTENT, 200)
     a, b = chip.ones(1, 8).expand(rows, 8), chip.ones(2, 8, 1)
     b[1] = 2
     if ragged:
@@ -144,7 +144,7 @@ def test_as_many_rows_as_the_limit(chip, ragged):
 
 @big
 def test_as_deep_as_the_limit(chip):
-    depth = chip.size(MAX_EXTENT, 1024)
+    depth = chip.size(MOST_EXTENT, 1024)
     line = torch.zeros(depth, dtype=torch.bfloat16, device=chip.device)
     for value, place in enumerate((0, depth // 2 + 1, depth - 1), start=1):
         line[place : place + 1] = value

@@ -47,9 +47,9 @@ class Plodding(Scheduler):
         (lambda: plan(Persistent(band=2**32), ONE_TILE, 1), 2**30),
         (lambda: plan(SplitK(2**30), ONE_TILE, 1), 2**20),
         (lambda: plan(Dynamic(), Product(128 * 2**14, 1, 1), 1), 2**28),
-        (lambda: Product(1, 1, 1, batch=2**20 + 1), shapes.MAX_GROUPS),
-        (lambda: Product(1, 1, 1, counts=itertools.repeat(1, 2**20 + 1)), shapes.MAX_GROUPS),
-        (lambda: Product(1, 1, 2**31 - 1), shapes.MAX_EXTENT),
+        (lambda: Product(1, 1, 1, batch=2**20 + 1), shapes.MOST_GROUPS),
+        (lambda: Product(1, 1, 1, counts=itertools.repeat(1, 2**20 + 1)), shapes.MOST_GROUPS),
+        (lambda: Product(1, 1, 2**31 - 1), shapes.MOST_EXTENT),
     ],
     ids=["tiles", "full groups", "cost", "workers", "band", "slots", "tickets", "batch", "groups", "extent"],
 )
@@ -59,7 +59,7 @@ def test_what_is_too_large_is_refused_with_the_limit(call, limit):
 
 
 def test_the_most_groups_are_planned():
-    offs = [index >> 10 for index in range(1, shapes.MAX_GROUPS + 1)]
+    offs = [index >> 10 for index in range(1, shapes.MOST_GROUPS + 1)]
     result = plan(Persistent(), Product(1024, 1, 1, offs=offs), workers=2)
     assert len(result.tiles) == 1024 and list(violations(result)) == []
 
