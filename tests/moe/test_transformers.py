@@ -1,6 +1,7 @@
 """Small transformers models on our experts, against their eager implementation."""
 
 import copy
+import importlib
 import types
 
 import pytest
@@ -27,6 +28,13 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 4},
     "gpt_oss": {"num_local_experts": 4},
 }
+NORMED = {
+    "ergo": ("ErgoExperts", {"num_experts": 4, "hidden_size": 32, "rms_norm_eps": 1e-6}),
+    "muse_spark": (
+        "MuseSparkExperts",
+        {"num_local_experts": 4, "moe_hidden_size": 32, "hidden_act": "silu", "post_norm_eps": 1e-6},
+    ),
+}
 
 
 @pytest.fixture(
@@ -49,6 +57,19 @@ def build(chip, family, **changes):
         if name.endswith("proj_bias"):
             torch.nn.init.normal_(parameter)
     return model.to(chip.device, torch.bfloat16)
+
+
+def build_normed(chip, family):
+    """The experts of a family that puts a norm on each one's result."""
+    name, sizes = NORMED[family]
+    if not hasattr(transformers.models, family):
+        pytest.skip(f"this transformers has no {family}")
+    source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    config = types.SimpleNamespace(moe_intermediate_size=16, _experts_implementation="cute_kernels", **sizes)
+    experts = getattr(source, name)(config)
+    for parameter in experts.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    return experts.to(chip.device, torch.bfloat16)
 
 
 def assert_near(found, expected):
@@ -118,6 +139,18 @@ def test_experts_without_a_gate(chip):
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_the_experts_compile_into_one_graph(simulated, family):
     experts = build(simulated, family).model.layers[0].mlp.experts
+    check_experts(simulated, torch.compile(experts, fullgraph=True, backend="aot_eager"), eager_twin(experts))
+
+
+@pytest.mark.parametrize("family", NORMED)
+def test_a_norm_on_each_expert_s_result(chip, family):
+    experts = build_normed(chip, family)
+    check_experts(chip, experts, eager_twin(experts))
+
+
+@pytest.mark.parametrize("simulated", ["sm_90a"], indirect=True)
+def test_experts_with_a_norm_compile_into_one_graph(simulated):
+    experts = build_normed(simulated, "ergo")
     check_experts(simulated, torch.compile(experts, fullgraph=True, backend="aot_eager"), eager_twin(experts))
 
 
