@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..config import Config
 from ..moe.layer import Activation, experts
+from . import transformers_loading
 from .transformers_features import NAME, check_module
 
 # For each module that has passed its check, how many attributes it had then.
@@ -20,7 +21,10 @@ _checked: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def register(config: Config | None = None) -> None:
-    """Add the implementation to transformers' table. `config` is passed to every product."""
+    """Add the implementation to transformers' table. `config` is passed to every product.
+
+    From then on, loading raises ValueError for a model that asks for it and would not run on it.
+    """
     try:
         from transformers.activations import SiLUActivation
         from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate
@@ -45,6 +49,7 @@ def register(config: Config | None = None) -> None:
         return _forward(module, hidden_states, top_k_index, top_k_weights, activation_of(module), config)
 
     ALL_EXPERTS_FUNCTIONS.register(NAME, forward)
+    transformers_loading.install()
 
 
 def _check_once(module: Any) -> None:

@@ -1,0 +1,175 @@
+"""Refuses, as it is built, loaded or switched, a model that asks for the adapter and would not run on it.
+
+transformers accepts any registered name for any model, and tells an implementation nothing before its first
+call. So these checks wrap its entry points. They return at once for a model that does not ask.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.nn import Module
+
+from .transformers_features import NAME, check_module, check_weight, refusal
+
+
+@functools.cache
+def install() -> None:
+    from transformers import PreTrainedModel
+    from transformers.quantizers import HfQuantizer
+
+    for name in ("from_pretrained", "_from_config"):
+        setattr(PreTrainedModel, name, classmethod(_checking_result(vars(PreTrainedModel)[name].__func__)))
+    PreTrainedModel.set_experts_implementation = _checking_switch(PreTrainedModel.set_experts_implementation)
+    # These two come before the weights are read, which can take many minutes.
+    PreTrainedModel.post_init = _checking_construction(PreTrainedModel.post_init)
+    HfQuantizer.preprocess_model = _checking_quantizer(HfQuantizer.preprocess_model)
+
+
+def _checking_result(load: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(load)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = load(*args, **kwargs)
+        model = result[0] if isinstance(result, tuple) else result  # with `output_loading_info`
+        if _asks(model):
+            _check_model(model, is_whole=_models_in_constructors() == 0)
+        return result
+
+    return wrapper
+
+
+def _checking_construction(post_init: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(post_init)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _asks(self) and _models_in_constructors() == 1:
+            _check_model(self)
+        return post_init(self, *args, **kwargs)
+
+    return wrapper
+
+
+def _checking_quantizer(preprocess: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(preprocess)
+    def wrapper(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        result = preprocess(self, model, *args, **kwargs)
+        if _asks(model):
+            _check_model(model, is_whole=_models_in_constructors() == 0)
+        return result
+
+    return wrapper
+
+
+def _checking_switch(switch: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(switch)
+    def wrapper(self: Any, experts_implementation: Any, *args: Any, **kwargs: Any) -> Any:
+        request = experts_implementation
+        wanted = _names_us(request)
+        if not wanted and not _asks(self):
+            return switch(self, request, *args, **kwargs)
+        configs: list[Any] = [*_configs(self.config), *(getattr(x, "config", None) for x in self.modules())]
+        before = [(config, config._experts_implementation) for config in filter(_is_config, configs)]
+        result = switch(self, request, *args, **kwargs)
+        if isinstance(request, str):
+            # transformers passes over some towers, and over any subclass that is defined in another file.
+            missed = filter(_uses_interface if wanted else _is_ours, self.modules())
+            _assign([(module.config, request) for module in missed])
+        if wanted:
+            try:
+                _check_model(self)
+            except ValueError:
+                _assign(before)
+                raise
+        elif not any(map(_is_ours, self.modules())):
+            # transformers switches only the parts that can have experts. The others would still ask for us.
+            _assign([(config, "eager") for config, _ in before if config._experts_implementation == NAME])
+        return result
+
+    return wrapper
+
+
+def _assign(choices: list[tuple[Any, str | None]]) -> None:
+    for config, implementation in choices:
+        config._experts_implementation_internal = implementation  # the property would also set sub-configs
+
+
+def _names_us(request: Any) -> bool:
+    return any(map(_names_us, request.values())) if isinstance(request, dict) else request == NAME
+
+
+def _is_config(config: Any) -> bool:
+    return hasattr(config, "_experts_implementation")
+
+
+def _configs(config: Any) -> Iterator[Any]:
+    if _is_config(config):
+        yield config
+        for key in config.sub_configs:
+            yield from _configs(getattr(config, key, None))
+
+
+def _asks(model: Any) -> bool:
+    return any(config._experts_implementation == NAME for config in _configs(model.config))
+
+
+def _models_in_constructors() -> int:
+    """How many models the running constructors of models were passed, `self` included.
+
+    A vision tower, a base class or a draft head inherits the request, and need have no experts of its own.
+    It is built by the same calls as a whole model, so only the stack tells them apart.
+    """
+    from transformers import PreTrainedModel
+
+    count, frame = 0, inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__init__":
+            names, _, _, values = inspect.getargvalues(frame)
+            is_model = [isinstance(values.get(name), PreTrainedModel) for name in names]
+            count += sum(is_model) if any(is_model[:1]) else 0
+        frame = frame.f_back
+    return count
+
+
+def _uses_interface(module: Module) -> bool:
+    return {"config", "has_gate", "is_transposed"} <= vars(module).keys()
+
+
+def _is_foreign(module: Module) -> bool:
+    return "Experts" in type(module).__name__ and not _uses_interface(module)
+
+
+def _is_ours(module: Any) -> bool:
+    return _uses_interface(module) and module.config._experts_implementation == NAME
+
+
+def _check_model(model: Any, *, is_whole: bool = True) -> None:
+    for module in model.modules():
+        if _is_ours(module):
+            check_module(module)
+        elif _is_foreign(module) and not isinstance(getattr(module, "down_proj", None), Module | None):
+            check_weight(module, "down_proj")  # some quantisers put in experts that ignore the request
+        _check_not_replaced(module)
+    # A pipeline's stage may have only dense layers.
+    if is_whole and not hasattr(model, "_pp_stage") and not any(map(_is_ours, model.modules())):
+        raise refusal(_why_nothing_runs(model))
+
+
+def _why_nothing_runs(model: Module) -> str:
+    name = type(model).__name__
+    if any(map(_uses_interface, model.modules())):
+        return f"the request reaches no part of {name} that has experts"
+    kinds = sorted({type(module).__name__ for module in filter(_is_foreign, model.modules())})
+    return (
+        f"{name} has no module that uses transformers' experts interface, so nothing would change."
+        + "".join(f" {kind} always runs its own code." for kind in kinds)
+        + " Leave the option out"
+    )
+
+
+def _check_not_replaced(module: Module) -> None:
+    """A kernel from the Hub takes the place of a layer's `forward`, and reads the experts' weights itself."""
+    if hasattr(type(module), "kernel_layer_name"):
+        forward = vars(module).get("_old_forward", module.forward)  # accelerate's hooks move it there
+        function = getattr(forward, "__func__", type(module).forward)
+        if function is not type(module).forward and any(map(_is_ours, module.modules())):
+            raise refusal(f"a kernel from the Hub replaces {type(module).__name__}. Pass use_kernels=False")
