@@ -1,6 +1,6 @@
 """Dense and grouped GEMM for Hopper and Blackwell, with tile schedulers written apart from the kernel."""
 
-from .dsl import sources as _sources  # first, so that it reads the other modules before they are imported
+from . import library_source
 
 # isort: split
 from . import integrations, moe, schedulers, sim
@@ -11,7 +11,7 @@ from .members import GroupedTensor, grouped_gemm
 from .quantize import quantize_blocks, quantize_row_blocks, quantize_rows, quantize_tensor
 from .runtime import dry_run
 
-_sources.require_unchanged()
+schedulers.dsl.sources.remember(library_source.texts())
 
 __all__ = [
     "Config",

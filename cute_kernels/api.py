@@ -115,8 +115,9 @@ def _product(call: Call, *given: Any) -> Tensor:
 
 
 def _with_care(call: Call) -> Tensor:
-    if not is_dynamo_compiling() and any(map(dlpack.is_foreign, call)):
+    if not is_dynamo_compiling() and any([x is not None and dlpack.is_foreign(x) for x in call]):
         return dlpack.borrowing(call, _with_care)
-    if call.out is None and isinstance(call.a, Tensor) and isinstance(call.b, Tensor):  # as in torch.mm
+    casts = call.out is None and (is_dynamo_compiling() or _is_any_autocast_enabled())  # as in torch.mm
+    if casts and isinstance(call.a, Tensor) and isinstance(call.b, Tensor):
         call = Call(ops.autocast("a", call.a), ops.autocast("b", call.b), *call[2:])
     return ops.product(call)

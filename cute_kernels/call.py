@@ -40,16 +40,23 @@ class Call(NamedTuple):
             return 0.0 if self.c is None else 1.0
         return self.beta
 
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            name: x
+            for name, x in zip(self._fields, self, strict=True)
+            if x is not None and isinstance(x, Tensor)
+        }
+
     def signature(self) -> tuple[Any, ...]:
         """All that a plan depends on: no tensor's values, and of alpha and beta only whether they matter."""
         return tuple(
             [
                 None
                 if x is None
-                else signature_of(x)
-                if isinstance(x, Tensor)
                 else (x == 0, x == 1)
                 if type(x) in _NUMBERS
+                else signature_of(x)
+                if type(x) is not bool and isinstance(x, Tensor)
                 else x
                 for x in self
             ]
@@ -58,6 +65,7 @@ class Call(NamedTuple):
 
 def signature_of(tensor: Tensor) -> tuple[Any, ...]:
     at = tensor.data_ptr()
+    unreadable = tensor.is_neg() or tensor._is_zerotensor()  # planning refuses these
     return (
         tensor.shape,
         tensor.stride(),
@@ -65,7 +73,7 @@ def signature_of(tensor: Tensor) -> tuple[Any, ...]:
         tensor.device,
         at & 15,
         not at,
-        tensor.is_neg(),
+        unreadable,
         type(tensor),
     )
 

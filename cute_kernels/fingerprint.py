@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .dsl import authored
-from .dsl.authored import is_stable
+from .schedulers.dsl import authored
+from .schedulers.dsl.authored import is_stable
 
 Seen = dict[int, tuple[int, Any]]
 """By id, each value that has been met: its number, and the value itself, which keeps the id its own."""

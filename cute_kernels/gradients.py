@@ -12,15 +12,21 @@ from .shapes import FP8
 
 Product = Callable[[Call], Tensor]
 
-OFFERED = ("a", "b", "c", "bias")
+# The gradients that are offered, each with the arguments that it reads beside the groups' sizes.
+_READS = {"a": ("b", "alpha", "gather"), "b": ("a", "alpha", "gather"), "c": ("beta",), "bias": ()}
 
 
 def require_offered(call: Call) -> None:
     """Raise if autograd wants a gradient of this call that we cannot give."""
     for name in ("alpha", "beta", "scale_a", "scale_b", "a", "b"):
         x = getattr(call, name)
-        if isinstance(x, Tensor) and x.requires_grad and (name not in OFFERED or x.dtype in FP8):
-            kind = " in FP8" if name in OFFERED else ""
+        if (
+            x is not None
+            and isinstance(x, Tensor)
+            and x.requires_grad
+            and (name not in _READS or x.dtype in FP8)
+        ):
+            kind = " in FP8" if name in _READS else ""
             raise ValueError(
                 f"{name}{kind} requires a gradient, which is not offered: pass {name}.detach(),"
                 " or quantise and multiply under torch.no_grad()"
@@ -60,8 +66,7 @@ class Outline(NamedTuple):
 
 def inputs_read(call: Call, wanted: Collection[str]) -> set[str]:
     """The arguments whose values the wanted gradients depend on."""
-    reads = {"a": ("b", "alpha", "gather"), "b": ("a", "alpha", "gather"), "c": ("beta",), "bias": ()}
-    read = {"offs", "counts"}.union(*(reads[name] for name in wanted))
+    read = {"offs", "counts"}.union(*map(_READS.__getitem__, wanted))
     if call.activation not in (None, "relu"):  # the product is repeated
         read |= {"a", "b", "gather", "alpha", "beta", "bias", "scale_a", "scale_b"}
         read |= {"c"} if isinstance(call.beta, Tensor) or call.beta else set()

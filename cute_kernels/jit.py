@@ -12,9 +12,9 @@ import cutlass
 import cutlass.cute as cute
 import tvm_ffi
 
-from . import cache, fingerprint
+from . import cache, fingerprint, library_source
 from .cache import Binary
-from .dsl import compiler, sources
+from .schedulers.dsl import compiler
 
 SYMBOL = "launch"
 
@@ -25,7 +25,7 @@ _binaries: dict[str, Binary] = {}
 def key_of(*parts: Any) -> str:
     """A cache key for code that is made from `parts` and the library's device code."""
     toolchain = cutlass.__version__, str(cutlass.CUDA_VERSION), tvm_ffi.__version__, platform.machine()
-    return cache.key_of(fingerprint.describe((toolchain, compiler.switches(), sources.LIBRARY_DIGEST, parts)))
+    return cache.key_of(fingerprint.describe((toolchain, compiler.switches(), library_source.DIGEST, parts)))
 
 
 def build(
@@ -63,5 +63,6 @@ def _compile(arch: str, function: Callable[..., None], arguments: tuple[Any, ...
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         options = f"--enable-tvm-ffi --gpu-arch {arch} --keep-ptx --keep-cubin --dump-dir {folder}"
-        cute.compile(function, *arguments, options=options).export_to_c(str(folder / "launcher.o"), SYMBOL)
+        compiled = cute.compile(function, *arguments, options=options, no_jit_engine=True)
+        compiled.export_to_c(str(folder / "launcher.o"), SYMBOL)
         return Binary(*(next(folder.glob(pattern)).read_bytes() for pattern in ("*.o", "*.ptx", "*.cubin")))

@@ -21,7 +21,7 @@ class Knobs(NamedTuple):
 _named = {"": Knobs()}
 
 
-def _constant(function: Any) -> Any:
+def constant_result(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without the second that it spends importing the compiler."""
     function._dynamo_marked_constant = True
     return function
@@ -69,14 +69,14 @@ def _put_together(tree: tuple[Any, ...]) -> Any:
     return tree[1](**dict(zip(_field_names(tree[1]).split(), parts, strict=True)))
 
 
-@_constant
+@constant_result
 def _field_names(kind: type) -> str | None:
     if not dataclasses.is_dataclass(kind):
         return None
     return " ".join(field.name for field in dataclasses.fields(kind) if field.init)
 
 
-@_constant
+@constant_result
 def _register(activation: Any, scheduler: tuple[Any, ...], config: tuple[Any, ...]) -> str:
     return _register_once(activation, scheduler, config)
 

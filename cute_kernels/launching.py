@@ -9,8 +9,8 @@ from torch import Tensor
 
 from . import ops, runtime
 from .device.memory import fake_tensor
-from .dsl.watch import Watch
 from .layouts import DTYPES
+from .schedulers.dsl.watch import Watch
 from .schedulers.protocol import require_no_tensor
 from .storage import check_memory
 
@@ -35,11 +35,11 @@ def launch(launcher: Callable[..., None], *arguments: Any) -> None:
         if tensor.dtype not in DTYPES:
             raise TypeError(f"a tensor must be one of {', '.join(map(str, DTYPES))}, not {tensor.dtype}")
     target = runtime.target_of(tensors[0], "the first tensor")
+    constants = [x for x in arguments if not _is_dynamic(x)]
     signature = (launcher, *map(_kind, arguments))
+    require_no_tensor("a constant argument", constants, "pass each tensor as an argument of its own")
     kernel, watch = target.plans.get(signature, (None, None))
     if kernel is None or watch.changed():
-        constants = [x for x in arguments if not _is_dynamic(x)]
-        require_no_tensor("a constant argument", constants, "pass each tensor as an argument of its own")
         kernel = target.kernel(
             launcher,
             lambda: (*map(_fake, arguments), make_fake_stream(use_tvm_ffi_env_stream=True)),

@@ -16,7 +16,7 @@ from . import gradients, knobs, plan
 from .call import Call
 from .config import Config
 from .options import ACTIVATIONS
-from .schedulers.protocol import Scheduler, checked
+from .schedulers.protocol import checked
 from .shapes import check_tensors, result_type
 from .storage import check_before_copy, needs_dispatcher
 
@@ -57,7 +57,7 @@ def is_watched(arguments: tuple[Any, ...]) -> bool:
     """Whether a tracer or autograd has to hear of a call with these arguments."""
     return (
         is_traced()
-        or (torch.is_grad_enabled() and _any_requires_grad(*arguments))
+        or (_any_requires_grad(*arguments) and torch.is_grad_enabled())
         or forward_ad._current_level >= 0
     )
 
@@ -90,15 +90,15 @@ def with_literal_defaults(options: Any) -> Any:
 
 def through_operator(call: Call) -> Tensor:
     _check_types(call)
-    tensors = [x for x in call if isinstance(x, Tensor)]
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+    tensors = list(call.tensors().values())
+    if torch.is_grad_enabled() and any([x.requires_grad for x in tensors]):
         gradients.require_offered(call)
     refuse_tangents(*tensors)
     operators = torch.ops.cute_kernels
     if call.out is None:
-        return (operators.grouped_mm if call.grouped else operators.gemm)(*_arguments(call))
+        return (operators.grouped_mm if call.grouped else operators.gemm).default(*_arguments(call))
     refuse_jit_trace("the write to out")
-    (operators.grouped_mm_out if call.grouped else operators.gemm_out)(call.out, *_arguments(call))
+    (operators.grouped_mm_out if call.grouped else operators.gemm_out).default(call.out, *_arguments(call))
     return call.out
 
 
@@ -147,7 +147,7 @@ def _check_types(call: Call) -> None:
     for name, value in (("alpha", call.alpha), ("beta", call.c_factor)):
         if not isinstance(value, (Tensor, float, numbers.Real, torch.SymFloat)):
             raise TypeError(f"{name} must be a float or a float32 tensor, not {type(value).__name__}")
-    if isinstance(call.scheduler, Scheduler) and not is_dynamo_compiling():
+    if call.scheduler is not None and not is_dynamo_compiling():
         checked(call.scheduler)
     if not (call.activation is None or callable(call.activation) or isinstance(call.activation, str)):
         raise ValueError(
@@ -197,7 +197,8 @@ class _Operator:
         into.register_fake(self._fake_into)
 
     def _call(self, arguments: Any, out: Tensor | None = None) -> Call:
-        given = dict(zip(self._names, arguments, strict=False))  # the dispatcher drops trailing defaults
+        pairs = zip(self._names, arguments, strict=False)  # the dispatcher drops trailing defaults
+        given = {name: x for name, x in pairs if x is not None}
         given.setdefault("beta", 0.0)  # the schema's, whatever c is
         own, scheduler, config = knobs.named(given.pop("knobs", ""))
         for name in ("alpha", "beta"):
@@ -231,11 +232,13 @@ class _Operator:
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         call = self._call(inputs)
         gradients.require_offered(call)
-        tensors = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor)}
-        read = gradients.inputs_read(call, self._wanted(ctx))
+        tensors, read = call.tensors(), gradients.inputs_read(call, self._wanted(ctx))
         ctx.names = [name for name in tensors if name in read]
         ctx.save_for_backward(output if call.activation == "relu" else None, *map(tensors.get, ctx.names))
-        ctx.call = Call._make([gradients.Outline.of(x) if isinstance(x, Tensor) else x for x in call])
+        stand_ins: Any = {
+            name: None if name in read else gradients.Outline.of(x) for name, x in tensors.items()
+        }
+        ctx.call = call._replace(**stand_ins)
 
     def _backward(self, ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         out, *saved = ctx.saved_tensors

@@ -31,6 +31,14 @@ class Options(NamedTuple):
     arguments: list[Argument]  # one for each term
     block_scales: list[Argument]
 
+    def values(self, call: Call, address: Callable[[Tensor], int]) -> tuple[Any, Any]:
+        """The launcher's `terms` and `block_scales`. The DSL takes None in place of an empty tuple."""
+        _, terms, scales = self
+        return (
+            tuple([argument(call, address) for argument in terms]) if terms else None,
+            tuple([argument(call, address) for argument in scales]) if scales else None,
+        )
+
 
 class _Form(NamedTuple):
     """An accepted shape, and which of (group, row, column) each of its axes is."""

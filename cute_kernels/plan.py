@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
+from torch._C import _increment_version
 
 from . import checking, chips, layouts, realign, runtime
 from .call import Call, signature_of
@@ -17,10 +17,10 @@ from .device.fixup import TALLY_BYTES
 from .device.gather import Gathered
 from .device.geometry import Geometry, Masked, Ragged, Uniform, table_entries
 from .device.spec import Matrix
-from .dsl.watch import Watch
 from .options import Options, read_options, refuse_ambiguous_scales
 from .problem import Problem
 from .schedulers import Dense, Persistent
+from .schedulers.dsl.watch import Watch
 from .shapes import FP8, MOST_EXTENT, Shape, read_output_type, read_shape, tf32_allowed
 from .storage import check_storage, reach
 
@@ -74,18 +74,23 @@ class Kernel:
         if type(spec.scheduler) is Persistent and not choice.seated:  # any other may draw tickets
             self._zero_bytes = 0
         self._scratch_bytes = partials * (not spec.scheduler.atomic)
+        self._without_workspace = (0, 0, 0, self._report), *self._grid
 
-    def launch(self, *arguments: Any, zero_blanks: bool) -> None:
+    def launch(self, *arguments: Any, zero_blanks: int) -> None:
         """`arguments` are those of `launcher.launch`, up to its workspace."""
         target = self._target
-        target.note(self._choice)
+        if target.choices is not None:
+            target.choices.append(self._choice)
+        if not (self._zero_bytes or self._scratch_bytes):
+            self._launch(*arguments, *self._without_workspace, zero_blanks)
+            return
         # Once it is dropped, torch's allocator gives the scratch only to later work on this stream.
         scratch = target.scratch(self._scratch_bytes) if self._scratch_bytes else None
         zeros = target.zeros(self._zero_bytes) if self._zero_bytes else 0
         partials = zeros + self._partials_at if scratch is None else target.address(scratch)
         workspace = zeros, zeros + _TICKET_BYTES, partials, self._report
         try:
-            self._launch(*arguments, workspace, *self._grid, int(zero_blanks))
+            self._launch(*arguments, workspace, *self._grid, zero_blanks)
         finally:
             if zeros:
                 target.launched(zeros)
@@ -117,7 +122,7 @@ class Plan:
         self._kernel = Kernel(choice, target) if out.numel() and shape.groups else None
         self._allocate = target.allocator(self._out_shape, self._out_dtype)
         self._clears = self._kernel is None or config.space is not None  # as a space may skip tiles
-        self._reaches = {name: reach(x) for name, x in call._asdict().items() if isinstance(x, Tensor)}
+        self._spans = {name: (reach(x), x.itemsize) for name, x in call.tensors().items()}
         self.outdated = watch_over(call)
 
     def _read_operands(self, call: Call, config: Config) -> tuple[Matrix, Matrix, Shape]:
@@ -143,8 +148,8 @@ class Plan:
         return a, b, dataclasses.replace(shape, k=self._aligned_depth)
 
     def run(self, call: Call) -> Tensor:
-        for name, size in self._reaches.items():
-            check_storage(name, getattr(call, name), size)
+        for name, (size, itemsize) in self._spans.items():
+            check_storage(name, getattr(call, name), size, itemsize)
         grouped = call.offs is not None or call.counts is not None
         if grouped and checking.is_on():
             checking.check_groups(call, self._shape)
@@ -153,44 +158,40 @@ class Plan:
             out = self._allocate().zero_() if self._clears else self._allocate()
         else:
             call = self._apart_from(out, call)
-            increment_version(out)  # so that autograd notices if it had saved the old values
+            _increment_version((out,))  # so that autograd notices if it had saved the old values
         if self._kernel is None:
             return out
         if self._aligned_depth:
             call = realign.aligned(call, self._aligned_depth)
-        sizes, address = call.counts if call.offs is None else call.offs, self._target.address
+        sizes = call.counts if call.offs is None else call.offs
         self._kernel.launch(
             call.a if self._copy_a is None else self._copy_a(call.a),
             call.b if self._copy_b is None else self._copy_b(call.b),
             out,
             sizes if call.gather is None else (sizes, call.gather),
-            tuple([argument(call, address) for argument in self._options.arguments]) or None,
-            tuple([argument(call, address) for argument in self._options.block_scales]) or None,
-            zero_blanks=call.out is None,
+            *self._options.values(call, self._target.address),
+            zero_blanks=1 if call.out is None else 0,
         )
         return out
 
     def run_bare(self, a: Tensor, b: Tensor) -> Tensor:
         if self._kernel is None or self._copy_a or self._copy_b:
             return self.run(Call(a, b))
-        check_storage("a", a, self._reaches["a"])
-        check_storage("b", b, self._reaches["b"])
+        (a_size, a_itemsize), (b_size, b_itemsize) = self._spans.values()
+        check_storage("a", a, a_size, a_itemsize)
+        check_storage("b", b, b_size, b_itemsize)
         out = self._allocate()
-        self._kernel.launch(a, b, out, None, None, None, zero_blanks=False)
+        self._kernel.launch(a, b, out, None, None, None, zero_blanks=0)
         return out
 
     def _apart_from(self, out: Tensor, call: Call) -> Call:
         """Copy any input that may share memory with `out`, except a C that is `out` itself."""
         begin = out.data_ptr()
-        end = begin + self._reaches["out"]
-        for name, size in self._reaches.items():
-            x = getattr(call, name)
-            if (
-                name != "out"
-                and begin
-                and begin - size < x.data_ptr() < end
-                and not (name == "c" and _same(x, out))
-            ):
+        end = begin + self._spans["out"][0]
+        for name, (size, _) in self._spans.items():
+            if name == "out" or not begin - size < (x := getattr(call, name)).data_ptr() < end:
+                continue
+            if begin and not (name == "c" and _same(x, out)):
                 copy: Any = layouts.twin(x)
                 call = call._replace(**{name: copy})
         return call

@@ -39,6 +39,7 @@ class Target(ABC):
         self.sm_count = sm_count
         self.device = device
         self.plans: dict[Any, Any] = {}
+        self.choices: list[Choice] | None = None  # of the products launched, where they are kept
         self._kernels: dict[str, Callable[..., None]] = {}
 
     def remember(self, signature: Any, plan: Any) -> None:
@@ -85,9 +86,6 @@ class Target(ABC):
     def constant(self, values: torch.Tensor) -> Iterator[int]:
         """The address of a CPU tensor's values, for a launch inside the block and any replay of it."""
         yield self.address(values)
-
-    def note(self, choice: "Choice") -> None:  # noqa: B027
-        """Hear of a product that is about to be launched."""
 
 
 class Gpu(Target):
@@ -192,7 +190,7 @@ class Dry(Target):
     def __init__(self, arch: str, sm_count: int, compile: bool, gpu_name: str | None = None) -> None:
         require_positive("sm_count", sm_count, example=132)
         super().__init__(gpu_name or f"dry {arch}", arch, sm_count, torch.device("meta"))
-        self.choices: list[Choice] = []
+        self.choices = []
         self._compile = compile
 
     def _load(self, build: Callable[[], Binary]) -> Callable[..., None]:
@@ -203,9 +201,6 @@ class Dry(Target):
     def zeros(self, size: int) -> int:
         return 0
 
-    def note(self, choice: "Choice") -> None:
-        self.choices.append(choice)
-
 
 class Meta(Dry):
     """For meta tensors outside a dry run: calls are checked, and give results of the right shapes."""
@@ -214,9 +209,7 @@ class Meta(Dry):
 
     def __init__(self) -> None:
         super().__init__("sm_90a", 132, compile=False)
-
-    def note(self, choice: "Choice") -> None:
-        pass
+        self.choices = None
 
 
 _meta = Meta()
@@ -244,7 +237,7 @@ def dry_run(
     """
     target = Dry(arch, sm_count, compile, gpu_name)
     with use(target):
-        yield target.choices
+        yield target.choices  # type: ignore[misc]
 
 
 def target_of(tensor: torch.Tensor, name: str = "a") -> Target:

@@ -35,9 +35,8 @@ class Shape:
 
 def read_shape(call: Call) -> Shape:
     check_tensors(call)
-    for name, value in call._asdict().items():
-        if isinstance(value, Tensor):
-            check_memory(name, value)
+    for name, value in call.tensors().items():
+        check_memory(name, value)
     _check_input_types(call.a, call.b)
     a, b = call.a, call.b
     ranks = a.ndim, b.ndim
@@ -93,13 +92,14 @@ def result_type(operands: torch.dtype, wanted: torch.dtype | None) -> torch.dtyp
 
 def check_tensors(call: Call) -> None:
     for name in (*_TENSORS, "alpha", "beta"):
-        value = getattr(call, name)
+        if (value := getattr(call, name)) is None and name not in ("a", "b"):
+            continue
         if isinstance(value, Tensor):
             if value.device != call.a.device:
                 raise ValueError(
                     f"{name} is on {value.device} but a is on {call.a.device}: pass {name}.to(a.device)"
                 )
-        elif name in ("a", "b") or (name in _TENSORS and value is not None):
+        elif name in _TENSORS:
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 

@@ -1,6 +1,7 @@
 """Runs compiled code in a forked process, where a crash or an endless loop harms nobody."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -50,6 +51,7 @@ def allow(seconds: float) -> None:
 def _serve(results: Iterable[object], pipe: BinaryIO) -> NoReturn:
     try:
         faulthandler.disable()
+        gc.freeze()  # collecting the parent's objects can take a second, which would count as the code's
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
         for result in results:
             pickle.dump(result, pipe)

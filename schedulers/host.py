@@ -10,9 +10,9 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
-from ..dsl import compiler
-from ..dsl.watch import Watch
 from .dense import block_of
+from .dsl import compiler
+from .dsl.watch import Watch
 from .grouped import Grouped
 from .product import Geometry
 from .protocol import Block, Group, Scheduler, Space, Span, Tile, Traced, Work

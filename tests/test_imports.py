@@ -36,11 +36,9 @@ def test_schedulers_import_only_the_dsl():
     allowed = {*sys.stdlib_module_names, "cutlass", "numpy"}  # the DSL itself needs numpy
 
     def foreign(name):
-        return name.split(".")[0] not in allowed and not name.startswith(
-            ("cute_kernels.schedulers.", "cute_kernels.dsl.")
-        )
+        return name.split(".")[0] not in allowed and not name.startswith("cute_kernels.schedulers.")
 
-    assert offences(sources("schedulers", "dsl"), foreign) == []
+    assert offences(sources("schedulers"), foreign) == []
 
 
 def test_the_library_does_not_import_the_benchmark():

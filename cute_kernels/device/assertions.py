@@ -6,8 +6,7 @@ fault writes a report of two Int64 words to host memory, and traps. The host tur
 
 import enum
 
-import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
 from . import ptx
 
@@ -47,12 +46,10 @@ _MESSAGES = {
 }
 
 
-@cute.jit
-def fail_if(broken: Boolean, report: Int64, fault: Constexpr[Fault], index: Int32, value: Int64) -> None:
+def fail_if(broken: Boolean, report: Int64, fault: Fault, index: Int32, value: Int32 | Int64) -> None:
     """One store writes the whole report, so those of several threads cannot mix."""
-    if broken:
-        ptx.store(report, Int64(index) << 32 | int(fault), Int64(value))
-        ptx.asm("fence.acq_rel.sys; trap;")
+    text = "@$0 st.global.v2.b64 [$1], {$2, $3}; @$0 fence.acq_rel.sys; @$0 trap;"
+    ptx.asm(text, Boolean(broken), report, Int64(index) << 32 | int(fault), Int64(value))
 
 
 def read_report(head: int, value: int) -> str | None:

@@ -1,6 +1,7 @@
 """Loads for a left operand whose rows are picked by an index tensor. TMA has no such mode on Hopper."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import cutlass
@@ -20,6 +21,7 @@ from .ring import Cursor
 from .spec import ROW_BYTES, Axis, Spec
 
 _ROWS_AT_ONCE = 4  # eight lanes copy one row's 128 bytes
+_PADDING, _BEYOND = -1, -2  # in place of an index. Both give a row of zeros
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +65,8 @@ class GatherLoader(Loader):
         job = queue.pop()
         while job.peers > 0:
             indices = self._indices(job.m, 32 * index)
+            if functools.reduce(least, indices) == _BEYOND:
+                self._fail(job.m)
             for step in cutlass.range(job.steps, unroll=1):
                 cursor.wait_empty()
                 self._copy(job, 32 * index, indices, job.k.begin + step * self.spec.tile[2], cursor.slot)
@@ -78,17 +82,23 @@ class GatherLoader(Loader):
         cute.arch.fence_proxy("async.shared", space="cta")  # the MMA reads through the async proxy
 
     def _indices(self, rows: Span, start: Int32) -> list[Int32]:
-        """The sources of 32 rows each, -1 for a row of zeros. Eight lanes hold those that they copy."""
+        """The sources of 32 rows each. Eight lanes hold those that they copy."""
         source: Rows = self.params.a
-        first = rows.begin + start + (cute.arch.lane_idx() & 7) * _ROWS_AT_ONCE + (cute.arch.lane_idx() >> 3)
-        places = [first + row for row in range(0, self.spec.tile[0], 32 * self.assistants)]
-        loaded = [source.indices[least(row, self.params.m - 1)] for row in places]  # all under way together
-        indices = []
-        for row, index in zip(places, loaded, strict=True):
-            live, beyond = (row < rows.end) & (index >= 0), index >= source.count
-            fail_if(live & beyond, self.params.workspace.report, Fault.GATHER, row, index)
-            indices.append(choose(live & ~beyond, Int32(index), -1))
+        lane, indices = cute.arch.lane_idx(), []
+        for first in range(0, self.spec.tile[0], 32 * self.assistants):
+            row = rows.begin + start + first + (lane & 7) * _ROWS_AT_ONCE + (lane >> 3)
+            index = source.indices[least(row, self.params.m - 1)]
+            wanted = choose(index < source.count, Int32(index), _BEYOND)
+            indices.append(choose((row < rows.end) & (index >= 0), wanted, _PADDING))
         return indices
+
+    @cute.jit
+    def _fail(self, rows: Span) -> None:
+        """Reads the indices again to find the wrong one, for this warp has no registers to keep them in."""
+        source: Rows = self.params.a
+        for row in cutlass.range(rows.begin, rows.end, unroll=1):
+            index = source.indices[row]
+            fail_if(index >= source.count, self.params.workspace.report, Fault.GATHER, row, index)
 
     @cute.jit
     def _copy(self, job: Job, start: Int32, indices: list[Int32], k: Int32, stage: Int32) -> None:

@@ -1,22 +1,17 @@
 """Whether the adapter computes everything that one of transformers' experts modules stands for."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..knobs import constant_result
+
 NAME = "cute_kernels"
 
 _FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
 _HOOKS = ("_apply_gate", "_apply_post_expert_norm")
-
-
-def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def refusal(reason: str) -> ValueError:
@@ -77,12 +72,12 @@ def _option_defaults() -> dict[str, Any]:
     return {name: x.default for name, x in inspect.signature(use_experts_implementation).parameters.items()}
 
 
-@_untraced
+@constant_result
 def _option_names() -> tuple[str, ...]:
     return tuple(_option_defaults())
 
 
-@_untraced
+@constant_result
 def _unknown_features(
     kind: type, hooks: tuple[str, ...], options: tuple[tuple[str, Any], ...], held: tuple[str, ...]
 ) -> str:

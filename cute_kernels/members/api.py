@@ -5,6 +5,7 @@ from typing import Any, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
+from torch._C import _any_requires_grad
 from torch.autograd import forward_ad
 
 from .. import ops, runtime
@@ -111,14 +112,14 @@ _call_operator = operator.register(_run)
 def _signature(x: list[Tensor] | GroupedTensor) -> tuple[Any, ...]:
     if isinstance(x, GroupedTensor):
         arrays = x.arrays
-        memory = [(not each.data_ptr(), each.is_neg(), type(each)) for each in (x.data, *arrays.values())]
+        memory = [signature_of(each)[-3:] for each in (x.data, *arrays.values())]
         return x.shape, x.groups, x.transposed, x.dtype, x.device, *arrays, *memory
     return tuple(map(signature_of, x))
 
 
 def _refuse_gradients(call: Call) -> None:
     for name, value in zip(call._fields, call, strict=True):
-        if any(x.requires_grad for x in _tensors_in(value)):
+        if value is not None and _any_requires_grad(*_parts(value)):
             raise ValueError(
                 f"{name} requires a gradient, and grouped_gemm has none: call it under torch.no_grad(),"
                 " or use gemm or grouped_mm"
@@ -126,10 +127,10 @@ def _refuse_gradients(call: Call) -> None:
 
 
 def _all_tensors(call: Call) -> Iterator[Tensor]:
-    return (x for value in call for x in _tensors_in(value))
+    return (x for value in call for x in _parts(value) if isinstance(x, Tensor))
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
+def _parts(value: Any) -> Sequence[Any]:
     if isinstance(value, GroupedTensor):
-        value = value.data, *value.arrays.values()
-    return (x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, Tensor))
+        return value.data, value.first_dims, value.last_dims, value.offsets
+    return value if isinstance(value, list | tuple) else (value,)

@@ -91,9 +91,9 @@ class FlatPlan:
         target, geometry, groups = self._target, self._product.geometry, len(operands["a"])
         self._product.check_others(call)
         for name, x in operands.items():
-            check_storage(name, x.data, x.data.nbytes)
-            for part, array in x.arrays.items():
-                check_storage(f"{name}.{part}", array, reach(array))
+            for part in (x.data, x.first_dims, x.last_dims, x.offsets):
+                if part is not None:
+                    check_storage(name, part, reach(part), part.itemsize)
         if "out" in operands:
             call = _keep_apart(call, operands)
         else:

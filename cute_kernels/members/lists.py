@@ -50,6 +50,7 @@ def _as_list(name: str, value: Any, groups: int) -> list[Tensor]:
 
 
 def new_output(call: Call, lists: Lists) -> list[Tensor]:
+    """For a call that has no plan yet."""
     halves = 2 if call.activation == "swiglu" else 1
     return [
         a.new_empty((a.shape[0], b.shape[-1] // halves), dtype=result_type(a.dtype, call.out_dtype))
@@ -80,6 +81,7 @@ class ListPlan:
         self._target = target
         self._product = product
         self._members = members
+        self._out_shapes = [(m, n >> product.gated) for m, n, _ in members]
         self._copies = {"a": copies_a, "b": copies_b}
         self._reaches = {name: [reach(x) for x in tensors] for name, tensors in lists.items()}
         self._known_apart: list[int] = []  # the outputs' distances from the first, when last checked
@@ -89,13 +91,16 @@ class ListPlan:
         product = self._product
         product.check_others(call)
         for name, sizes in self._reaches.items():
+            itemsize = lists[name][0].itemsize
             for x, size in zip(lists[name], sizes, strict=True):
-                check_storage(name, x, size)
+                check_storage(name, x, size, itemsize)
         if "out" in lists:
             call = self._keep_apart(call, lists)
             increment_version(lists["out"])  # so that autograd notices if it had saved the old values
         else:
-            lists["out"] = new_output(call, lists)
+            lists["out"] = [
+                lists["a"][0].new_empty(shape, dtype=product.out_dtype) for shape in self._out_shapes
+            ]
         if any(m and n for m, n, _ in self._members):
             for name, copies in self._copies.items():
                 for index, copy in copies.items():
@@ -113,7 +118,7 @@ class ListPlan:
             words += (*dims, 0)
             for x in matrices:
                 row, column = (0, 0) if x.numel() == 1 else (0, *x.stride())[-2:]
-                words += (address(x), row * x.itemsize, column * x.itemsize)
+                words += (address(x), row * (size := x.itemsize), column * size)
         return torch.tensor(words, dtype=torch.int64, device="cpu")
 
     def _keep_apart(self, call: Call, lists: Lists) -> Call:

@@ -50,9 +50,7 @@ def per_member(call: Call, stacks: Container[str] = ()) -> dict[str, Any]:
 def copy_others(call: Call, operands: Container[str], is_written: Callable[[Tensor], bool]) -> Call:
     """Copy the tensors outside the table that the launch might overwrite."""
     copies: dict[str, Any] = {
-        name: layouts.twin(x)
-        for name, x in zip(call._fields, call, strict=True)
-        if isinstance(x, Tensor) and name not in operands and is_written(x)
+        name: layouts.twin(x) for name, x in call.tensors().items() if name not in operands and is_written(x)
     }
     return call._replace(**copies)
 
@@ -86,14 +84,15 @@ class Product:
         self.geometry = kind(Int64, table_entries(groups), roles, self.gated)
         self._groups = groups
         self._scheduler = call.scheduler
-        others = {name: x for name, x in call._asdict().items() if name not in samples}
-        self._others = {name: reach(x) for name, x in others.items() if isinstance(x, Tensor)}
+        self._others = {
+            name: (reach(x), x.itemsize) for name, x in call.tensors().items() if name not in samples
+        }
         self._offsets = {id(x): self.geometry.offset(name) for name, x in self._stand_ins.items()}
 
     def check_others(self, call: Call) -> None:
         """That the tensors outside the table still have their memory."""
-        for name, size in self._others.items():
-            check_storage(name, getattr(call, name), size)
+        for name, span in self._others.items():
+            check_storage(name, getattr(call, name), *span)
 
     def check_halves(self, n: int) -> None:
         unit = 2 * BLOCK if self._options.block_scales else 2
@@ -140,9 +139,8 @@ class Product:
         self._kernel.launch(
             *self._templates,
             (table, self._groups, descriptors),
-            tuple([argument(batched, address) for argument in self._options.arguments]) or None,
-            tuple([argument(batched, address) for argument in self._options.block_scales]) or None,
-            zero_blanks=False,
+            *self._options.values(batched, address),
+            zero_blanks=0,
         )
 
     def _batched(self, call: Call) -> Call:

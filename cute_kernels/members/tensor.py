@@ -78,8 +78,8 @@ class GroupedTensor:
     @property
     def arrays(self) -> dict[str, Tensor]:
         """Those of the three arrays that it has."""
-        arrays = {name: getattr(self, name) for name in ("first_dims", "last_dims", "offsets")}
-        return {name: array for name, array in arrays.items() if array is not None}
+        arrays = ("first_dims", self.first_dims), ("last_dims", self.last_dims), ("offsets", self.offsets)
+        return {name: array for name, array in arrays if array is not None}
 
     @property
     def fixed(self) -> tuple[int | None, int | None]:

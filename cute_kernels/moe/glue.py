@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from cutlass.cute.runtime import make_fake_stream
 from torch import Tensor
+from torch._C import _has_storage
 
 from .. import runtime
 from ..device.memory import fake_tensor
@@ -26,8 +27,8 @@ class Routing(NamedTuple):
 
 
 def _new_routing(ids: Tensor, experts: int) -> Routing:
-    offs, rows = ids.new_empty(experts, dtype=torch.int32), ids.new_empty(ids.shape, dtype=torch.int32)
-    return Routing(offs, rows.new_empty(ids.numel()), rows.new_empty(ids.numel()), rows)
+    rows, pairs = torch.empty_like(ids, dtype=torch.int32, memory_format=torch.contiguous_format), ids.numel()
+    return Routing(rows.new_empty(experts), tokens := rows.new_empty(pairs), torch.empty_like(tokens), rows)
 
 
 @operator(_new_routing)
@@ -115,8 +116,8 @@ def swiglu_backward(d_h: Tensor, z: Tensor, pairs: Tensor, weights: Tensor) -> t
 
 def _packed(name: str, x: Tensor) -> Tensor:
     """A tensor whose memory holds its values, row by row."""
-    if torch._C._has_storage(x) and x.is_contiguous() and not x.is_neg():
-        check_storage(name, x, x.nbytes)
+    if type(x) is Tensor and _has_storage(x) and x.is_contiguous() and not (x.is_neg() or x._is_zerotensor()):
+        check_storage(name, x, x.nbytes, x.itemsize)
         return x
     check_memory(name, torch._neg_view(x) if x.is_neg() else x)
     return x.resolve_neg().contiguous()
@@ -124,9 +125,11 @@ def _packed(name: str, x: Tensor) -> Tensor:
 
 def _width(*matrices: Tensor) -> int:
     """The elements in 16 bytes, or one where some row would start off such a boundary."""
-    size = matrices[0].element_size()
-    aligned = all(x.data_ptr() % 16 == 0 and x.shape[1] * size % 16 == 0 for x in matrices)
-    return 16 // size if aligned else 1
+    size = matrices[0].itemsize
+    for x in matrices:
+        if (x.data_ptr() | x.shape[1] * size) % 16:
+            return 1
+    return 16 // size
 
 
 def _launch(function: Callable[..., None], constants: tuple[int, ...], *tensors: Any) -> None:

@@ -13,6 +13,7 @@ from . import glue, steps
 
 Activation = str | Callable[[Tensor], Tensor]
 
+_INDEX_TYPES = (torch.int32, torch.int64)
 _ELEMENTWISE: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.nn.functional.relu,
     "gelu": torch.nn.functional.gelu,
@@ -78,20 +79,20 @@ def _activate(z: Tensor, activation: Activation) -> Tensor:
 
 def _check(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: Activation) -> None:
     """What the products cannot check for themselves, or would report under other names."""
-    for name, tensor, rank in (
-        ("x", x, 2),
-        ("ids", ids, 2),
-        ("weights", weights, 2),
-        ("up", up, 3),
-        ("down", down, 3),
+    device = getattr(x, "device", None)
+    for name, tensor, rank, dtypes in (
+        ("x", x, 2, OUTPUT_TYPES),
+        ("ids", ids, 2, _INDEX_TYPES),
+        ("weights", weights, 2, OUTPUT_TYPES),
+        ("up", up, 3, OUTPUT_TYPES),
+        ("down", down, 3, OUTPUT_TYPES),
     ):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
         if tensor.ndim != rank:
             raise ValueError(f"{name} must be {rank}-D, not of shape {tuple(tensor.shape)}")
-        if tensor.device != x.device:
+        if tensor.device != device:
             raise ValueError(f"{name} is on {tensor.device} but x is on {x.device}: pass {name}.to(x.device)")
-        dtypes = (torch.int32, torch.int64) if name == "ids" else OUTPUT_TYPES
         if tensor.dtype not in dtypes:
             raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
     if not callable(activation) and activation not in ("swiglu", *_ELEMENTWISE):
@@ -99,14 +100,15 @@ def _check(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, ac
             f"activation must be one of {['swiglu', *_ELEMENTWISE]} or a function of a tensor,"
             f" not {activation!r}"
         )
-    if ids.shape[0] != x.shape[0] or weights.shape != ids.shape:
+    (tokens, hidden), choices = x.shape, ids.shape
+    if choices[0] != tokens or weights.shape != choices:
         raise ValueError(
             f"ids and weights must both be ({x.shape[0]}, top_k),"
             f" not {tuple(ids.shape)} and {tuple(weights.shape)}"
         )
     if ids.numel() > MOST_EXTENT:
         raise ValueError(f"ids holds {ids.numel()} choices, and the limit is {MOST_EXTENT}: split the tokens")
-    _check_widths(x.shape[1], up.shape, down.shape, activation)
+    _check_widths(hidden, up.shape, down.shape, activation)
 
 
 def _check_widths(hidden: int, up: torch.Size, down: torch.Size, activation: Activation) -> None:

@@ -34,17 +34,21 @@ def operator(
             f"cute_kernels::{name}", refusing_tangents(function), mutates_args=(), schema=schema
         )
         definition.register_fake(allocate)
-        registered, differentiable = getattr(torch.ops.cute_kernels, name).default, None
+        registered = getattr(torch.ops.cute_kernels, name).default
         if gradient is not None:
             definition.register_autograd(_once(gradient.backward), setup_context=gradient.save)
             differentiable = _autograd_function(name, function, gradient)
 
         def call(*arguments: Any) -> Any:
-            if is_traced() or any(map(needs_dispatcher, arguments)):
-                return registered(*arguments)
-            if torch.is_grad_enabled() and _any_requires_grad(*arguments):
-                return (differentiable or registered)(*arguments)
-            return function(*arguments)
+            if not is_traced():
+                try:
+                    if gradient and torch.is_grad_enabled() and _any_requires_grad(*arguments):
+                        return differentiable(*arguments)
+                    return function(*arguments)
+                except (TypeError, ValueError):  # asking each tensor beforehand would slow every call
+                    if not any(map(needs_dispatcher, arguments)):
+                        raise
+            return registered(*arguments)
 
         return call  # type: ignore[return-value]
 

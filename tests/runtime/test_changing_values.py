@@ -13,8 +13,8 @@ import torch
 from support import Case, Size, assert_exact, reference
 
 import cute_kernels as ck
-from cute_kernels.dsl.watch import Watch
 from cute_kernels.schedulers import Persistent, Product, Work, check, plan
+from cute_kernels.schedulers.dsl.watch import Watch
 
 FACTOR = 2.0
 FIRST = 0

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cutlass.cute as cute
 import pytest
 
 from cute_kernels.schedulers import (
@@ -17,7 +18,6 @@ from cute_kernels.schedulers import (
     StreamK,
     Tiling,
     check,
-    host,
     plan,
 )
 from cute_kernels.schedulers.check import random_launch
@@ -89,12 +89,11 @@ def test_stream_k_balances_skewed_experts():
     assert plan(StreamK(), SKEWED, 132).balance > 0.95
 
 
-def test_one_compile_serves_all_sizes_and_worker_counts():
+def test_one_compile_serves_all_sizes_and_worker_counts(monkeypatch):
     plan(StreamK(), SKEWED, 132)
-    compiles = host.compiled.cache_info().misses
+    monkeypatch.delattr(cute, "compile")
     launches = [Launch(Product(1, 300, 999, offs=[5] * count, axis="k"), count) for count in (1, 2, 500)]
     assert [len(result.tiles) for result in plans(StreamK(), launches, TILING)] == [3, 6, 1500]
-    assert host.compiled.cache_info().misses == compiles
 
 
 def test_planning_needs_no_torch_and_no_kernel():

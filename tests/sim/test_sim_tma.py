@@ -67,6 +67,11 @@ def test_swizzle(swizzle, pieces):
 def test_a_ragged_descriptor_clips_to_a_group_of_rows(start, end):
     matrix, big = numbered(8, 4), 2**30
     raw = encode(matrix.data_ptr(), [4, big, 2**31, 2**31], [16, 16, 2**34 - 16], [4, 4, 1, 1])
+    with pytest.raises(
+        sim.MemoryAccessError, match="tensor map's base"
+    ):  # on Blackwell, with so little behind it
+        load(raw, (0, 0, 0, 0), (4, 4), matrix)
+    raw = tensor_map.replace(raw, "overfetch", 0, 0)
     expected = torch.nn.functional.pad(matrix[start:end], (0, 0, 0, 4 - end + start))
     assert torch.equal(load(raw, (0, big - (end - start), end, big), (4, 4), matrix), expected)
 

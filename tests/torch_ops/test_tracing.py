@@ -154,7 +154,8 @@ def test_what_needs_the_dispatcher_goes_through_it(chip, call):
         assert_exact(function(Pending(x)), function(x))
         assert_exact(function(negated), function(-x))
         if call != "flat":  # whose data must be contiguous
-            assert not function(torch._efficientzerotensor(x.shape, dtype=x.dtype, device=x.device)).any()
+            zeros = torch._efficientzerotensor((len(x) + 8, *x.shape[1:]), dtype=x.dtype, device=x.device)
+            assert not function(zeros[: len(x)]).any() and not function(zeros[8:]).any()
 
 
 def test_pending_ids_and_offsets(chip):

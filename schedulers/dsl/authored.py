@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import linecache
 import sys
 import sysconfig
 import types
@@ -51,7 +52,7 @@ def read(function: types.FunctionType) -> Written:
                 )
     with compiler.exclusive():  # during a compile, `inspect` sees earlier texts
         text = text_of(code)
-        sources.remember(code.co_filename)
+        sources.remember({code.co_filename: "".join(linecache.getlines(code.co_filename))})
     return Written(
         code,
         text,
@@ -89,7 +90,7 @@ def module_name(code: Any) -> str:
 
 
 def is_stable(code: Any) -> bool:
-    """Whether code is covered by `sources.LIBRARY_DIGEST`, the DSL's version or Python's."""
+    """Whether code is covered by the digest of the library's source, the DSL's version or Python's."""
     module = module_name(code)
     package, *inner = module.split(".")
     if package in _STABLE_PACKAGES or (package == "cute_kernels" and inner[:1] != ["bench"]):
