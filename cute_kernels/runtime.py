@@ -18,7 +18,7 @@ from .contexts import primary_context
 from .device.assertions import REPORT_WORDS, read_report
 from .reports import Report
 from .schedulers.protocol import require_positive
-from .sim.errors import DeviceAssertError
+from .sim.errors import DeviceAssertError, IllegalInstructionError
 from .workspace import Constants, Zeros
 
 if TYPE_CHECKING:
@@ -162,11 +162,11 @@ class Simulated(Target):
         self._simulator.expose(torch.from_numpy(self._report))
         try:
             launch(*arguments)
-        except BaseException:
+        except BaseException as error:
             self._zeros = self._zeros[:0]  # the launch was cut short, and has left counts behind
             message = read_report(*self._report.tolist())
             self._report.fill(0)
-            if message:
+            if message and isinstance(error, IllegalInstructionError):
                 raise DeviceAssertError(message) from None
             raise
 

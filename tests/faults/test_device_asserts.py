@@ -138,7 +138,7 @@ def test_indices_in_no_group_are_not_read(chip):
 def test_until_the_assert_fires_no_access_leaves_a_tensor(simulated, geometry):
     """Without its traps, the kernel runs to its end on sizes that are clamped."""
     index, out = ("int64", None) if geometry == "ragged-m" else ("int32", "row")
-    with runtime.use(Tampered(simulated.simulator, r"\btrap;", "")):
+    with runtime.use(Tampered(simulated.simulator, r"@\S+ trap;", "")):
         for cuts in WILD[index]:
             Case(geometry, index=index, out=out).check(simulated, Size(72, 72, 72, cuts))
 
