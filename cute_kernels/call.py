@@ -47,15 +47,18 @@ class Call(NamedTuple):
             if x is not None and isinstance(x, Tensor)
         }
 
-    def signature(self) -> tuple[Any, ...]:
-        """All that a plan depends on: no tensor's values, and of alpha and beta only whether they matter."""
+    def signature(self, rooms: list[int]) -> tuple[Any, ...]:
+        """All that a plan depends on: no tensor's values, and of alpha and beta only whether they matter.
+
+        See `signature_of` for `rooms`.
+        """
         return tuple(
             [
                 None
                 if x is None
                 else (x == 0, x == 1)
                 if type(x) in _NUMBERS
-                else signature_of(x)
+                else signature_of(x, rooms)
                 if type(x) is not bool and isinstance(x, Tensor)
                 else x
                 for x in self
@@ -63,17 +66,23 @@ class Call(NamedTuple):
         )
 
 
-def signature_of(tensor: Tensor) -> tuple[Any, ...]:
-    at = tensor.data_ptr()
-    unreadable = tensor.is_neg() or tensor._is_zerotensor()  # planning refuses these
+def signature_of(tensor: Tensor, rooms: list[int]) -> tuple[Any, ...]:
+    """Also adds to `rooms` the bytes that the tensor's storage has from its first element on.
+
+    Resizing a storage changes nothing else that a tensor shows. Planning checks that each room holds its
+    tensor's reach, and so a plan serves a later call only if that is still so.
+    """
+    storage = tensor.untyped_storage()
+    start, at = storage.data_ptr(), tensor.data_ptr()
+    rooms.append(start + storage.nbytes() - at)
     return (
         tensor.shape,
         tensor.stride(),
         tensor.dtype,
         tensor.device,
         at & 15,
-        not at,
-        unreadable,
+        not start,
+        tensor.is_neg(),
         type(tensor),
     )
 

@@ -95,3 +95,13 @@ def twin(tensor: Tensor) -> Tensor:
     """A copy with the same strides."""
     span = tensor.as_strided((reach(tensor) // tensor.element_size(),), (1,))
     return span.clone().as_strided(tensor.shape, tensor.stride())
+
+
+def same(x: Tensor, y: Tensor) -> bool:
+    """Whether two tensors are the same elements."""
+    return x is y or (x.data_ptr(), x.shape, x.stride(), x.dtype) == (
+        y.data_ptr(),
+        y.shape,
+        y.stride(),
+        y.dtype,
+    )

@@ -34,32 +34,25 @@ _OPTIONS = {
 }
 
 
-def is_traced() -> bool:
-    """Whether a tracer or a dispatch mode, such as that of fake tensors, must see every operator."""
+def is_watched(arguments: tuple[Any, ...] = ()) -> bool:
+    """Whether autograd, a tracer or a dispatch mode has to hear of a call with these arguments."""
     return (
         is_dynamo_compiling()
         or _len_torch_dispatch_stack() > 0
         or _python_dispatch._is_in_torch_dispatch_mode  # which knows of the modes before dispatch too
         or _is_tracing()
+        or forward_ad._current_level >= 0
+        or (_any_requires_grad(*arguments) and torch.is_grad_enabled())
     )
 
 
 def is_recorded() -> bool:
     """Whether the operators that run are making up a graph, in which any other work would be missing."""
-    if is_dynamo_compiling() or not is_traced():
+    if is_dynamo_compiling() or not is_watched():
         return False
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
 
     return _is_tracing() or get_proxy_mode() is not None
-
-
-def is_watched(arguments: tuple[Any, ...]) -> bool:
-    """Whether a tracer or autograd has to hear of a call with these arguments."""
-    return (
-        is_traced()
-        or (_any_requires_grad(*arguments) and torch.is_grad_enabled())
-        or forward_ad._current_level >= 0
-    )
 
 
 def product(call: Call) -> Tensor:

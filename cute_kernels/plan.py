@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from operator import lt
 from typing import Any, Literal
 
 import torch
@@ -22,9 +23,10 @@ from .problem import Problem
 from .schedulers import Dense, Persistent
 from .schedulers.dsl.watch import Watch
 from .shapes import FP8, MOST_EXTENT, Shape, read_output_type, read_shape, tf32_allowed
-from .storage import check_storage, reach
+from .storage import reach
 
 _TICKET_BYTES = 256
+_C = Call._fields.index("c")
 
 
 def product(call: Call) -> Tensor:
@@ -32,24 +34,31 @@ def product(call: Call) -> Tensor:
     if not isinstance(call.a, Tensor):
         raise TypeError(f"a must be a tensor, not {type(call.a).__name__}")
     target = runtime.target_of(call.a)
+    rooms: list[int] = []
     try:
-        plan = target.plans.get(call.signature())
+        plan = target.plans.get(call.signature(rooms))
     except (TypeError, RuntimeError):  # an argument with no hash or no address, which planning will name
         plan = None
-    if plan is None or (plan.tf32 and not tf32_allowed()) or (plan.outdated and plan.outdated()):
+    if plan is None or (plan.outdated and plan.outdated()) or any(map(lt, rooms, plan.reaches)):
         plan = Plan(call, target)
-        target.remember(call.signature(), plan)
+        target.remember(call.signature(rooms), plan)
     return plan.run(call)
 
 
 def bare_product(a: Tensor, b: Tensor) -> Tensor:
     """`product(Call(a, b))`, which has `torch.mm`'s host time to beat."""
     target = runtime.target_of(a)
+    rooms: list[int] = []
     try:
-        plan = target.plans.get(signature := (signature_of(a), signature_of(b)))
+        plan = target.plans.get(signature := (signature_of(a, rooms), signature_of(b, rooms)))
     except RuntimeError:  # a tensor with no address
         return product(Call(a, b))
-    if plan is None or (plan.tf32 and not tf32_allowed()):
+    if (
+        plan is None
+        or (plan.outdated and plan.outdated())
+        or rooms[0] < plan.reaches[0]
+        or rooms[1] < plan.reaches[1]
+    ):
         plan = Plan(Call(a, b), target)
         target.remember(signature, plan)
     return plan.run_bare(a, b)
@@ -102,7 +111,7 @@ class Plan:
         shape = read_shape(call)
         options = read_options(call, shape)
         refuse_ambiguous_scales(call, shape.groups, shape.m, shape.n)
-        self.tf32 = call.a.dtype == torch.float32
+        self._has_sizes = call.offs is not None or call.counts is not None
         self._target = target
         self._options = options
         self._shape = shape
@@ -122,8 +131,11 @@ class Plan:
         self._kernel = Kernel(choice, target) if out.numel() and shape.groups else None
         self._allocate = target.allocator(self._out_shape, self._out_dtype)
         self._clears = self._kernel is None or config.space is not None  # as a space may skip tiles
-        self._spans = {name: (reach(x), x.itemsize) for name, x in call.tensors().items()}
-        self.outdated = watch_over(call)
+        self.reaches = [reach(x) for x in call.tensors().values()]
+        self.outdated = outdating(call, call.a.dtype)
+        inputs = call._replace(out=None).tensors()
+        self._inputs = [(call._fields.index(name), reach(x)) for name, x in inputs.items()]
+        self._out_reach = reach(out)
 
     def _read_operands(self, call: Call, config: Config) -> tuple[Matrix, Matrix, Shape]:
         """How the kernel sees A, B and their shape, after any copies."""
@@ -148,10 +160,7 @@ class Plan:
         return a, b, dataclasses.replace(shape, k=self._aligned_depth)
 
     def run(self, call: Call) -> Tensor:
-        for name, (size, itemsize) in self._spans.items():
-            check_storage(name, getattr(call, name), size, itemsize)
-        grouped = call.offs is not None or call.counts is not None
-        if grouped and checking.is_on():
+        if self._has_sizes and checking.is_on():
             checking.check_groups(call, self._shape)
         out = call.out
         if out is None:
@@ -177,9 +186,6 @@ class Plan:
     def run_bare(self, a: Tensor, b: Tensor) -> Tensor:
         if self._kernel is None or self._copy_a or self._copy_b:
             return self.run(Call(a, b))
-        (a_size, a_itemsize), (b_size, b_itemsize) = self._spans.values()
-        check_storage("a", a, a_size, a_itemsize)
-        check_storage("b", b, b_size, b_itemsize)
         out = self._allocate()
         self._kernel.launch(a, b, out, None, None, None, zero_blanks=0)
         return out
@@ -187,23 +193,22 @@ class Plan:
     def _apart_from(self, out: Tensor, call: Call) -> Call:
         """Copy any input that may share memory with `out`, except a C that is `out` itself."""
         begin = out.data_ptr()
-        end = begin + self._spans["out"][0]
-        for name, (size, _) in self._spans.items():
-            if name == "out" or not begin - size < (x := getattr(call, name)).data_ptr() < end:
-                continue
-            if begin and not (name == "c" and _same(x, out)):
-                copy: Any = layouts.twin(x)
-                call = call._replace(**{name: copy})
+        end = begin + self._out_reach
+        for index, size in self._inputs:
+            x: Any = call[index]
+            if begin - size < x.data_ptr() < end and begin and not (index == _C and layouts.same(x, out)):
+                call = Call._make([*call[:index], layouts.twin(x), *call[index + 1 :]])
         return call
 
 
-def _same(one: Tensor, other: Tensor) -> bool:
-    return one.data_ptr() == other.data_ptr() and signature_of(one) == signature_of(other)
+def outdating(call: Call, dtype: torch.dtype) -> Callable[[], bool] | None:
+    """Tells when a plan for operands of this type no longer holds. None if it always will.
 
-
-def watch_over(call: Call) -> Callable[[], bool] | None:
-    """Tells when a call's kernel no longer follows its authors' code. None if it has no such code."""
+    TF32 may be switched off, and a value that an author's code reads may change.
+    """
     watch = Watch(call.activation, call.scheduler, call.config and call.config.space)
+    if dtype == torch.float32:
+        return lambda: not tf32_allowed() or watch.changed()
     return watch.changed if watch else None
 
 

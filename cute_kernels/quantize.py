@@ -64,7 +64,7 @@ def _cut(x: Tensor, dim: int, size: int | None) -> Tensor:
     Nothing here may branch on the extent: under torch.compile it can be a number that only the device knows.
     """
     extent = x.shape[dim]
-    count, size = (1, torch.sym_max(extent, 1)) if size is None else ((extent + size - 1) // size, size)
+    count, size = (1, max(extent, 1)) if size is None else ((extent + size - 1) // size, size)
     missing = count * size - extent
     if torch.compiler.is_compiling() or missing:
         x = pad(x, (0, 0) * (-dim - 1) + (0, missing))

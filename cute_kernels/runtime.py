@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import cutlass.cute as cute
@@ -19,12 +19,13 @@ from .device.assertions import REPORT_WORDS, read_report
 from .reports import Report
 from .schedulers.protocol import require_positive
 from .sim.errors import DeviceAssertError, IllegalInstructionError
-from .workspace import Constants, Zeros
+from .workspace import Constants, Scratch, Zeros
 
 if TYPE_CHECKING:
     from .choice import Choice
 
 _MOST_PLANS = 4096  # for each target
+_empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class Target(ABC):
@@ -98,6 +99,7 @@ class Gpu(Target):
             torch.device("cuda", index),
         )
         self._zeros = Zeros(index)
+        self._scratch = Scratch(index)
         self._constants = Constants(index)
         self._report: Report | None = None
 
@@ -120,11 +122,17 @@ class Gpu(Target):
         """On the current device it skips the dispatcher, as torch's compiled code does."""
         anywhere, index = super().allocator(shape, dtype), self.device.index
         strides = torch.empty(shape, device="meta").stride()
-        current_device, empty = torch._C._cuda_getDevice, torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+        current_device, empty = torch._C._cuda_getDevice, _empty_strided_cuda
         return lambda: empty(shape, strides, dtype) if current_device() == index else anywhere()
 
     def zeros(self, size: int) -> int:
         return self._zeros.address(size)
+
+    def scratch(self, size: int) -> torch.Tensor:
+        if self._scratch.is_needed():
+            return self._scratch.tensor(size)
+        here = torch._C._cuda_getDevice() == self.device.index
+        return _empty_strided_cuda((size,), (1,), torch.uint8) if here else super().scratch(size)
 
     def report(self) -> int:
         self._report = self._report or Report(self.device.index)
@@ -138,7 +146,9 @@ class Gpu(Target):
         if address := self._constants.capture(values):
             yield address
         else:
-            copy = values.pin_memory().to(self.device, non_blocking=True)
+            copy = (
+                self.scratch(values.nbytes).view(values.dtype).copy_(values.pin_memory(), non_blocking=True)
+            )
             yield copy.data_ptr()
 
 
@@ -256,3 +266,14 @@ def target_of(tensor: torch.Tensor, name: str = "a") -> Target:
         f"{name} is on {tensor.device}, and must be on a GPU: pass {name}.cuda(), or make the call inside"
         " `with cute_kernels.sim.simulate('sm_90a'):` to run it on the CPU"
     )
+
+
+def empty_beside(tensor: torch.Tensor) -> Callable[[Sequence[int], torch.dtype], torch.Tensor]:
+    """Makes vectors and row-major matrices where a tensor is. On the current GPU it skips the dispatcher."""
+    if type(tensor) is torch.Tensor and tensor.is_cuda and tensor.get_device() == torch._C._cuda_getDevice():
+        return _empty_here
+    return lambda shape, dtype: tensor.new_empty(shape, dtype=dtype)
+
+
+def _empty_here(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return _empty_strided_cuda(tuple(shape), (shape[1] or 1, 1) if len(shape) == 2 else (1,), dtype)

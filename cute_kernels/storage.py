@@ -32,17 +32,13 @@ def check_memory(name: str, tensor: Tensor) -> None:
             f"{name} has no memory of its own, as under vmap or in a tensor subclass:"
             f" pass a plain tensor, such as {name}.to_local() of a DTensor"
         )
-    check_storage(name, tensor, reach(tensor), tensor.itemsize)
+    check_storage(name, tensor, reach(tensor))
     if tensor.numel() and tensor.data_ptr() % (size := tensor.element_size()):
         raise ValueError(f"{name} must start on a multiple of its elements' {size} bytes: pass a new tensor")
 
 
-def check_storage(name: str, tensor: Tensor, reach: int, itemsize: int) -> None:
-    """Every call must ask, for resizing a storage changes nothing else that a tensor shows.
-
-    The caller knows the tensor's `reach` and `itemsize` from its plan, and reading them again takes time.
-    """
-    end, held = tensor.storage_offset() * itemsize + reach, tensor.untyped_storage().nbytes()
+def check_storage(name: str, tensor: Tensor, reach: int) -> None:
+    end, held = tensor.storage_offset() * tensor.itemsize + reach, tensor.untyped_storage().nbytes()
     if end > held and reach:
         raise ValueError(
             f"{name} has no memory for its elements: they end at byte {end} of a storage of {held}, which"
@@ -55,4 +51,4 @@ def check_before_copy(name: str, tensor: Tensor) -> None:
     if torch.compiler.is_dynamo_compiling() or needs_dispatcher(tensor):
         return
     if tensor.layout == torch.strided and not tensor.is_nested and torch._C._has_storage(tensor):
-        check_storage(name, tensor, reach(tensor), tensor.itemsize)
+        check_storage(name, tensor, reach(tensor))

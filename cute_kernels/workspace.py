@@ -7,6 +7,7 @@ graph capture. It comes from the driver, not from torch: a graph's private pool 
 import contextlib
 import ctypes
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +19,12 @@ from .contexts import call, launch_context, outside_captures, primary_context
 _SMALLEST = 16 * 1024
 _MOST_STREAMS = 256  # that keep a block. Nothing tells of a stream's end, so any further ones borrow
 _MOST_CAPTURES = 64  # remembered at once; one that is forgotten while under way just takes another block
+_DEFAULT_STREAM = driver.CUstream(0)  # which the bindings take faster than an int
 _libc = ctypes.CDLL(None)
+
+
+def _is_capturing(stream: int) -> bool:
+    return bool(int(driver.cuStreamIsCapturing(stream)[1] or 0))
 
 
 def _at_once(function: Any, *arguments: Any) -> None:
@@ -92,17 +98,14 @@ class Zeros:
         self._streams: dict[int, _Block] = {}
         self._loans: dict[int, _Loan] = {}  # by address
         self._captures: dict[tuple[int, int, int], _Block] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a garbage collection may give a loan back at any time
 
     def address(self, size: int) -> int:
         """At least `size` bytes for a launch on the current stream."""
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        if stream and int(driver.cuStreamIsCapturing(stream)[1] or 0):
+        if stream and _is_capturing(stream):
             return self._for_capture(stream, size)
-        failed, owner = driver.cuStreamGetId(stream)
-        if failed:  # this thread has not used CUDA yet
-            with launch_context(self._index, stream):
-                (owner,) = call(driver.cuStreamGetId, stream)
+        owner = self._id_of(stream)
         held = self._streams.get(owner)
         if size > _SMALLEST or (held is None and len(self._streams) >= _MOST_STREAMS):
             return self._lend(stream, owner, size)
@@ -119,10 +122,17 @@ class Zeros:
                 call(driver.cuEventRecord, loan.ended, stream)
                 loan.launching -= 1
 
+    def _id_of(self, stream: int) -> int:
+        failed, owner = driver.cuStreamGetId(stream or _DEFAULT_STREAM)
+        if failed:  # this thread has not used CUDA yet
+            with launch_context(self._index, stream):
+                (owner,) = call(driver.cuStreamGetId, stream)
+        return owner
+
     def _lend(self, stream: int, owner: int, size: int) -> int:
         with self._lock:
             fitting = [loan for loan in self._loans.values() if loan.block.size >= size]
-            loan = next((loan for loan in fitting if loan.owner == owner), None)
+            loan = next((loan for loan in fitting if loan.owner == owner and not loan.launching), None)
             if loan is None:
                 with self._allocating():
                     loan = next((loan for loan in fitting if loan.idle), None) or _Loan(self._take(size))
@@ -159,13 +169,51 @@ class Zeros:
             yield
 
 
+class Scratch(Zeros):
+    """Memory for one launch, on the streams that torch's allocator would take for one another.
+
+    It tells streams apart by their handles, and would give one's scratch to another while it is still in use.
+    """
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._usual: int | None = None  # the id of the primary context's default stream
+
+    def is_needed(self) -> bool:
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        if stream >= driver.CU_STREAM_PER_THREAD:
+            return stream == driver.CU_STREAM_PER_THREAD and not _is_capturing(stream)
+        if self._usual is None:
+            with primary_context(self._index):
+                self._usual = self._id_of(stream)
+        return self._id_of(stream) != self._usual
+
+    def tensor(self, size: int) -> torch.Tensor:
+        """Bytes for launches on the current stream, until the tensor is dropped."""
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        address = self._lend(stream, self._id_of(stream), size)
+        holder = _Lent(address, size)
+        weakref.finalize(holder, self.launched, address).atexit = False
+        return torch.as_tensor(holder)
+
+
+class _Lent:
+    def __init__(self, address: int, size: int) -> None:
+        self.__cuda_array_interface__ = {
+            "version": 2,
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+        }
+
+
 class Constants(Zeros):
     """Blocks that hold values from the host for as long as a graph lives, so its replays copy nothing."""
 
     def capture(self, values: torch.Tensor) -> int | None:
         """The address of a contiguous CPU tensor's values, if the current stream is being captured."""
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        if not (stream and int(driver.cuStreamIsCapturing(stream)[1] or 0)):
+        if not (stream and _is_capturing(stream)):
             return None
         _, _, graph, *_ = call(driver.cuStreamGetCaptureInfo, stream)
         with self._lock, self._allocating():

@@ -1,18 +1,17 @@
 """The public product of members."""
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import lt
 from typing import Any, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 from torch._C import _any_requires_grad
-from torch.autograd import forward_ad
 
 from .. import ops, runtime
 from ..call import Call, refuse_unknown, signature_of
 from ..config import Config
 from ..schedulers import Scheduler
-from ..shapes import tf32_allowed
 from ..storage import needs_dispatcher
 from . import flat, lists, operator
 from .tensor import GroupedTensor
@@ -61,9 +60,7 @@ def grouped_gemm(a: Any, b: Any, **options: Any) -> Any:
         )
     if torch.is_grad_enabled():
         _refuse_gradients(call)
-    if forward_ad._current_level >= 0:
-        ops.refuse_tangents(*_all_tensors(call))
-    if not ops.is_traced():
+    if not ops.is_watched():
         try:
             return _run(call)
         except (TypeError, ValueError):  # asking each tensor beforehand would slow every call
@@ -74,6 +71,7 @@ def grouped_gemm(a: Any, b: Any, **options: Any) -> Any:
 
 def _through_operator(call: Call) -> Any:
     ops.refuse_jit_trace("grouped_gemm")
+    ops.refuse_tangents(*_all_tensors(call))
     form: Any = flat if isinstance(call.a, GroupedTensor) else lists
     operands = form.read_operands(call)
     out = operands["out"] if "out" in operands else form.new_output(call, operands)
@@ -93,14 +91,14 @@ def _run(call: Call) -> Any:
     else:
         return []
     target = runtime.target_of(first)
-    tf32 = first.dtype == torch.float32 and tf32_allowed()
+    rooms: list[int] = []
     try:
-        others = call._replace(**dict.fromkeys(operands)).signature()  # type: ignore[arg-type]
-        signature = (others, tf32, *((name, _signature(x)) for name, x in operands.items()))
+        others = call._replace(**dict.fromkeys(operands)).signature(rooms)  # type: ignore[arg-type]
+        signature = (others, *((name, _signature(x, rooms)) for name, x in operands.items()))
         plan = target.plans.get(signature)
     except (TypeError, RuntimeError):  # an argument with no hash or no address, which planning will name
         plan = None
-    if plan is None or (plan.outdated and plan.outdated()):
+    if plan is None or (plan.outdated and plan.outdated()) or any(map(lt, rooms, plan.reaches)):
         plan = kind(call, operands, target)
         target.remember(signature, plan)
     return plan.run(call, operands)
@@ -109,12 +107,15 @@ def _run(call: Call) -> Any:
 _call_operator = operator.register(_run)
 
 
-def _signature(x: list[Tensor] | GroupedTensor) -> tuple[Any, ...]:
+def _signature(x: list[Tensor] | GroupedTensor, rooms: list[int]) -> tuple[Any, ...]:
     if isinstance(x, GroupedTensor):
         arrays = x.arrays
-        memory = [signature_of(each)[-3:] for each in (x.data, *arrays.values())]
+        memory = [
+            (not each.untyped_storage().data_ptr(), each.is_neg(), type(each))
+            for each in (x.data, *arrays.values())
+        ]
         return x.shape, x.groups, x.transposed, x.dtype, x.device, *arrays, *memory
-    return tuple(map(signature_of, x))
+    return tuple([signature_of(each, rooms) for each in x])
 
 
 def _refuse_gradients(call: Call) -> None:

@@ -14,7 +14,7 @@ from ..device.member_table import TableWriter, write_table
 from ..device.members import DeviceMembers, Role, extents
 from ..device.spec import Axis, Matrix
 from ..options import refuse_ambiguous_scales
-from ..plan import watch_over
+from ..plan import outdating
 from ..runtime import Target
 from ..shapes import Shape, result_type
 from ..storage import check_before_copy, check_memory, check_storage, reach
@@ -85,15 +85,15 @@ class FlatPlan:
             self._write_table = target.kernel(write_table, writer.fake_arguments, writer)
         self._target = target
         self._product = product
-        self.outdated = watch_over(call)
+        self.outdated = outdating(call, a.dtype)
+        self.reaches = product.reaches
 
     def run(self, call: Call, operands: Operands) -> GroupedTensor:
         target, geometry, groups = self._target, self._product.geometry, len(operands["a"])
-        self._product.check_others(call)
-        for name, x in operands.items():
+        for name, x in operands.items():  # whose sizes are no part of the signature
             for part in (x.data, x.first_dims, x.last_dims, x.offsets):
                 if part is not None:
-                    check_storage(name, part, reach(part), part.itemsize)
+                    check_storage(name, part, reach(part))
         if "out" in operands:
             call = _keep_apart(call, operands)
         else:

@@ -18,10 +18,10 @@ from ..device.members import Members, Role, extents
 from ..device.spec import Axis, Matrix
 from ..options import refuse_ambiguous_scales
 from ..overlap import overlapping_pair
-from ..plan import watch_over
+from ..plan import outdating
 from ..runtime import Target
 from ..shapes import MOST_GROUPS, Shape, read_output_type, read_shape, result_type
-from ..storage import check_memory, check_storage, reach
+from ..storage import check_memory, reach
 from .product import BLOCK_SCALES, ROW_SCALES, Product, copy_others, per_member
 
 Lists = dict[str, list[Tensor]]
@@ -85,15 +85,11 @@ class ListPlan:
         self._copies = {"a": copies_a, "b": copies_b}
         self._reaches = {name: [reach(x) for x in tensors] for name, tensors in lists.items()}
         self._known_apart: list[int] = []  # the outputs' distances from the first, when last checked
-        self.outdated = watch_over(call)
+        self.outdated = outdating(call, lists["a"][0].dtype)
+        self.reaches = [*product.reaches, *itertools.chain(*self._reaches.values())]
 
     def run(self, call: Call, lists: Lists) -> list[Tensor]:
         product = self._product
-        product.check_others(call)
-        for name, sizes in self._reaches.items():
-            itemsize = lists[name][0].itemsize
-            for x, size in zip(lists[name], sizes, strict=True):
-                check_storage(name, x, size, itemsize)
         if "out" in lists:
             call = self._keep_apart(call, lists)
             increment_version(lists["out"])  # so that autograd notices if it had saved the old values
@@ -129,7 +125,7 @@ class ListPlan:
             self._check_apart(outs)
         for name in lists.keys() - {"out"}:
             for index, (x, size) in enumerate(zip(lists[name], self._reaches[name], strict=True)):
-                if written.meet(x.data_ptr(), size) and not (name == "c" and _same(x, outs[index])):
+                if written.meet(x.data_ptr(), size) and not (name == "c" and layouts.same(x, outs[index])):
                     lists[name][index] = layouts.twin(x)
         return copy_others(call, lists, lambda x: written.meet(x.data_ptr(), reach(x)))
 
@@ -153,10 +149,6 @@ class _Spans:
     def meet(self, begin: int, size: int) -> bool:
         earlier = bisect.bisect_left(self._begins, begin + size)
         return size > 0 and earlier > 0 and self._ends[earlier - 1] > begin
-
-
-def _same(x: Tensor, y: Tensor) -> bool:
-    return (x.data_ptr(), x.shape, x.stride(), x.dtype) == (y.data_ptr(), y.shape, y.stride(), y.dtype)
 
 
 def _check_alike(lists: Lists) -> None:

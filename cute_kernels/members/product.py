@@ -20,7 +20,7 @@ from ..plan import Kernel, read_config, summation
 from ..problem import Problem
 from ..runtime import Target
 from ..shapes import Shape, read_output_type, read_shape
-from ..storage import check_storage, reach
+from ..storage import reach
 
 _ROLES = (Role("a", "m", "k"), Role("b", "k", "n"), Role("out", "m", "out_n"))
 _ADDENDS = (Role("c", "m", "n"), Role("bias", "one", "n"))
@@ -84,15 +84,8 @@ class Product:
         self.geometry = kind(Int64, table_entries(groups), roles, self.gated)
         self._groups = groups
         self._scheduler = call.scheduler
-        self._others = {
-            name: (reach(x), x.itemsize) for name, x in call.tensors().items() if name not in samples
-        }
+        self.reaches = [reach(x) for name, x in call.tensors().items() if name not in samples]
         self._offsets = {id(x): self.geometry.offset(name) for name, x in self._stand_ins.items()}
-
-    def check_others(self, call: Call) -> None:
-        """That the tensors outside the table still have their memory."""
-        for name, span in self._others.items():
-            check_storage(name, getattr(call, name), *span)
 
     def check_halves(self, n: int) -> None:
         unit = 2 * BLOCK if self._options.block_scales else 2

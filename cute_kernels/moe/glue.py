@@ -27,8 +27,8 @@ class Routing(NamedTuple):
 
 
 def _new_routing(ids: Tensor, experts: int) -> Routing:
-    rows, pairs = torch.empty_like(ids, dtype=torch.int32, memory_format=torch.contiguous_format), ids.numel()
-    return Routing(rows.new_empty(experts), tokens := rows.new_empty(pairs), torch.empty_like(tokens), rows)
+    empty, pairs = runtime.empty_beside(ids), (ids.numel(),)
+    return Routing(*[empty(shape, torch.int32) for shape in ((experts,), pairs, pairs, ids.shape)])
 
 
 @operator(_new_routing)
@@ -56,7 +56,7 @@ def spread(x: Tensor, rows: Tensor) -> Tensor:
 
 
 def _new_tokens(y: Tensor, rows: Tensor, weights: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
-    return y.new_empty(rows.shape[0], y.shape[1], dtype=dtype)
+    return runtime.empty_beside(y)((rows.shape[0], y.shape[1]), dtype or y.dtype)
 
 
 def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -87,7 +87,7 @@ def combine(y: Tensor, rows: Tensor, weights: Tensor | None, dtype: torch.dtype 
 
 
 def _new_activations(z: Tensor, pairs: Tensor, weights: Tensor) -> Tensor:
-    return z.new_empty(z.shape[0], z.shape[1] // 2)
+    return runtime.empty_beside(z)((z.shape[0], z.shape[1] // 2), z.dtype)
 
 
 @operator(_new_activations)
@@ -117,7 +117,7 @@ def swiglu_backward(d_h: Tensor, z: Tensor, pairs: Tensor, weights: Tensor) -> t
 def _packed(name: str, x: Tensor) -> Tensor:
     """A tensor whose memory holds its values, row by row."""
     if type(x) is Tensor and _has_storage(x) and x.is_contiguous() and not (x.is_neg() or x._is_zerotensor()):
-        check_storage(name, x, x.nbytes, x.itemsize)
+        check_storage(name, x, x.nbytes)
         return x
     check_memory(name, torch._neg_view(x) if x.is_neg() else x)
     return x.resolve_neg().contiguous()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch._C import _any_requires_grad
 
-from ..ops import is_traced, refusing_tangents
+from ..ops import is_watched, refusing_tangents
 from ..storage import needs_dispatcher
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -40,7 +40,7 @@ def operator(
             differentiable = _autograd_function(name, function, gradient)
 
         def call(*arguments: Any) -> Any:
-            if not is_traced():
+            if not is_watched():
                 try:
                     if gradient and torch.is_grad_enabled() and _any_requires_grad(*arguments):
                         return differentiable(*arguments)

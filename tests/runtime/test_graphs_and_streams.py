@@ -9,6 +9,7 @@ import torch
 from cuda.bindings import driver
 from support import DEEP, WIDE, Case, Size, assert_exact, check, multiply, reference, streams
 
+import cute_kernels as ck
 from cute_kernels import runtime, workspace
 
 CASES = [
@@ -169,12 +170,14 @@ def green_context():
 @pytest.mark.parametrize("scheduler", ["stream-k", "atomic"])
 @pytest.mark.parametrize("place", [per_thread_stream, green_context])
 def test_streams_that_share_a_handle_keep_their_own_counters(gpu, place, scheduler):
+    """And their own partial sums, which torch's allocator would let them share."""
     case = Case("ragged-m", scheduler=scheduler, out_dtype="fp32")
     calls = [case.arguments(gpu, DEEP) | {"config": case.config(gpu, sm_count=32)} for _ in range(2)]
     expected = [200 * reference(**call | {"out": call["out"].zero_()}) for call in calls]
     together = threading.Barrier(len(calls))
 
     def work(call):
+        outs = gpu.nans(20, 8, call["b"].shape[2])
         torch.cuda.synchronize()
         with place():
             multiply(**call | {"out": torch.empty_like(call["out"])}, c=call["out"])
@@ -182,7 +185,9 @@ def test_streams_that_share_a_handle_keep_their_own_counters(gpu, place, schedul
             streams.stall()  # so that both have queued all their launches when the first runs
             for _ in range(200):
                 multiply(**call, c=call["out"])
+            lists = [ck.grouped_gemm([call["a"][:8]], [call["b"][0]], out=[out])[0] for out in outs]
             torch.cuda.current_stream().synchronize()
+        assert_exact(torch.stack(lists), reference(call["a"][:8], call["b"][0]).expand(20, -1, -1))
 
     with concurrent.futures.ThreadPoolExecutor(len(calls)) as pool:
         list(pool.map(work, calls))

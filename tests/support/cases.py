@@ -197,7 +197,7 @@ class Case:
         each = (groups,) * (self.geometry != "dense")
         shapes = {
             "tensor": ((), (1,)),
-            "group": ((groups,), (groups,)),
+            "group": [(groups, 1, 1) if groups == extent else (groups,) for extent in (size.m, size.n)],
             "row": ((size.m, 1), (1, size.n)),
             "rows": ((*each, size.m, 1), (*each, 1, size.n)),
             "block": ((size.m, k_blocks), (*each, k_blocks, n_blocks)),
