@@ -50,20 +50,34 @@ class Call(NamedTuple):
     def signature(self, rooms: list[int]) -> tuple[Any, ...]:
         """All that a plan depends on: no tensor's values, and of alpha and beta only whether they matter.
 
-        See `signature_of` for `rooms`.
+        See `signature_of` for `rooms`. Every call runs this, and a loop over the fields takes twice as long.
         """
-        return tuple(
-            [
-                None
-                if x is None
-                else (x == 0, x == 1)
-                if type(x) in _NUMBERS
-                else signature_of(x, rooms)
-                if type(x) is not bool and isinstance(x, Tensor)
-                else x
-                for x in self
-            ]
+        a, b, grouped, offs, counts, gather, c, alpha, beta, bias, activation, scale_a, scale_b, out = self[
+            :14
+        ]
+        return (
+            a is None or signature_of(a, rooms),
+            b is None or signature_of(b, rooms),
+            grouped,
+            offs is None or signature_of(offs, rooms),
+            counts is None or signature_of(counts, rooms),
+            gather is None or signature_of(gather, rooms),
+            c is None or signature_of(c, rooms),
+            _of_coefficient(alpha, rooms),
+            None if beta is None else _of_coefficient(beta, rooms),
+            bias is None or signature_of(bias, rooms),
+            activation,
+            scale_a is None or signature_of(scale_a, rooms),
+            scale_b is None or signature_of(scale_b, rooms),
+            out is None or signature_of(out, rooms),
+            self[14:],
         )
+
+
+def _of_coefficient(value: Any, rooms: list[int]) -> Any:
+    if type(value) in _NUMBERS:
+        return value == 0, value == 1
+    return signature_of(value, rooms) if isinstance(value, Tensor) else value
 
 
 def signature_of(tensor: Tensor, rooms: list[int]) -> tuple[Any, ...]:
@@ -74,17 +88,9 @@ def signature_of(tensor: Tensor, rooms: list[int]) -> tuple[Any, ...]:
     """
     storage = tensor.untyped_storage()
     start, at = storage.data_ptr(), tensor.data_ptr()
-    rooms.append(start + storage.nbytes() - at)
-    return (
-        tensor.shape,
-        tensor.stride(),
-        tensor.dtype,
-        tensor.device,
-        at & 15,
-        not start,
-        tensor.is_neg(),
-        type(tensor),
-    )
+    rooms.append(storage.nbytes() if at == start else start + storage.nbytes() - at)
+    place = tensor.get_device() if start else tensor.device  # so one with no memory matches none that has
+    return tensor.shape, tensor.stride(), tensor.dtype, place, at & 15, tensor.is_neg(), type(tensor)
 
 
 def refuse_unknown(function: str, given: Iterable[str], accepted: Collection[str]) -> None:

@@ -37,7 +37,7 @@ def product(call: Call) -> Tensor:
     rooms: list[int] = []
     try:
         plan = target.plans.get(call.signature(rooms))
-    except (TypeError, RuntimeError):  # an argument with no hash or no address, which planning will name
+    except (AttributeError, TypeError, RuntimeError):  # an argument of a wrong kind, which planning will name
         plan = None
     if plan is None or (plan.outdated and plan.outdated()) or any(map(lt, rooms, plan.reaches)):
         plan = Plan(call, target)
@@ -83,23 +83,21 @@ class Kernel:
         if type(spec.scheduler) is Persistent and not choice.seated:  # any other may draw tickets
             self._zero_bytes = 0
         self._scratch_bytes = partials * (not spec.scheduler.atomic)
-        self._without_workspace = (0, 0, 0, self._report), *self._grid
 
-    def launch(self, *arguments: Any, zero_blanks: int) -> None:
-        """`arguments` are those of `launcher.launch`, up to its workspace."""
-        target = self._target
+    def launch(
+        self, a: Tensor, b: Tensor, d: Tensor, sizes: Any, terms: Any, scales: Any, zero_blanks: int
+    ) -> None:
+        """The arguments are those of `launcher.launch`."""
+        target, (ctas, workers, quota) = self._target, self._grid
         if target.choices is not None:
             target.choices.append(self._choice)
-        if not (self._zero_bytes or self._scratch_bytes):
-            self._launch(*arguments, *self._without_workspace, zero_blanks)
-            return
-        # Once it is dropped, torch's allocator gives the scratch only to later work on this stream.
+        # Once it is dropped, the scratch goes only to later work on this stream.
         scratch = target.scratch(self._scratch_bytes) if self._scratch_bytes else None
         zeros = target.zeros(self._zero_bytes) if self._zero_bytes else 0
         partials = zeros + self._partials_at if scratch is None else target.address(scratch)
         workspace = zeros, zeros + _TICKET_BYTES, partials, self._report
         try:
-            self._launch(*arguments, workspace, *self._grid, zero_blanks)
+            self._launch(a, b, d, sizes, terms, scales, workspace, ctas, workers, quota, zero_blanks)
         finally:
             if zeros:
                 target.launched(zeros)
@@ -173,13 +171,15 @@ class Plan:
         if self._aligned_depth:
             call = realign.aligned(call, self._aligned_depth)
         sizes = call.counts if call.offs is None else call.offs
+        terms, scales = self._options.values(call, self._target.address)
         self._kernel.launch(
             call.a if self._copy_a is None else self._copy_a(call.a),
             call.b if self._copy_b is None else self._copy_b(call.b),
             out,
             sizes if call.gather is None else (sizes, call.gather),
-            *self._options.values(call, self._target.address),
-            zero_blanks=1 if call.out is None else 0,
+            terms,
+            scales,
+            1 if call.out is None else 0,
         )
         return out
 
@@ -187,7 +187,7 @@ class Plan:
         if self._kernel is None or self._copy_a or self._copy_b:
             return self.run(Call(a, b))
         out = self._allocate()
-        self._kernel.launch(a, b, out, None, None, None, zero_blanks=0)
+        self._kernel.launch(a, b, out, None, None, None, 0)
         return out
 
     def _apart_from(self, out: Tensor, call: Call) -> Call:

@@ -61,9 +61,9 @@ class Target(ABC):
     @abstractmethod
     def _load(self, build: Callable[[], Binary]) -> Callable[..., None]: ...
 
-    @abstractmethod
     def zeros(self, size: int) -> int:
         """The address of `size` bytes that are zero, and that the next launch must leave so."""
+        return 0
 
     def report(self) -> int:
         """The address at which a kernel says why it failed an assert."""
@@ -102,6 +102,7 @@ class Gpu(Target):
         self._scratch = Scratch(index)
         self._constants = Constants(index)
         self._report: Report | None = None
+        self.zeros, self.launched = self._zeros.address, self._zeros.launched  # type: ignore[method-assign,assignment]
 
     def _load(self, build: Callable[[], Binary]) -> Callable[..., None]:
         launch = jit.link(
@@ -125,9 +126,6 @@ class Gpu(Target):
         current_device, empty = torch._C._cuda_getDevice, _empty_strided_cuda
         return lambda: empty(shape, strides, dtype) if current_device() == index else anywhere()
 
-    def zeros(self, size: int) -> int:
-        return self._zeros.address(size)
-
     def scratch(self, size: int) -> torch.Tensor:
         if self._scratch.is_needed():
             return self._scratch.tensor(size)
@@ -137,9 +135,6 @@ class Gpu(Target):
     def report(self) -> int:
         self._report = self._report or Report(self.device.index)
         return self._report.address
-
-    def launched(self, zeros: int) -> None:
-        self._zeros.launched(zeros)
 
     @contextlib.contextmanager
     def constant(self, values: torch.Tensor) -> Iterator[int]:
@@ -207,9 +202,6 @@ class Dry(Target):
         if self._compile:
             build()
         return lambda *arguments: None
-
-    def zeros(self, size: int) -> int:
-        return 0
 
 
 class Meta(Dry):

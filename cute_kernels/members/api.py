@@ -96,7 +96,7 @@ def _run(call: Call) -> Any:
         others = call._replace(**dict.fromkeys(operands)).signature(rooms)  # type: ignore[arg-type]
         signature = (others, *((name, _signature(x, rooms)) for name, x in operands.items()))
         plan = target.plans.get(signature)
-    except (TypeError, RuntimeError):  # an argument with no hash or no address, which planning will name
+    except (AttributeError, TypeError, RuntimeError):  # an argument of a wrong kind, which planning will name
         plan = None
     if plan is None or (plan.outdated and plan.outdated()) or any(map(lt, rooms, plan.reaches)):
         plan = kind(call, operands, target)

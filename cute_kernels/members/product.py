@@ -129,10 +129,14 @@ class Product:
             offset = self._offsets.get(id(tensor))
             return target.address(tensor) if offset is None else table + offset
 
+        (a, b, d), (terms, scales) = self._templates, self._options.values(batched, address)
         self._kernel.launch(
-            *self._templates,
+            a,
+            b,
+            d,
             (table, self._groups, descriptors),
-            *self._options.values(batched, address),
+            terms,
+            scales,
             zero_blanks=0,
         )
 
