@@ -73,8 +73,6 @@ def complaints(case, arch, options, cubin):
     return [f"{complaint}: {kernel}" for complaint in found]
 
 
-@pytest.mark.costly(keep=7)
-@pytest.mark.turns
 @pytest.mark.parametrize("case", MENU_CASES, ids=str)
 @pytest.mark.parametrize("arch", ARCHES)
 def test_each_tile_and_form_on_the_menu(arch, case, tmp_path):

@@ -137,7 +137,6 @@ def test_warm_fills_the_cache(tmp_path, monkeypatch, capsys):
     assert "Entries: 1 " in capsys.readouterr().out
 
 
-@pytest.mark.costly(keep=0)
 def test_after_warm_a_tuned_call_compiles_nothing(cold_cache, monkeypatch):
     case = Case("a", "test", "dense", "bf16", 64, 64, 512)
     choice = Config(tile=(64, 32, 64), cluster=(1, 1)), SplitK(3)

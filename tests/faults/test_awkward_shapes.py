@@ -76,7 +76,6 @@ def test_fp8_sums_are_promoted(chip):
     assert (ck.grouped_gemm([a], [b.mT], **options)[0] == k).all()
 
 
-@pytest.mark.costly(keep=7)
 @pytest.mark.parametrize("case", MENU_CASES, ids=str)
 def test_every_selectable_config_is_right(chip, case):
     _check_configs(chip, case, share_of_menu(case, chip.arch))

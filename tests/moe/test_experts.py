@@ -128,12 +128,10 @@ def test_frozen_experts(chip):
     check_layer(*inputs(chip), trained=("x", "weights"))
 
 
-@pytest.mark.costly(keep=0)
 def test_odd_widths(chip):
     check_layer(*inputs(chip, hidden=21, inner=5))
 
 
-@pytest.mark.costly(keep=1)
 @pytest.mark.parametrize("activation", ["swiglu", "gelu", torch.tanh], ids=["swiglu", "gelu", "own"])
 def test_biases_and_other_activations(chip, activation):
     check_layer(*inputs(chip, gated=activation == "swiglu", bias=True), activation=activation)
@@ -201,7 +199,6 @@ def test_decoding_takes_four_launches(simulated):
     assert len(simulated.simulator.launches) == 4
 
 
-@pytest.mark.costly(keep=1)
 @hopper_only
 @pytest.mark.parametrize("bias", [False, True])
 def test_one_compiled_graph_serves_every_token_count(simulated, bias):

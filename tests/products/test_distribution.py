@@ -5,10 +5,21 @@ from support import DEEP, FORMS, GEOMETRIES, SCHEDULERS, WIDE, Case, pairwise
 
 from cute_kernels.schedulers import Persistent, SplitK
 
+HOPPERS = ["pingpong", "pingpong-pair", "layers", "swapped-layers", "layered-pairs"]
+SHARED = [form for form in FORMS if form not in HOPPERS]
 
-@pytest.mark.costly(keep=24)
-@pytest.mark.parametrize("case", pairwise(geometry=GEOMETRIES, scheduler=SCHEDULERS, form=FORMS), ids=str)
+
+@pytest.mark.parametrize("case", pairwise(geometry=GEOMETRIES, scheduler=SCHEDULERS, form=SHARED), ids=str)
 def test_many_shallow_tiles_and_a_few_deep_ones(chip, case):
+    _check_deep_and_wide(chip, case)
+
+
+@pytest.mark.parametrize("case", pairwise(geometry=GEOMETRIES[1:], scheduler=SCHEDULERS, form=HOPPERS), ids=str)
+def test_the_forms_that_only_hopper_has(hopper, case):
+    _check_deep_and_wide(hopper, case)
+
+
+def _check_deep_and_wide(chip, case):
     with chip.simulating(sm_count=max(4, 2 * case.ctas)):
         case.check(chip, DEEP)
         case.check(chip, WIDE)  # on the counters that the first launch left

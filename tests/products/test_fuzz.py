@@ -21,7 +21,6 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("kernel", range(max(QUICK_KERNELS, math.ceil(cases / CASES_FOR_A_KERNEL))))
 
 
-@pytest.mark.costly(keep=4)
 def test_random_products_equal_the_reference(chip, tf32, kernel, pytestconfig):
     seed, cases = pytestconfig.option.fuzz_seed, pytestconfig.option.fuzz_cases
     count = min(CASES_FOR_A_KERNEL, math.ceil(cases / QUICK_KERNELS)) if cases else chip.size(30, 4)

@@ -21,7 +21,6 @@ def tree_of(name):
     return ast.parse((ROOT / "examples" / f"{name}.py").read_text())
 
 
-@pytest.mark.costly(keep=1)
 @pytest.mark.parametrize("name", EXACT_RESULTS)
 @pytest.mark.parametrize(
     "where", [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.simulated)]

@@ -149,7 +149,6 @@ PUBLISHED = [
 ]
 
 
-@pytest.mark.costly(keep=4)
 @pytest.mark.parametrize("gemm", PUBLISHED, ids=str)
 def test_published_gemm_is_exact(gemm):
     gemm.check()

@@ -88,14 +88,12 @@ def test_every_form_differentiates_operands_bias_and_c(chip, form):
     check_gradients(chip, leaves, alpha=alpha, beta=beta, activation="relu", **sizes)
 
 
-@pytest.mark.costly(keep=1)
 @pytest.mark.parametrize("form", ["rows", "depth", "columns", "counts"])
 def test_transposed_operands_and_a_shared_bias(chip, form):
     leaves, sizes, _ = problem(chip, form, layout="column")
     check_gradients(chip, leaves | {"bias": chip.integers(N, dtype=torch.float32)}, **sizes)
 
 
-@pytest.mark.costly(keep=1)
 @pytest.mark.parametrize("activation", ["gelu", "silu", "swiglu"])
 def test_smooth_activations(chip, activation):
     leaves, sizes, _ = problem(chip, "rows")
