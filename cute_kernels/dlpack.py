@@ -149,8 +149,11 @@ def _hand_back(arrays: dict[str, Any], views: list[Tensor], device: torch.device
         return
     if "out" in arrays and _library(arrays["out"]) != "cupy":
         done.synchronize()  # DLPack has no way to make the stream that reads it wait
-    else:
+        return
+    try:
         _keeper.submit(_keep_until, done, views)
+    except RuntimeError:  # the main thread has ended, and with it the keeper
+        done.synchronize()
 
 
 def _keep_until(done: torch.cuda.Event, views: list[Tensor]) -> None:

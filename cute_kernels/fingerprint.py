@@ -37,11 +37,15 @@ def _describe(value: Any, seen: Seen) -> str:
         return _describe_array(value, seen)
     if isinstance(value, functools.partial):
         return _describe((value.func, value.args, value.keywords), seen)
+    if isinstance(value, types.BuiltinMethodType) and isinstance(value.__self__, dict | list | np.ndarray):
+        return _describe((value.__self__, value.__name__), seen)
     if isinstance(value, types.MethodType):
         return _describe((value.__self__, value.__func__), seen)
     if dataclasses.is_dataclass(value):
-        fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
-        return _describe((type(value), fields), seen)
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        own = {} if is_stable(type(value)) else getattr(value, "__dict__", {})
+        others = [item for item in own.items() if item[0] not in fields]
+        return _describe((type(value), [*fields.values(), *others]), seen)
     if is_stable(type(value)) and not isinstance(value, _HOLDERS):
         return _describe_contents(value, seen) or repr(value)
     return _mention(value, seen) or (
@@ -115,10 +119,13 @@ def _describe_function(outermost: types.FunctionType, seen: Seen) -> str:
     # Lambdas may share a line of text, and generated functions have none.
     source = written.text + _describe((written.code.co_code, written.code.co_names, constants), {})
     scope = {name: function.__globals__[name] for name in written.globals if name in function.__globals__}
-    referred = [list(_referred(each, written.names, set())) for each in (scope, *map(vars, written.imports))]
     enclosed = [cell.cell_contents for cell in written.cells]
+    held = [*enclosed, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    modules = [x for x in (*written.imports, *held) if isinstance(x, types.ModuleType) and not is_stable(x)]
+    referred = [list(_referred(each, written.names, set())) for each in (scope, *map(vars, modules))]
     attributes = {name: x for name, x in vars(outermost).items() if not name.startswith("_")}
     defaults = function.__defaults__, function.__kwdefaults__
+    source += str(authored.variables(written) or "")
     return source + _describe((referred, enclosed, attributes, defaults), seen)
 
 

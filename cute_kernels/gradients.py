@@ -164,10 +164,10 @@ class Backward:
         return self._product(Call(x, y, call.grouped, call.offs, counts, alpha=call.alpha, config=config))
 
     def _sources(self) -> Tensor:
-        """The gathered rows' indices, with one past a's last row for the padding."""
+        """The gathered rows' indices, with one past a's last row for those that name none."""
         gather, rows = self._call.gather, self._call.a.shape[0]
         assert gather is not None
-        return gather.where(gather >= 0, rows)
+        return gather.where((gather >= 0) & (gather < rows), rows)
 
     def _groups(self, x: Tensor) -> Tensor:
         """The group of each row or column of an output, shaped to broadcast. It is G outside every group."""

@@ -1,8 +1,10 @@
 """Names for what a torch operator's schema cannot hold: a scheduler, a config and an author's activation."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +21,7 @@ class Knobs(NamedTuple):
 
 
 _named = {"": Knobs()}
+_twins: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
 def constant_result(function: Any) -> Any:
@@ -85,5 +88,7 @@ def _register(activation: Any, scheduler: tuple[Any, ...], config: tuple[Any, ..
 def _register_once(activation: Any, scheduler: tuple[Any, ...], config: tuple[Any, ...]) -> str:
     knobs = Knobs(activation, _put_together(scheduler), _put_together(config))
     name = cache.key_of(fingerprint.describe(knobs))
-    _named[name] = knobs
+    if _named.setdefault(name, knobs) != knobs:  # other code that reads the same values, for now
+        name += f"-{next(_twins[name])}"
+        _named[name] = knobs
     return name

@@ -1,8 +1,6 @@
 """The products as torch operators, for autograd and for tracing, and the way around them for other calls."""
 
-import functools
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from torch.utils import _python_dispatch
 from . import gradients, knobs, plan
 from .call import Call
 from .config import Config
+from .operators import Gradient, define, refuse_tangents, saved_tensors
 from .options import ACTIVATIONS
 from .schedulers.protocol import checked
 from .shapes import check_tensors, result_type
@@ -101,24 +100,6 @@ def refuse_jit_trace(what: str) -> None:
         raise RuntimeError(f"torch.jit.trace would lose {what}: use torch.export")
 
 
-def refuse_tangents(*values: Any) -> None:
-    if forward_ad._current_level < 0:
-        return
-    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values):
-        raise ValueError("forward-mode derivatives are not offered: use backward() or torch.autograd.grad")
-
-
-def refusing_tangents(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """For an operator's kernel. torch would drop the tangents of a traced graph's inputs."""
-
-    @functools.wraps(kernel)
-    def run(*arguments: Any) -> Any:
-        refuse_tangents(*arguments)
-        return kernel(*arguments)
-
-    return run
-
-
 def autocast(name: str, x: Tensor) -> Tensor:
     """An operand in the type that autocast asks for, if it is on."""
     device = x.device.type
@@ -175,19 +156,8 @@ class _Operator:
         self._grouped = grouped
         self._names = list(parameters)
 
-        name = f"cute_kernels::{name}"
-        new = torch.library.custom_op(
-            name, refusing_tangents(self._run), mutates_args=(), schema=f"({schema}) -> Tensor"
-        )
-        new.register_fake(self._fake)
-        new.register_autograd(self._backward, setup_context=self._save)
-        into = torch.library.custom_op(
-            f"{name}_out",
-            refusing_tangents(self._run_into),
-            mutates_args=("out",),
-            schema=f"(Tensor(a!) out, {schema}) -> ()",
-        )
-        into.register_fake(self._fake_into)
+        define(f"{name}({schema}) -> Tensor", self._run, self._fake, Gradient(self._save, self._backward))
+        define(f"{name}_out(Tensor(a!) out, {schema}) -> ()", self._run_into, self._fake_into)
 
     def _call(self, arguments: Any, out: Tensor | None = None) -> Call:
         pairs = zip(self._names, arguments, strict=False)  # the dispatcher drops trailing defaults
@@ -234,7 +204,7 @@ class _Operator:
         ctx.call = call._replace(**stand_ins)
 
     def _backward(self, ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        out, *saved = ctx.saved_tensors
+        out, *saved = saved_tensors(ctx)
         call = ctx.call._replace(**dict(zip(ctx.names, saved, strict=True)))
         found = gradients.Backward(call, product).gradients(d_out, out, self._wanted(ctx))
         return tuple(map(found.get, self._names[: len(ctx.needs_input_grad)]))

@@ -5,14 +5,12 @@ so that `values * scales` is close to `x`. They are plain torch operations, and 
 They have no gradient, but their results stay tied to an `x` that wants one, so that none goes missing unseen.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .device.spec import BLOCK
-from .ops import refuse_tangents
+from .operators import define, refuse_tangents, refused
 from .shapes import FP8
 from .storage import check_before_copy
 
@@ -20,9 +18,12 @@ _E4M3 = torch.float8_e4m3fn
 
 
 def quantize_tensor(x: Tensor, dtype: torch.dtype = _E4M3) -> tuple[Tensor, Tensor]:
-    """One scale for a matrix, or `(G,)` for a batch. For either operand."""
+    """One scale for a matrix, or `(G,)` for a batch. For either operand.
+
+    Where G equals an extent of the matrices, a product would find `(G,)` ambiguous, and it is `(G, 1, 1)`.
+    """
     values, scales = _quantize(x, None, None, dtype)
-    return values, scales[..., 0, 0]
+    return values, scales if x.ndim == 3 and _is_ambiguous(*x.shape) else scales[..., 0, 0]
 
 
 def quantize_rows(x: Tensor, dtype: torch.dtype = _E4M3) -> tuple[Tensor, Tensor]:
@@ -40,55 +41,59 @@ def quantize_blocks(x: Tensor, dtype: torch.dtype = _E4M3) -> tuple[Tensor, Tens
     return _quantize(x, BLOCK, BLOCK, dtype)
 
 
+def _is_ambiguous(groups: int, rows: int, columns: int) -> bool:
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+    return guard_or_false(groups > 1) and (
+        guard_or_false(groups == rows) or guard_or_false(groups == columns)
+    )
+
+
 def _quantize(x: Tensor, rows: int | None, columns: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     _check(x, dtype)
     tied = torch.is_grad_enabled() and x.requires_grad
-    return (torch.ops.cute_kernels.quantize if tied else _scale_blocks)(x, rows, columns, dtype)
+    return (_tied if tied else _scale_blocks)(x, rows, columns, dtype)
 
 
 def _scale_blocks(
     x: Tensor, rows: int | None, columns: int | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """Map the largest magnitude in each block of `rows` x `columns` to the type's. None is a whole axis."""
-    largest, (m, n) = torch.finfo(dtype).max, x.shape[-2:]
-    blocks = _cut(_cut(x.float(), -1, columns), -3, rows)
-    peaks = blocks.abs().amax(dim=(-3, -1), keepdim=True)
+    largest, x = torch.finfo(dtype).max, x.float()
+    peaks = _cut(_cut(x.abs(), -1, columns), -3, rows).amax(dim=(-3, -1))
     scales = (peaks / largest).clamp(min=torch.finfo(torch.float32).tiny)
-    values = (blocks / scales).clamp(-largest, largest).flatten(-4, -3).flatten(-2)
-    return values.narrow(-2, 0, m).narrow(-1, 0, n).to(dtype), scales[..., 0, :, 0]
+    divisors = _spread(_spread(scales, -1, columns, x.shape[-1]), -2, rows, x.shape[-2])
+    return (x / divisors).clamp(-largest, largest).to(dtype).contiguous(), scales
 
 
 def _cut(x: Tensor, dim: int, size: int | None) -> Tensor:
     """Split an axis into blocks and their elements, filling the last block with zeros.
 
-    Nothing here may branch on the extent: under torch.compile it can be a number that only the device knows.
+    Nothing here may branch on the extent: when traced, it can be a number that only the device knows.
     """
     extent = x.shape[dim]
-    count, size = (1, max(extent, 1)) if size is None else ((extent + size - 1) // size, size)
+    symbolic = isinstance(extent, torch.SymInt)
+    whole = torch.sym_max(extent, 1) if symbolic else max(extent, 1)
+    count, size = (1, whole) if size is None else ((extent + size - 1) // size, size)
     missing = count * size - extent
-    if torch.compiler.is_compiling() or missing:
+    if symbolic or torch.compiler.is_compiling() or missing:
         x = pad(x, (0, 0) * (-dim - 1) + (0, missing))
     return x.unflatten(dim, (count, size))
 
 
-def _save_outline(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.shape, ctx.dtype = inputs[0].shape, inputs[0].dtype
+def _spread(scales: Tensor, dim: int, size: int | None, extent: int) -> Tensor:
+    """Each element's scale along an axis, where broadcasting would not give it."""
+    if size in (None, 1):
+        return scales
+    return scales.index_select(dim, torch.arange(extent, device=scales.device) // size)
 
 
-def _backward(ctx: Any, d_values: Tensor, d_scales: Tensor) -> tuple[Tensor | None, ...]:
-    return _refuse_gradient(d_scales, ctx.shape, ctx.dtype), None, None, None
-
-
-@torch.library.custom_op("cute_kernels::quantize_backward", mutates_args=())
-def _refuse_gradient(d_scales: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    """An operator, so that torch.compile raises when the backward pass runs, and not when it traces it."""
-    raise ValueError("quantising has no gradient: quantise x.detach(), or under torch.no_grad()")
-
-
-_refuse_gradient.register_fake(lambda d_scales, shape, dtype: d_scales.new_empty(shape, dtype=dtype))
-_tied = torch.library.custom_op("cute_kernels::quantize", _scale_blocks, mutates_args=())
-_tied.register_fake(_scale_blocks)
-_tied.register_autograd(_backward, setup_context=_save_outline)
+_tied = define(
+    "quantize(Tensor x, int? rows, int? columns, ScalarType dtype) -> (Tensor, Tensor)",
+    _scale_blocks,
+    _scale_blocks,
+    refused("quantising has no gradient: quantise x.detach(), or under torch.no_grad()"),
+)
 
 
 def _check(x: Tensor, dtype: torch.dtype) -> None:

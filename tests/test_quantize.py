@@ -85,7 +85,21 @@ def test_extents_that_only_the_device_knows_compile(quantize, device, backend):
         with torch._dynamo.config.patch(capture_scalar_outputs=True):
             (values, scales), (right_values, right_scales) = compiled(x, rows), function(x, rows)
         torch.testing.assert_close(scales, right_scales)
+        x.requires_grad_(device == "cpu")
         torch.testing.assert_close(values.float(), right_values.float(), rtol=0.126, atol=2**-9)
+
+
+def test_a_partial_block_under_inductor():
+    torch.compiler.reset()
+    x = torch.randn(200, 200)
+    (values, scales), right = torch.compile(ck.quantize_row_blocks)(x), ck.quantize_row_blocks(x)
+    torch.testing.assert_close((values.float(), scales), (right[0].float(), right[1]), rtol=0.126, atol=2**-9)
+
+
+def test_scales_of_a_batch_are_never_ambiguous():
+    values, scales = ck.quantize_tensor(torch.empty(4, 4, 16, device="meta"))
+    assert scales.shape == (4, 1, 1)
+    assert ck.gemm(values, values.mT, scale_a=scales, scale_b=scales).shape == (4, 4, 4)
 
 
 def test_bad_arguments():

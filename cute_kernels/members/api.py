@@ -71,7 +71,6 @@ def grouped_gemm(a: Any, b: Any, **options: Any) -> Any:
 
 def _through_operator(call: Call) -> Any:
     ops.refuse_jit_trace("grouped_gemm")
-    ops.refuse_tangents(*_all_tensors(call))
     form: Any = flat if isinstance(call.a, GroupedTensor) else lists
     operands = form.read_operands(call)
     out = operands["out"] if "out" in operands else form.new_output(call, operands)

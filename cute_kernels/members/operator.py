@@ -8,12 +8,11 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import knobs
 from ..call import Call
-from ..ops import refuse_tangents
+from ..operators import define
 from .tensor import GroupedTensor
 
 _FIELDS = ("out", "a", "b", "c", "bias", "scale_a", "scale_b", "alpha", "beta")  # the written one first
@@ -28,7 +27,6 @@ def register(run: Callable[[Call], Any]) -> Callable[[Call], None]:
     def kernel(
         out: list[Tensor], others: list[Tensor], places: str, activation: str | None, dtype: Any, name: str
     ) -> None:
-        refuse_tangents(*out, *others)
         own, scheduler, config = knobs.named(name)
         given = {field: _rebuild(place, [*out, *others]) for field, place in json.loads(places).items()}
         run(
@@ -42,10 +40,7 @@ def register(run: Callable[[Call], Any]) -> Callable[[Call], None]:
             )
         )
 
-    operator = torch.library.custom_op(
-        "cute_kernels::grouped_gemm_out", kernel, mutates_args=("out",), schema=_SCHEMA
-    )
-    operator.register_fake(lambda *arguments: None)
+    operator = define(f"grouped_gemm_out{_SCHEMA}", kernel, lambda *arguments: None)
 
     def call_operator(call: Call) -> None:
         tensors: list[Tensor] = []
@@ -65,7 +60,12 @@ def _place(value: Any, tensors: list[Tensor]) -> Any:
         return len(tensors) - 1
     if isinstance(value, GroupedTensor):
         parts = {name: _place(x, tensors) for name, x in {"data": value.data, **value.arrays}.items()}
-        return {"parts": parts, "shape": value.shape, "groups": value.groups, "transposed": value.transposed}
+        return {
+            "parts": parts,
+            "shape": value.shape,
+            "groups": int(value.groups),
+            "transposed": value.transposed,
+        }
     if isinstance(value, list | tuple):
         return [_place(x, tensors) for x in value]
     return None if value is None else float(value)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..shapes import MOST_EXTENT, MOST_GROUPS
+from ..storage import check_before_copy
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,8 @@ class GroupedTensor:
         """Copy matrices into a new buffer. A dimension varies only if they differ in it."""
         if not matrices or any(x.ndim != 2 for x in matrices):
             raise ValueError("matrices must be one or more 2-D tensors")
+        for x in matrices:
+            check_before_copy("a matrix", x)
         data = torch.cat([x.flatten() for x in matrices])
         (rows, first_dims), (columns, last_dims) = (
             (dims[0], None) if len(set(dims)) == 1 else (sum(dims), torch.tensor(dims, device=data.device))
@@ -92,6 +95,8 @@ class GroupedTensor:
 
     def unbind(self) -> list[Tensor]:
         """A view of each member. This reads the arrays on the host, so it waits for the device."""
+        for name, x in {"data": self.data, **self.arrays}.items():
+            check_before_copy(name, x)
         rows, columns = (
             [extent] * self.groups if dims is None else dims.tolist()
             for extent, dims in zip(self.shape, (self.first_dims, self.last_dims), strict=True)

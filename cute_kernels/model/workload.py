@@ -134,7 +134,7 @@ def _step_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, asked: Ar
         np.maximum(rates.load * (m.loaded + n.loaded), rates.request * asked) + rates.zero_fill * zeros,
         rates.box * kernels.boxes,
         rates.gather * m.loaded / kernels.gatherers * problem.gathers,
-        (rates.latency + rates.far * first_use) / np.maximum(kernels.stages - 1, 0.5),
+        (rates.latency + rates.far * first_use) / (kernels.stages - 1),
     ]
     return functools.reduce(np.maximum, limits) * (
         1 + rates.shallow / np.maximum(kernels.stages - 2, 0.5) ** 2

@@ -12,9 +12,10 @@ from torch._C import _has_storage
 from .. import runtime
 from ..device.memory import fake_tensor
 from ..layouts import DTYPES
+from ..operators import Gradient, saved_tensors
 from ..storage import check_memory, check_storage
 from . import kernels
-from .operators import Gradient, operator
+from .operators import operator
 
 
 class Routing(NamedTuple):
@@ -65,7 +66,7 @@ def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _combine_backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    y, rows, weights = ctx.saved_tensors
+    y, rows, weights = saved_tensors(ctx)
     d_y, d_weights = spread(d_out, rows), None
     if y is not None:
         dots = (d_y * y).sum(1, dtype=torch.float32)

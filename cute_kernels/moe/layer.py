@@ -7,8 +7,10 @@ from torch import Tensor
 
 from .. import knobs, ops
 from ..config import Config
+from ..operators import refuse_tangents
 from ..plan import read_config
 from ..shapes import MOST_EXTENT, OUTPUT_TYPES
+from ..storage import check_before_copy
 from . import glue, steps
 
 Activation = str | Callable[[Tensor], Tensor]
@@ -41,25 +43,37 @@ def experts(
     Both passes are reproducible, and neither synchronises with the host.
     """
     _check(x, ids, weights, up, down, activation)
-    ops.refuse_tangents(x, weights, up, down, up_bias, down_bias)
+    refuse_tangents(x, weights, up, down, up_bias, down_bias)
     if torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
         x, up, down = ops.autocast("x", x), ops.autocast("up", up), ops.autocast("down", down)
     offs, tokens, pairs, rows = glue.sort(ids, up.shape[0])
 
-    # An expert's result may pass fp16's range though its weighted one does not. So in fp16 the weights come
-    # before the down product where they can, and else its result stays in fp32.
+    # An expert's result may pass fp16's range though its weighted one does not. So there the weights come
+    # before the down product, or else its result stays in fp32.
     narrow, weighs_early = x.dtype == torch.float16, activation == "swiglu" and down_bias is None
-    trains = _needs_gradient(x, weights, up, down, up_bias, down_bias)
-    if isinstance(activation, str) and not trains and not (narrow and weighs_early):
-        h = ops.grouped(x, up, offs, config, gather=tokens, bias=up_bias, activation=activation)
+    wide = torch.float32 if narrow else None
+    if isinstance(activation, str) and not _needs_gradient(x, weights, up, down, up_bias, down_bias):
+        dtype = wide if weighs_early else None
+        h = ops.grouped(
+            x, up, offs, config, gather=tokens, bias=up_bias, activation=activation, out_dtype=dtype
+        )
+        if dtype is not None:
+            h, weights, wide = *_shrunk(h, weights, pairs), None
     else:
         name = knobs.name_of(None, None, config and read_config(config))
         z = steps.up(x, up, up_bias, offs, tokens, rows, name)
         if weighs_early:
             return steps.swiglu_down(z, weights, down, offs, tokens, pairs, rows, name)
         h = _activate(z, activation)
-    y = ops.grouped(h, down, offs, config, bias=down_bias, out_dtype=torch.float32 if narrow else None)
+    y = ops.grouped(h, down, offs, config, bias=down_bias, out_dtype=wide)
     return glue.combine(y, rows, weights, x.dtype)
+
+
+def _shrunk(h: Tensor, weights: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
+    """fp32 rows in fp16, times as much of their weights as makes nothing larger. And the rest of those."""
+    check_before_copy("weights", weights)
+    factors = weights.clamp(-1, 1).flatten().index_select(0, pairs)[:, None]
+    return h.mul_(factors).to(torch.float16), weights.abs().clamp(min=1)
 
 
 def _needs_gradient(*given: Tensor | None) -> bool:

@@ -12,9 +12,10 @@ from ..call import Call
 from ..config import Config
 from ..gradients import backward_config, group_sums, is_transposed
 from ..knobs import named
+from ..operators import Gradient, saved_tensors
 from ..ops import grouped, product
 from . import glue
-from .operators import Gradient, operator
+from .operators import operator
 
 
 def _new_rows(
@@ -30,7 +31,7 @@ def _save_up(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _up_backward(ctx: Any, d_z: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, offs, rows = ctx.saved_tensors
+    x, weight, offs, rows = saved_tensors(ctx)
     d_x = d_weight = d_bias = None
     if ctx.needs_input_grad[0]:  # first, so that its rows are gone before the weight's gradient comes
         d_x = glue.combine(grouped(d_z, weight.mT, offs, ctx.config), rows, None)
@@ -60,7 +61,7 @@ def _save_down(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _down_backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    z, weights, down, offs, tokens, pairs, rows = ctx.saved_tensors
+    z, weights, down, offs, tokens, pairs, rows = saved_tensors(ctx)
     d_z = d_weights = d_down = None
     d_y = glue.spread(d_out, rows) if ctx.needs_input_grad[2] else None
     if down is None:

@@ -4,14 +4,14 @@ import contextlib
 import dis
 import functools
 import inspect
-import linecache
+import os
 import sys
 import sysconfig
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from . import compiler, sources
+from . import compiler
 
 _STABLE_PACKAGES = {
     "cutlass",
@@ -50,9 +50,8 @@ def read(function: types.FunctionType) -> Written:
                 imports.append(
                     __import__(step.argval, function.__globals__, None, wanted.argval, level.argval)
                 )
-    with compiler.exclusive():  # during a compile, `inspect` sees earlier texts
-        text = text_of(code)
-        sources.remember({code.co_filename: "".join(linecache.getlines(code.co_filename))})
+    text = text_of(code)
+    compiler.read_now(function)
     return Written(
         code,
         text,
@@ -62,6 +61,12 @@ def read(function: types.FunctionType) -> Written:
         function.__closure__ or (),
         [module for module in imports if not is_stable(module)],
     )
+
+
+def variables(written: Written) -> dict[str, str | None]:
+    """The environment variables that a function may read by name."""
+    reads = "environ" in written.names or "getenv" in written.names
+    return {name: os.environ.get(name) for name in written.strings if reads and name.isidentifier()}
 
 
 def text_of(code: types.CodeType | types.ModuleType) -> str:

@@ -39,6 +39,13 @@ def compiling() -> Iterator[None]:
         yield
 
 
+def read_now(function: Any) -> None:
+    """Have the DSL read a `@cute.jit` function's file, which may have been edited by its first trace."""
+    if hasattr(function, "_dsl_cls") and not hasattr(function, "__wrapped__"):  # wrappers copy attributes
+        with compiling(), contextlib.suppress(Exception):  # a trace, if there ever is one, will report it
+            CuTeDSL._preprocess_and_replace_code(function)
+
+
 def switches() -> dict[str, Any]:
     """The DSL's settings that change what it compiles, as it read them from the environment."""
     with exclusive():

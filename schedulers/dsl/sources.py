@@ -1,4 +1,4 @@
-"""The text of the code that is compiled, as it was when it was first read.
+"""The text of the library's code, as it was when it was imported.
 
 The DSL reads a function's file when it first traces the function, which may be hours after the import. An
 edit or an upgrade in between would mix two versions, and cache the result under the key of one.

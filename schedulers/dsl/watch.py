@@ -5,9 +5,10 @@ found once: its globals and cells, the attributes whose names it mentions, and w
 """
 
 import collections
+import ctypes
 import functools
 import operator
-import pickle
+import os
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -17,7 +18,7 @@ import numpy as np
 from . import authored
 
 _ABSENT = object()
-_IMPLIED = ("__call__", "__getitem__", "__getattr__", "__float__", "__index__", "__wrapped__", "forward")
+_IMPLIED = ("__call__", "__getitem__", "__getattr__", "__float__", "__index__", "__wrapped__")
 _MODULE_SCOPES = ("_parameters", "_buffers", "_modules")  # where a torch module keeps attributes
 
 
@@ -59,6 +60,10 @@ class Watch:
             self._visit_all((value.func, value.args, value.keywords))
         elif isinstance(value, types.MethodType):
             self._visit_all((value.__self__, value.__func__))
+        elif isinstance(value, types.BuiltinMethodType):
+            self._visit_all([value.__self__])
+        elif isinstance(value, str):  # which `getattr` may take for a name
+            self._names.add(value)
         elif isinstance(value, type | types.ModuleType):
             if not authored.is_stable(value):
                 self._owners.append((value, set()))
@@ -79,6 +84,8 @@ class Watch:
             written = authored.read(function)
             self._names.update(written.names, written.strings)
             self._bind(function.__globals__, written.globals)
+            if variables := authored.variables(written):
+                self._tests.append(lambda: authored.variables(written) == variables)
             for cell in written.cells:
                 self._hold(functools.partial(getattr, cell, "cell_contents"))
             self._visit_all((*written.imports, function.__defaults__, function.__kwdefaults__))
@@ -87,7 +94,7 @@ class Watch:
     def _visit_contents(self, value: Any) -> None:
         if isinstance(value, tuple | frozenset):
             self._visit_all(value)
-        elif isinstance(value, list | set | collections.deque | dict | types.MappingProxyType):
+        elif isinstance(value, list | set | collections.deque | Mapping) and value is not os.environ:
             items = _items(value)
             self._tests.append(lambda: _are_same(_items(value), items))
             self._visit_all(items)
@@ -134,9 +141,10 @@ def _are_same(these: list[Any], those: list[Any]) -> bool:
 
 
 def _state_of(array: Any) -> Any:
-    """An array's values. For a tensor on a GPU, which reading would wait for, torch's count of its writes."""
+    """An array's bytes. For a tensor on a GPU, which reading would wait for, torch's count of its writes."""
     if isinstance(array, np.ndarray):
         return array.tobytes()
-    if not hasattr(array, "is_cpu"):
-        return None
-    return pickle.dumps(array.tolist()) if array.is_cpu or array.is_inference() else array._version
+    if getattr(array, "is_cpu", False):
+        storage = array.untyped_storage()
+        return ctypes.string_at(storage.data_ptr(), storage.nbytes()) if storage.data_ptr() else None
+    return array._version if hasattr(array, "is_inference") and not array.is_inference() else None

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import DEEP, Case, Chip, Size, multiply
+from support import DEEP, Case, Chip, Size, multiply, streams
 from support.members import PLAIN, flat_product
 from support.tampering import Tampered
 
@@ -86,11 +86,11 @@ def test_the_simulator_raises(simulated, name):
         make(simulated)[1]()
 
 
-@pytest.mark.parametrize("name", ON_A_GPU)
-def test_a_gpu_fails_and_says_why(gpu, name):
+@pytest.mark.parametrize(("name", "how"), [*((name, "call") for name in ON_A_GPU), ("past M", "replay")])
+def test_a_gpu_fails_and_says_why(gpu, name, how):
     path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
     done = subprocess.run(
-        [sys.executable, __file__, name],
+        [sys.executable, __file__, name, how],
         capture_output=True,
         text=True,
         env=os.environ | {"PYTHONPATH": path},
@@ -154,7 +154,10 @@ def test_the_simulator_works_on_after_an_assert(simulated):
 
 if __name__ == "__main__":
     card = torch.cuda.get_device_properties()
-    MISTAKES[sys.argv[1]][0](Chip("cuda", f"sm_{card.major}{card.minor}a", card.multi_processor_count))[1]()
+    _, run = MISTAKES[sys.argv[1]][0](
+        Chip("cuda", f"sm_{card.major}{card.minor}a", card.multi_processor_count)
+    )
+    (streams.capture(run).replay if sys.argv[2] == "replay" else run)()
     print("returned")
     torch.cuda.synchronize()
     print("went on")

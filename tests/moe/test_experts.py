@@ -167,6 +167,18 @@ def test_an_fp16_expert_may_pass_the_type_s_range_before_it_is_weighted(
     assert out.dtype == torch.float16
 
 
+@pytest.mark.parametrize(
+    ("gate", "unit", "factor", "weight", "expected"),
+    [(400, 2**-8, 1, 0.25, 100), (-400, 1, 1, 0.25, 0), (1, 128, 2**-7, -2.5, -640)],
+)
+def test_fp16_inference_is_finite_wherever_it_can_be(hopper, gate, unit, factor, weight, expected):
+    """The gate's input is 256 times `gate`. The last weight would take the activation too far."""
+    x, up, down = (hopper.ones(*s, dtype=torch.float16) * 0 for s in ((1, 16), (1, 32, 16), (1, 16, 16)))
+    x[0, :2], up[0, 0, 0], up[0, 16, 1], down[0, 0, 0] = hopper.put([256.0, 1.0]), gate, unit, factor
+    out = ck.moe.experts(x, hopper.indices([[0]]), hopper.put([[weight]]), up.mT, down.mT)
+    assert_exact(out[0], torch.tensor([expected] + [0] * 15, device=hopper.device))
+
+
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize(("trained", "unread"), [("x", ["x"]), ("up", ["up"]), ("down", ["x", "up", "down"])])
 def test_a_tensor_that_no_wanted_gradient_reads_may_change(hopper, bias, trained, unread):

@@ -14,7 +14,9 @@ def test_many_shallow_tiles_and_a_few_deep_ones(chip, case):
     _check_deep_and_wide(chip, case)
 
 
-@pytest.mark.parametrize("case", pairwise(geometry=GEOMETRIES[1:], scheduler=SCHEDULERS, form=HOPPERS), ids=str)
+@pytest.mark.parametrize(
+    "case", pairwise(geometry=GEOMETRIES[1:], scheduler=SCHEDULERS, form=HOPPERS), ids=str
+)
 def test_the_forms_that_only_hopper_has(hopper, case):
     _check_deep_and_wide(hopper, case)
 

@@ -8,7 +8,6 @@ import itertools
 import math
 import random
 
-import pytest
 import torch
 from support import EPILOGUES, FORMS, GEOMETRIES, LAYOUTS, SCHEDULERS, Case, Size
 

@@ -76,6 +76,25 @@ def test_each_tensor_of_each_call(name, shrunk):
             function(**given)
 
 
+def test_a_tensor_that_is_freed_between_the_two_passes():
+    x, ids, up = view(16, 16).requires_grad_(), view(16, 2, dtype=torch.int32), view(1, 16, 16)
+    weights, beta = view(16, 2), view(1, dtype=torch.float32)
+    layer = ck.moe.experts(x, ids, weights, up, up, activation="relu")
+    for freed, out in ((weights, layer), (beta, ck.gemm(up[0], up[0], c=x, beta=beta))):
+        freed.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="saved for the backward pass has no memory"):
+            out.sum().backward()
+
+
+def test_packing_and_unbinding():
+    x, rows = view(16, 16), view(1, dtype=torch.int32)
+    grouped = ck.GroupedTensor(view(16, 16), (16, 16), rows)
+    for freed, call in ((x, lambda: ck.GroupedTensor.pack([x])), (rows, grouped.unbind)):
+        freed.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="has no memory"):
+            call()
+
+
 def test_a_storage_that_is_given_back_serves_again():
     a, b = view(16, 16), view(16, 16)
     size = b.untyped_storage().nbytes()

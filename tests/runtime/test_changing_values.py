@@ -1,7 +1,9 @@
 """An author's code reads the values of the moment, at every shape."""
 
+import collections
 import dataclasses
 import functools
+import os
 import sys
 import types
 
@@ -13,6 +15,8 @@ import torch
 from support import Case, Size, assert_exact, reference
 
 import cute_kernels as ck
+from cute_kernels import knobs
+from cute_kernels.fingerprint import describe
 from cute_kernels.schedulers import Persistent, Product, Work, check, plan
 from cute_kernels.schedulers.dsl.watch import Watch
 
@@ -99,6 +103,16 @@ def by_item(holder):
     return (lambda x: x * float(holder[0])), lambda: holder.__setitem__(0, 2.0)
 
 
+def by_a_bound_method():
+    slopes = {"x": 1.0}
+    get = slopes.get
+    return (lambda x: x * get("x")), lambda: slopes.update(x=2.0)
+
+
+def by_a_variable():
+    return (lambda x: x * float(os.environ.get("SLOPE", "1"))), lambda: os.environ.update(SLOPE="2")
+
+
 def by_cell():
     slope = 1.0
 
@@ -133,6 +147,9 @@ CHANGES = {
     "dict": lambda: by_item({0: 1.0}),
     "array": lambda: by_item(np.ones(3)),
     "tensor": lambda: by_item(torch.ones(3)),
+    "other mapping": lambda: by_item(collections.UserDict({0: 1.0})),
+    "bound method": by_a_bound_method,
+    "variable": by_a_variable,
     "cell": by_cell,
     "hidden": by_hiding_a_class_attribute,
     "helper": by_a_helper,
@@ -141,16 +158,30 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("make", CHANGES.values(), ids=CHANGES)
-def test_a_change_is_seen_however_the_code_reaches_the_value(make):
+def test_a_change_is_seen_however_the_code_reaches_the_value(make, monkeypatch):
+    monkeypatch.setenv("SLOPE", "1")
     function, change = make()
-    watch = Watch(function)
+    watch, key = Watch(function), describe(function)
     assert not watch.changed()
     change()
-    assert watch.changed()
+    assert watch.changed() and describe(function) != key
+
+
+def test_closures_that_start_alike_stay_apart_in_a_graph():
+    (one, _), (two, change) = by_cell(), by_cell()
+    names = [knobs.name_of(function, None, None) for function in (one, two)]
+    change()
+    assert [knobs.named(name).activation(1.0) for name in names] == [1.0, 2.0]
 
 
 def test_what_the_code_does_not_mention_may_change(monkeypatch):
-    model = torch.nn.Linear(2, 2)
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            self.calls += 1
+            return x @ self.weight
+
+    model = Model(2, 2)
+    model.calls = 0
     model.slope = 1.0
     watch = Watch(lambda x: scaled(x) * model.slope)
     model.calls = 1

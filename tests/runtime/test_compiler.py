@@ -29,6 +29,9 @@ def write(out):
 @cute.jit
 def launcher(out, stream):
     write(out).launch(grid=(1, 1, 1), block=(1, 1, 1), stream=stream)
+
+def another():
+    pass
 """
 EDITING_THE_PACKAGE = """
 import pathlib, torch
@@ -119,6 +122,7 @@ def test_an_edit_of_an_author_s_file_after_its_key_was_made_changes_nothing(cold
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     jit.key_of(module.launcher)  # as when its first kernel comes from the cache
     file.write_text(KERNEL.format(value=1234))
+    jit.key_of(module.another)
     assert result_of(module.launcher) == 7
 
 

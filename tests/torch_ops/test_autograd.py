@@ -25,7 +25,7 @@ FORMS = {  # the shapes of a, b and the result, and the sizes; some of every rag
     "depth": ((M, K), (K, N), (G, M, N), {"offs": [3, 3, 13]}),
     "columns": ((G, M, K), (K, N), (M, N), {"offs": [7, 7, 29]}),
     "counts": ((G, M, K), (G, K, N), (G, M, N), {"counts": [7, 0, 24]}),
-    "gather": ((4, K), (G, K, N), (8, N), {"offs": [3, 3, 7], "gather": [2, -1, 2, 0, -4, 2, 0, 3]}),
+    "gather": ((4, K), (G, K, N), (8, N), {"offs": [3, 3, 7], "gather": [2, -1, 2, 0, -4, 2, 0, 999]}),
 }
 
 

@@ -46,6 +46,21 @@ def test_opcheck_of_grouped_mm(simulated, form):
     torch.library.opcheck(OPERATORS.grouped_mm, (a.requires_grad_(), b.requires_grad_(), offs))
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        "moe_sort(Tensor ids, SymInt experts) -> (Tensor, Tensor, Tensor, Tensor)",
+        "moe_spread(Tensor x, Tensor rows) -> Tensor",
+        "moe_combine(Tensor y, Tensor rows, Tensor? weights) -> Tensor",
+        "moe_swiglu(Tensor z, Tensor pairs, Tensor weights) -> Tensor",
+    ],
+    ids=lambda schema: schema.partition("(")[0],
+)
+def test_the_layer_s_operators_take_what_stored_programs_pass(schema):
+    stored = torch._C.parse_schema(f"cute_kernels::{schema}")
+    assert torch._C._get_schema(stored.name, "").is_backward_compatible_with(stored)
+
+
 def test_opcheck_of_gemm(chip):
     a, b, _ = operands(chip, "depth")
     torch.library.opcheck(OPERATORS.gemm_out, (chip.integers(24, 32, layout="packed"), a, b))

@@ -9,6 +9,7 @@ from support.members import PLAIN, expected_members, flat_product, operands
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
 
 import cute_kernels as ck
 
@@ -142,6 +143,27 @@ def test_a_tangent_is_refused(simulated, call, traced):
     function = make_fx(function)(x) if traced else function
     with forward_ad.dual_level(), pytest.raises(ValueError, match="forward-mode"):
         function(forward_ad.make_dual(x, x.clone()))
+    with pytest.raises(ValueError, match="forward-mode"):
+        torch.func.jvp(function, (x.clone(),), (x.clone(),))
+
+
+@pytest.mark.parametrize("call", ["lists", "flat", "out"])
+def test_a_traced_graph_that_has_no_gradient_says_so(simulated, call):
+    into = lambda x: ck.gemm(x, x.mT, out=x.new_empty(24, 24)), simulated.integers(24, 16)
+    function, x = (products(simulated) | {"out": into})[call]
+    expected, out = function(x), make_fx(function)(x)(x.detach().requires_grad_())
+    assert_exact(out, expected)
+    with pytest.raises(ValueError, match="has no gradient"):
+        out.sum().backward()
+
+
+def test_a_refused_call_under_a_dispatch_mode_leaves_the_version_of_out(simulated):
+    a, out = simulated.ones(16, 16), simulated.nans(16, 8)
+    version = out._version
+    for call in (lambda: ck.gemm(a, a, out=out), lambda: ck.grouped_gemm([a], [a], out=[out])):
+        with FlopCounterMode(display=False), pytest.raises(ValueError, match="must have shape"):
+            call()
+    assert out._version == version
 
 
 @pytest.mark.parametrize("call", [*CALLS, "routing"])
