@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .config import Config
+from .device import activations
 from .device.epilogue import Formula
 from .device.gather import Gathered
 from .device.geometry import Geometry
@@ -51,17 +52,15 @@ class Problem:
 
     @property
     def key(self) -> str:
-        """Its name in a tuning file."""
+        """Its name in a tuning file. Stored files hold these texts, so none may change."""
         shape = self.shape
         form = f"ragged-{shape.ragged}" if shape.ragged else "masked" if self.geometry.ragged else "dense"
         if self.members:
-            form = f"{type(self.geometry).__name__}-{zlib.crc32(repr(self.members).encode()):08x}"
+            form = f"{self.geometry.key}-{zlib.crc32(repr(self.members).encode()):08x}"
         matrices = [f"{x.dtype.__name__}:{x.minor}" for x in (self.a, self.b, self.d)]
-        extras = [type(term).__name__ for term in self.formula.terms]
+        extras = [term.key for term in self.formula.terms]
         if self.formula.activation is not None:
-            extras.append(
-                "gated" if self.formula.gated else getattr(self.formula.activation, "__name__", "activation")
-            )
+            extras.append("gated" if self.formula.gated else activations.key_of(self.formula.activation))
         return " ".join(
             [form, f"{shape.groups}x{shape.m}x{shape.n}x{shape.k}", *matrices, self.summation, *extras]
         ).lower()

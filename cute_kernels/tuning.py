@@ -18,6 +18,12 @@ from cute_kernels import files, json_file, schedulers
 from cute_kernels.config import Config
 
 VERSION = 1
+_SCHEDULERS: dict[str, type[schedulers.Scheduler]] = {  # by the names that stored files hold
+    "Dynamic": schedulers.Dynamic,
+    "Persistent": schedulers.Persistent,
+    "SplitK": schedulers.SplitK,
+    "StreamK": schedulers.StreamK,
+}
 
 Choice = tuple[Config, schedulers.Scheduler]
 Table = dict[str, dict[str, Choice]]  # GPU name -> problem key -> choice
@@ -77,14 +83,9 @@ def require_storable() -> None:
 
 def scheduler_class(name: Any) -> type[schedulers.Scheduler]:
     """The built-in scheduler called `name`."""
-    built_in = {
-        key: value
-        for key, value in vars(schedulers).items()
-        if value in schedulers.Scheduler.__subclasses__()
-    }
-    if not isinstance(name, str) or name not in built_in:
-        raise ValueError(f"unknown scheduler {name!r}; the built-in ones are {', '.join(sorted(built_in))}")
-    return built_in[name]
+    if not isinstance(name, str) or name not in _SCHEDULERS:
+        raise ValueError(f"unknown scheduler {name!r}; the built-in ones are {', '.join(_SCHEDULERS)}")
+    return _SCHEDULERS[name]
 
 
 def _lock_file() -> Path:
@@ -92,8 +93,9 @@ def _lock_file() -> Path:
 
 
 def _encode(config: Config, scheduler: Any) -> dict[str, Any]:
-    name, arguments = type(scheduler).__name__, dataclasses.asdict(scheduler)
-    if scheduler_class(name) is not type(scheduler):
+    kind, arguments = type(scheduler), dataclasses.asdict(scheduler)
+    name = next((key for key, built_in in _SCHEDULERS.items() if built_in is kind), kind.__name__)
+    if scheduler_class(name) is not kind:
         raise ValueError(f"a tuning file holds only built-in schedulers, and this {name} is not one")
     return {
         "config": {key: value for key, value in dataclasses.asdict(config).items() if value is not None},

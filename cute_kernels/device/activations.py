@@ -30,6 +30,13 @@ def gelu(x: Float32) -> Float32:
     return relu(x) - size * _exp2(exponent)
 
 
+def key_of(activation: Activation) -> str:
+    """Its name in a tuning file. An author's function goes by its own."""
+    built_in = (relu, "relu"), (silu, "silu"), (gelu, "gelu")
+    own = getattr(activation, "__name__", "activation")
+    return next((key for function, key in built_in if function is activation), own)
+
+
 def _exp2(x: Float32) -> Float32:
     return _instruction("ex2.approx.ftz.f32 $0, $1;", x)
 

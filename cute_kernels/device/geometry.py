@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import cutlass
 import cutlass.cute as cute
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 class Geometry(Traced):
     """The device's side of a call form."""
+
+    key: ClassVar[str]  # its name in a tuning file, if each group has a shape of its own
 
     @property
     def ragged(self) -> Axis | None:

@@ -55,6 +55,7 @@ class Table(NamedTuple):
 class Members(Scanned):
     """Members whose table the host wrote, and whose A and B are all ones that TMA can address."""
 
+    key = "members"
     roles: tuple[Role, ...]
     gated: bool
 
@@ -127,6 +128,8 @@ class Members(Scanned):
 @dataclass(frozen=True)
 class DeviceMembers(Members):
     """Members whose table a kernel wrote, so the host cannot vouch for their alignment."""
+
+    key = "devicemembers"
 
     def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
         cute.arch.griddepcontrol_wait()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import cutlass
 import cutlass.cute as cute
@@ -22,6 +22,8 @@ FAKE_STRIDED = Strided(*[Int64(0)] * 4)
 
 
 class Term(ABC):
+    key: ClassVar[str]  # its name in a tuning file
+
     @property
     @abstractmethod
     def fake(self) -> Any:
@@ -89,6 +91,7 @@ class Coefficient:
 class Scale(Term):
     """Multiplies: alpha, or an FP8 scale."""
 
+    key = "scale"
     by: Coefficient
 
     @property
@@ -103,6 +106,7 @@ class Scale(Term):
 
 @dataclass(frozen=True)
 class Bias(Term):
+    key = "bias"
     of: Coefficient
 
     @property
@@ -118,6 +122,7 @@ class Bias(Term):
 class Source(Term):
     """Adds `beta * C`. Where beta is zero, C is not read."""
 
+    key = "source"
     beta: Coefficient
     dtype: type[Numeric]
 
