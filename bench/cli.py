@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
-from cute_kernels.bench import outputs
-from cute_kernels.bench.display import complain
+from cute_kernels.bench.commands import outputs
+from cute_kernels.bench.render.display import complain
 
 # A subcommand is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
 # The first line of its docstring is its help.
@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module_name in COMMANDS.items():
-        module = importlib.import_module(f"cute_kernels.bench.{module_name}")
+        module = importlib.import_module(f"cute_kernels.bench.commands.{module_name}")
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)

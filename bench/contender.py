@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cute_kernels.bench import timing
-from cute_kernels.bench.cases import Case
 from cute_kernels.bench.operands import TOLERANCE, Operands, Output, Reference, make_input_sets
+from cute_kernels.bench.render.text import explain
 from cute_kernels.bench.results import Outcome
-from cute_kernels.bench.text import explain
+from cute_kernels.bench.suites.cases import Case
 
 Variant = Callable[[Operands], Output]
 Variants = dict[str, Variant]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import cute_kernels as ck
-from cute_kernels.bench.cases import Case
+from cute_kernels.bench.suites.cases import Case
 
 BLOCK = 128
 ROTATED_BYTES = 150e6  # three times an H100's L2

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_kernels as ck
-from cute_kernels.bench import quack_peer
-from cute_kernels.bench.cases import Case
 from cute_kernels.bench.contender import Contender, Unsupported
-from cute_kernels.bench.display import progress
 from cute_kernels.bench.operands import call_library, make_operands
+from cute_kernels.bench.peers import quack_peer
+from cute_kernels.bench.render.display import progress
+from cute_kernels.bench.render.text import explain
 from cute_kernels.bench.scheduler_specs import AUTO, parse_scheduler
+from cute_kernels.bench.suites.cases import Case
 from cute_kernels.bench.target import Target
-from cute_kernels.bench.text import explain
 
 
 @dataclass(frozen=True)

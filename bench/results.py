@@ -15,10 +15,11 @@ from typing import Any
 
 import torch
 
-from cute_kernels import files, json_file, tuning
-from cute_kernels.bench.cases import Case
+from cute_kernels.bench.suites.cases import Case
 from cute_kernels.bench.target import Target
 from cute_kernels.bench.timing import Method
+from cute_kernels.heuristics import tuning
+from cute_kernels.user_files import files, json_file
 
 VERSION = 1
 

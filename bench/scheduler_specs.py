@@ -12,10 +12,10 @@ import typing
 from collections.abc import Iterator
 from pathlib import Path
 
-from cute_kernels import tuning
-from cute_kernels.bench.text import explain
+from cute_kernels.bench.render.text import explain
+from cute_kernels.heuristics import tuning
 from cute_kernels.schedulers import ContractError, Scheduler
-from cute_kernels.schedulers.plan import checked
+from cute_kernels.schedulers.checker.plan import checked
 
 AUTO = "auto"  # the scheduler that the library chooses
 

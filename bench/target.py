@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from cute_kernels.bench.cases import Case
+from cute_kernels.bench.suites.cases import Case
 
 # The SM counts of an H100 SXM, a B200 and a B300, for a target that is named and not present.
 TYPICAL_SM_COUNTS = {"sm_90a": 132, "sm_100a": 148, "sm_103a": 148}

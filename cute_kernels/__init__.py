@@ -1,15 +1,15 @@
 """Dense and grouped GEMM for Hopper and Blackwell, with tile schedulers written apart from the kernel."""
 
-from . import library_source
+from .runtime import library_source
 
 # isort: split
 from . import integrations, moe, schedulers, sim
-from .api import gemm, grouped_mm
-from .config import Config
-from .launching import launch
-from .members import GroupedTensor, grouped_gemm
-from .quantize import quantize_blocks, quantize_row_blocks, quantize_rows, quantize_tensor
-from .runtime import dry_run
+from .api import gemm, grouped_gemm, grouped_mm
+from .frontend.grouped_gemm.tensor import GroupedTensor
+from .frontend.launching import launch
+from .heuristics.config import Config
+from .quantized.quantize import quantize_blocks, quantize_row_blocks, quantize_rows, quantize_tensor
+from .runtime.targets import dry_run
 
 schedulers.dsl.sources.remember(library_source.texts())
 

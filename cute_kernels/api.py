@@ -1,21 +1,25 @@
 """The public products."""
 
-from collections.abc import Callable
-from typing import Any, TypedDict, Unpack
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
+from torch._C import _any_requires_grad, _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
-from . import dlpack, ops, plan
-from .call import Call, refuse_unknown
-from .config import Config
+from .frontend import plan
+from .frontend.call import Call, refuse_unknown
+from .frontend.grouped_gemm.run import run_grouped_gemm
+from .frontend.grouped_gemm.tensor import GroupedTensor
+from .frontend.storage import needs_dispatcher
+from .frontend.tracing import is_watched
+from .heuristics.config import Config
 from .schedulers import Scheduler
-from .storage import needs_dispatcher
+from .torch_ops import dlpack, grouped_gemm_op, ops
 
 
-class Options(TypedDict, total=False):
+class GemmOptions(TypedDict, total=False):
     """Of `D = activation(alpha * (scaled A) @ (scaled B) + beta * C + bias)`, summed in fp32.
 
     Left out, `beta` is 1 if there is a `c`.
@@ -34,14 +38,14 @@ class Options(TypedDict, total=False):
     config: Config | None
 
 
-def gemm(a: Tensor, b: Tensor, **options: Unpack[Options]) -> Tensor:
+def gemm(a: Tensor, b: Tensor, **options: Unpack[GemmOptions]) -> Tensor:
     """`(M,K) @ (K,N)`, or batched `(L,M,K) @ (L,K,N)`. A transpose is a view: pass `w.mT`."""
     if is_dynamo_compiling():
         options = ops.with_literal_defaults(options)
     elif (
         not options
         and type(a) is type(b) is Tensor
-        and not (ops.is_watched((a, b)) or _is_any_autocast_enabled())
+        and not (is_watched((a, b)) or _is_any_autocast_enabled())
     ):
         try:
             return plan.bare_product(a, b)
@@ -51,7 +55,7 @@ def gemm(a: Tensor, b: Tensor, **options: Unpack[Options]) -> Tensor:
     try:
         call = Call(a, b, False, None, None, None, **options)
     except TypeError:
-        refuse_unknown("gemm", options, Options.__annotations__)
+        refuse_unknown("gemm", options, GemmOptions.__annotations__)
         raise
     return _product(call, a, b, *options.values())
 
@@ -65,7 +69,7 @@ def grouped_mm(
     gather: Tensor | None = None,
     mat_a: Tensor | None = None,
     mat_b: Tensor | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[GemmOptions],
 ) -> Tensor:
     """One product for each group, in one launch and with no host synchronisation.
 
@@ -88,7 +92,7 @@ def grouped_mm(
     try:
         call = Call(a, b, True, offs, counts, gather, **options)
     except TypeError:
-        refuse_unknown("grouped_mm", options, ("offs", "counts", "gather", *Options.__annotations__))
+        refuse_unknown("grouped_mm", options, ("offs", "counts", "gather", *GemmOptions.__annotations__))
         raise
     return _product(call, a, b, *options.values())
 
@@ -104,7 +108,7 @@ def _product(call: Call, *given: Any) -> Tensor:
 
     `given` are the arguments that might need a gradient: asking that of every field would take a microsecond.
     """
-    if ops.is_watched(given) or _is_any_autocast_enabled():
+    if is_watched(given) or _is_any_autocast_enabled():
         return _with_care(call)
     try:
         return plan.product(call)
@@ -121,3 +125,75 @@ def _with_care(call: Call) -> Tensor:
     if casts and isinstance(call.a, Tensor) and isinstance(call.b, Tensor):
         call = Call(ops.autocast("a", call.a), ops.autocast("b", call.b), *call[2:])
     return ops.product(call)
+
+
+Matrices = Sequence[Tensor] | GroupedTensor
+
+
+class GroupedGemmOptions(TypedDict, total=False):
+    """Those of `gemm`. What has a matrix for each member is a list or a `GroupedTensor`, as `a` is."""
+
+    c: Matrices | None
+    alpha: float | Tensor
+    beta: float | Tensor | None
+    bias: Tensor | Matrices | None
+    activation: str | Callable[..., Any] | None
+    scale_a: Tensor | Matrices | None
+    scale_b: Tensor | Matrices | None
+    out: Matrices | None
+    out_dtype: torch.dtype | None
+    scheduler: Scheduler | None
+    config: Config | None
+
+
+@overload
+def grouped_gemm(
+    a: Sequence[Tensor], b: Sequence[Tensor], **options: Unpack[GroupedGemmOptions]
+) -> list[Tensor]: ...
+@overload
+def grouped_gemm(
+    a: GroupedTensor, b: GroupedTensor, **options: Unpack[GroupedGemmOptions]
+) -> GroupedTensor: ...
+def grouped_gemm(a: Any, b: Any, **options: Any) -> Any:
+    """`a[i] @ b[i]` for members whose M, N and K may all differ, with no host synchronisation.
+
+    `a` and `b` are two lists of matrices, which give a list, or two `GroupedTensor`s, which give a third.
+    There is no gradient.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(grouped_gemm)(a, b, **options)
+    refuse_unknown("grouped_gemm", options, GroupedGemmOptions.__annotations__)
+    call = Call(a, b, True, **options)
+    if not isinstance(a, GroupedTensor | list | tuple):
+        raise TypeError(
+            f"a must be a list of matrices or a GroupedTensor, not {type(a).__name__}:"
+            " for tensors, use gemm or grouped_mm"
+        )
+    if torch.is_grad_enabled():
+        _refuse_gradients(call)
+    if not is_watched():
+        try:
+            return run_grouped_gemm(call)
+        except (TypeError, ValueError):  # asking each tensor beforehand would slow every call
+            if not any(map(needs_dispatcher, _all_tensors(call))):
+                raise
+    return grouped_gemm_op.through_operator(call)
+
+
+def _refuse_gradients(call: Call) -> None:
+    for name, value in zip(call._fields, call, strict=True):
+        if value is not None and _any_requires_grad(*_parts(value)):
+            raise ValueError(
+                f"{name} requires a gradient, and grouped_gemm has none: call it under torch.no_grad(),"
+                " or use gemm or grouped_mm"
+            )
+
+
+def _all_tensors(call: Call) -> Iterator[Tensor]:
+    return (x for value in call for x in _parts(value) if isinstance(x, Tensor))
+
+
+def _parts(value: Any) -> Sequence[Any]:
+    if isinstance(value, GroupedTensor):
+        return value.data, value.first_dims, value.last_dims, value.offsets
+    return value if isinstance(value, list | tuple) else (value,)

@@ -1,12 +1,10 @@
 """Who computes what. Spaces say which tiles exist, and schedulers deal them to the workers."""
 
-from .check import check
-from .dense import Dense, block_of
+from .checker.check import check
+from .checker.plan import ContractError, Plan, plan
+from .checker.product import Product
 from .dynamic import Dynamic
-from .grouped import Grouped
 from .persistent import Persistent
-from .plan import ContractError, Plan, plan
-from .product import Product
 from .protocol import (
     TILE_CHARGE,
     Block,
@@ -21,10 +19,12 @@ from .protocol import (
     Work,
     Worker,
 )
-from .sizes import Counts, Offsets, Sizes
+from .spaces.dense import Dense, block_of
+from .spaces.grouped import Grouped
+from .spaces.sizes import Counts, Offsets, Sizes
+from .spaces.tiling import Cut, Tiling
 from .split_k import SplitK
 from .stream_k import StreamK
-from .tiling import Cut, Tiling
 
 __all__ = [
     "TILE_CHARGE",

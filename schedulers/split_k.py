@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from .protocol import Queue, Scheduler, Space, Work, Worker, require_positive
-from .tiling import div, least, most
+from .spaces.tiling import div, least, most
 
 
 @dataclass(frozen=True)

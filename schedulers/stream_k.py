@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from .protocol import TILE_CHARGE, Queue, Scheduler, Space, Work, Worker
-from .tiling import ceil_div, choose, div, least, most
+from .spaces.tiling import ceil_div, choose, div, least, most
 
 LEAST_SHARE = 4  # in K steps: about what a cut costs
 LARGEST_TEAM = 32

@@ -9,7 +9,7 @@ from support import ARCHES, Chip
 from support.quick import quick_part
 
 import cute_kernels as ck
-from cute_kernels import jit
+from cute_kernels.runtime import jit
 
 SIMULATED = [pytest.param(arch, marks=pytest.mark.simulated) for arch in ARCHES]
 GPU_TIMEOUT_S = 90

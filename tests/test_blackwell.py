@@ -8,11 +8,11 @@ import pytest
 import torch
 from cutlass import Boolean
 from support import Case, Chip, Size, check
-from support.members import PLAIN, check_members, operands
+from support.groups import PLAIN, check_members, operands
 
 import cute_kernels as ck
-from cute_kernels import jit, runtime
 from cute_kernels.blackwell import consumer
+from cute_kernels.runtime import jit, targets
 from cute_kernels.schedulers import Dynamic, Persistent, SplitK, StreamK
 from cute_kernels.sim import tensor_map
 
@@ -183,7 +183,7 @@ def test_sm_103a_gives_the_right_result():
 def test_a_tile_that_the_chip_cannot_hold_is_refused(config, scaled, rule):
     a = meta(512, 512, dtype=E4M3 if scaled else torch.bfloat16)
     scales = {"scale_a": meta(512, 4, dtype=torch.float32), "scale_b": meta(4, 4, dtype=torch.float32)}
-    with runtime.dry_run("sm_100a", compile=False), pytest.raises(ValueError, match=f"{rule}.*nearest valid"):
+    with targets.dry_run("sm_100a", compile=False), pytest.raises(ValueError, match=f"{rule}.*nearest valid"):
         ck.gemm(a, a.mT, config=config, **(scales if scaled else {}))
 
 
@@ -220,7 +220,7 @@ def run_tool(name, *arguments):
     ids=["one-cta", "pair", "experts", "block-scaled", "sm_103a"],
 )
 def test_the_machine_code_has_utc_mmas_and_no_spills(binaries, tmp_path, arch, product, instruction):
-    with runtime.dry_run(arch, sm_count=148):
+    with targets.dry_run(arch, sm_count=148):
         product()
     path = tmp_path / "kernel.cubin"
     path.write_bytes(binaries[0].cubin)

@@ -11,10 +11,10 @@ from pathlib import Path
 import cutlass
 import pytest
 from support import ARCHES, Case, multiply
-from support.menu import MENU_CASES, menu, meta_arguments, share_of_menu
+from support.candidates import MENU_CASES, menu, meta_arguments, share_of_menu
 
 import cute_kernels as ck
-from cute_kernels import runtime
+from cute_kernels.runtime import targets
 
 MMA = {"sm_90a": r"\b[HQ]GMMA\.", "sm_100a": r"\bUTC[HQ]MMA", "sm_103a": r"\bUTC[HQ]MMA"}
 # The DSL picks its compiler by the driver's version.
@@ -34,11 +34,11 @@ a = torch.empty(64, 64, dtype=torch.bfloat16, device="meta")
 for arch in arches:
     with ck.dry_run(arch):
         ck.grouped_gemm([a], [a])
-    pathlib.Path(folder, arch).write_bytes(ck.jit._binaries.popitem()[1].cubin)
+    pathlib.Path(folder, arch).write_bytes(ck.runtime.jit._binaries.popitem()[1].cubin)
 """
 
 
-class Compiler(runtime.Dry):
+class Compiler(targets.Dry):
     """Keeps the binary of the last kernel that a call needed."""
 
     def _load(self, build):
@@ -58,7 +58,7 @@ def run_tool(name, *arguments):
 
 def complaints(case, arch, options, cubin):
     compiler = Compiler(arch, 132, compile=True)
-    with runtime.use(compiler):
+    with targets.use(compiler):
         multiply(**meta_arguments(case, arch) | options)
     cubin.write_bytes(compiler.binary.cubin)
     sass, usage = run_tool("nvdisasm", "-c", cubin), run_tool("cuobjdump", "-res-usage", cubin)

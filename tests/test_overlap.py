@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from cute_kernels.overlap import overlapping_pair, overlaps_itself
+from cute_kernels.frontend.overlap import overlapping_pair, overlaps_itself
 
 PLACES = torch.arange(4096, dtype=torch.int16)  # each element holds its own address
 

@@ -4,12 +4,12 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32
 
-from ..device.epilogue import Epilogue
-from ..device.fragments import Crew, Frame, Subtile
+from ..device.epilogue.epilogue import Epilogue
+from ..device.epilogue.layout import Crew, Frame, Subtile
+from ..device.epilogue.terms import Values
 from ..device.params import Params
-from ..device.queue import Job, JobQueue
-from ..device.ring import Cursor
-from ..device.terms import Values
+from ..device.pipeline import Cursor
+from ..device.scheduling.queue import Job, JobQueue
 from ..schedulers import Traced
 from . import tcgen05
 from .scales import ScaleStream

@@ -7,16 +7,16 @@ from cutlass import Int32, Uint8
 from cutlass.memory import SmemAllocator
 
 from ..device import ptx
-from ..device.epilogue import Epilogue
-from ..device.feed import Slab
-from ..device.fragments import THREADS, Crew, Shape
+from ..device.epilogue.epilogue import Epilogue
+from ..device.epilogue.layout import THREADS, Crew, Shape
+from ..device.epilogue.store import Staging, store_for
 from ..device.launcher import SMEM_BYTES, Kernel
-from ..device.loader import Loader, Stages, loader_for
+from ..device.load.loader import Loader, Stages, loader_for
+from ..device.load.smem_tile import Slab
 from ..device.params import Params
+from ..device.pipeline import publish_barriers
 from ..device.producer import Producer
-from ..device.ring import publish_barriers
 from ..device.spec import Axis
-from ..device.store import Staging, store_for
 from . import tcgen05
 from .consumer import Consumer, Reader, ScalingConsumer
 from .mainloop import Mainloop, StepwiseMainloop

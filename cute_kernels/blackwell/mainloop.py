@@ -4,9 +4,9 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
-from ..device.loader import Loader
-from ..device.queue import Job, JobQueue
-from ..device.ring import Cursor
+from ..device.load.loader import Loader
+from ..device.pipeline import Cursor
+from ..device.scheduling.queue import Job, JobQueue
 from ..device.spec import ROW_BYTES
 from ..schedulers import Traced
 from . import tcgen05

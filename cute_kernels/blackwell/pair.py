@@ -4,9 +4,9 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from ..device import ptx
-from ..device.feed import Feed, Slab
-from ..device.loader import Loader
-from ..device.queue import Job
+from ..device.load.loader import Loader
+from ..device.load.smem_tile import Feed, Slab
+from ..device.scheduling.queue import Job
 from ..device.spec import Spec
 from .tcgen05 import Mma
 

@@ -6,10 +6,10 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..device import ptx
-from ..device.fragments import Frame, Subtile
+from ..device.epilogue.layout import Frame, Subtile
+from ..device.epilogue.terms import Values
 from ..device.memory import Strided
 from ..device.spec import BLOCK, Axis
-from ..device.terms import Values
 from ..schedulers import Traced
 
 

@@ -7,11 +7,11 @@ from cutlass import BFloat16, Boolean, Float8E4M3FN, Float8E5M2, Float16, Float3
 from cutlass.cute.nvgpu import tcgen05
 
 from ..device import ptx
-from ..device.feed import Slab
-from ..device.queue import Job
+from ..device.load.smem_tile import Slab
+from ..device.scheduling.queue import Job
 from ..device.spec import GRANULE, Spec
 from ..schedulers import Traced
-from ..schedulers.tiling import most
+from ..schedulers.spaces.tiling import most
 
 _KINDS = {1: "f8f6f4", 2: "f16", 4: "tf32"}  # by bytes per element
 _FORMATS = {Float16: 0, BFloat16: 1, TFloat32: 2, Float8E4M3FN: 0, Float8E5M2: 1}

@@ -4,7 +4,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
 
-from ..device.ring import Cursor, Ring
+from ..device.pipeline import Cursor, Ring
 from ..schedulers import Traced
 from . import tcgen05
 from .tcgen05 import Mma

@@ -9,14 +9,14 @@ from cutlass import Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
 from ..schedulers import Traced
-from .feed import Slab
-from .forecast import forecast_bytes
-from .fragments import THREADS
+from .epilogue.layout import THREADS
+from .epilogue.store import Staging
+from .epilogue.terms import FAKE_STRIDED
+from .l2_prefetch import forecast_bytes
+from .load.smem_tile import Slab
 from .memory import Mapped, Strided, fake_tensor
 from .params import Grid, Params, Workspace
 from .spec import Axis, Spec
-from .store import Staging
-from .terms import FAKE_STRIDED
 
 SMEM_BYTES = 227 * 1024
 _BOOKKEEPING_BYTES = 1024  # barriers and the job queue

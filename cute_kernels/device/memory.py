@@ -10,7 +10,7 @@ from cutlass import Boolean, Constexpr, Int16, Int32, Int64
 from cutlass.cute.runtime import make_fake_tensor
 from cutlass.experimental.cuda import tensor_map
 
-from ..schedulers.tiling import choose, least, most
+from ..schedulers.spaces.tiling import choose, least, most
 from . import ptx
 from .spec import Axis, Matrix
 

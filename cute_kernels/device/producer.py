@@ -5,13 +5,13 @@ from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from ..schedulers import Traced
-from .forecast import Forecast
-from .loader import Loader
+from .l2_prefetch import Forecast
+from .load.loader import Loader
 from .params import Params
-from .queue import JobQueue
-from .seats import Seats
+from .scheduling.gpc_remap import Seats
+from .scheduling.queue import JobQueue
+from .scheduling.worker import Mailbox, WarpWorker
 from .spec import Spec
-from .worker import Mailbox, WarpWorker
 
 LOAD_WARP, SCHEDULE_WARP, SPARE_WARP = 0, 1, 2
 

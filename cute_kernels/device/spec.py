@@ -1,15 +1,11 @@
 """Everything that is fixed when a kernel is compiled."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal, Protocol
 
-from cutlass import Numeric
+from cutlass import Int32, Numeric
 
 from ..schedulers import Cut, Raster, Scheduler, Tiling, Traced
-
-if TYPE_CHECKING:
-    from .epilogue import Formula
-    from .geometry import Geometry
 
 Axis = Literal["m", "n", "k"]
 OUTPUT_AXES: tuple[Axis, Axis] = ("m", "n")
@@ -35,14 +31,52 @@ class Matrix:
         return self.dtype.width // 8
 
 
+class GeometryProtocol(Protocol):
+    """A `Geometry`, which documents these. `Any` stands for the types that are built on `Spec`."""
+
+    @property
+    def ragged(self) -> Axis | None: ...
+    @property
+    def even(self) -> bool: ...
+    @property
+    def smem_bytes(self) -> int: ...
+    @property
+    def trims(self) -> bool: ...
+    @property
+    def loader(self) -> Any: ...
+    @property
+    def store(self) -> Any: ...
+    def feed(self, smem: Any, slab: Any, source: Any, params: Any) -> Any: ...
+    def columns(self, spec: "Spec", params: Any, job: Any) -> Int32: ...
+    def matrix(self, argument: Any, job: Any) -> Any: ...
+    def fake_sizes(self) -> Any: ...
+    def typical(self, axis: Axis, extent: Int32, sizes: Any) -> Int32: ...
+    def complete(self, params: Any, a: Any) -> Any: ...
+    def allocate(self, smem: Any) -> Any: ...
+    def space(self, tiling: Tiling, params: Any, table: Any, worker: Any) -> Any: ...
+    def check(self, spec: "Spec", params: Any) -> None: ...
+    def zero_blanks(self, spec: "Spec", params: Any) -> None: ...
+
+
+class FormulaProtocol(Protocol):
+    """The epilogue's `Formula`, whose terms are built on `Spec`."""
+
+    @property
+    def terms(self) -> tuple[Any, ...]: ...
+    @property
+    def activation(self) -> Any: ...
+    @property
+    def gated(self) -> bool: ...
+
+
 @dataclass(frozen=True)
 class Spec(Traced):
     arch: str
     a: Matrix
     b: Matrix
     d: Matrix
-    geometry: "Geometry"
-    formula: "Formula"
+    geometry: GeometryProtocol
+    formula: FormulaProtocol
     summation: Literal["direct", "promoted", "block-scaled"]
     tile: tuple[int, int, int]
     cluster: tuple[int, int]

@@ -10,15 +10,15 @@ from cutlass import Float32, Int32, Uint8
 from cutlass.memory import SmemAllocator
 
 from ..device import ptx
-from ..device.epilogue import Epilogue
-from ..device.fragments import CHUNK, Accumulator, Crew, Frame, Shape, Subtile
+from ..device.epilogue.epilogue import Epilogue
+from ..device.epilogue.layout import CHUNK, Accumulator, Crew, Frame, Shape, Subtile
+from ..device.epilogue.store import Store
 from ..device.params import Params
-from ..device.queue import Job, layer_in_cluster
-from ..device.ring import ClusterCursor, Ring
+from ..device.pipeline import ClusterCursor, Ring
+from ..device.scheduling.queue import Job, layer_in_cluster
 from ..device.spec import Spec
-from ..device.store import Store
 from ..schedulers import Traced
-from ..schedulers.tiling import choose
+from ..schedulers.spaces.tiling import choose
 
 _SEND = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [$0], {$2, $3, $4, $5}, [$1];"
 

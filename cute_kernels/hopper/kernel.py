@@ -7,16 +7,16 @@ from cutlass import Int32, Uint8
 from cutlass.memory import SmemAllocator
 
 from ..device import ptx
-from ..device.epilogue import Epilogue
-from ..device.fragments import THREADS, Crew, Shape
+from ..device.epilogue.epilogue import Epilogue
+from ..device.epilogue.layout import THREADS, Crew, Shape
+from ..device.epilogue.store import Staging, store_for
 from ..device.launcher import Kernel
-from ..device.loader import Loader, Stages, loader_for
+from ..device.load.loader import Loader, Stages, loader_for
 from ..device.params import Params
+from ..device.pipeline import Cursor, Ring, publish_barriers
 from ..device.producer import SCHEDULE_WARP, Producer
-from ..device.queue import Job, JobQueue
-from ..device.ring import Cursor, Ring, publish_barriers
-from ..device.seats import Seats
-from ..device.store import Staging, store_for
+from ..device.scheduling.gpc_remap import Seats
+from ..device.scheduling.queue import Job, JobQueue
 from ..schedulers import Traced
 from . import wgmma
 from .exchange import Exchange, Inbox, Inboxes, LayeredEpilogue

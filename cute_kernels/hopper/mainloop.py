@@ -5,17 +5,17 @@ from collections.abc import Callable
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
-from cutlass.cute.nvgpu import warpgroup
+from cutlass.cute.nvgpu.warpgroup import commit_group, fence, wait_group
 
 from ..device import ptx
-from ..device.feed import Slab
-from ..device.fragments import Crew, Frame, Shape, Subtile
-from ..device.loader import Loader
-from ..device.queue import layer_in_cluster
-from ..device.ring import Cursor
+from ..device.epilogue.layout import Crew, Frame, Shape, Subtile
+from ..device.load.loader import Loader
+from ..device.load.smem_tile import Slab
+from ..device.pipeline import Cursor
+from ..device.scheduling.queue import layer_in_cluster
 from ..device.spec import GRANULE, ROW_BYTES, Spec
 from ..schedulers import Traced
-from ..schedulers.tiling import ceil_div, most
+from ..schedulers.spaces.tiling import ceil_div, most
 from . import wgmma
 from .scales import StagedScales
 
@@ -86,7 +86,7 @@ class Mainloop(Traced):
     ) -> None:
         previous = self.whole_steps(frame.job.steps, width)
         issued()
-        warpgroup.wait_group(0)
+        wait_group(0)
         self.release(previous, frame.job.steps > 0)
 
     @cute.jit
@@ -96,7 +96,7 @@ class Mainloop(Traced):
         for step in cutlass.range(count, unroll=1):
             self.loader.wait(self.cursor)
             self.accumulate(width)
-            warpgroup.wait_group(1)
+            wait_group(1)
             self.release(previous, step > 0)
             previous = self.cursor.slot
             self.cursor.advance()
@@ -119,12 +119,12 @@ class Mainloop(Traced):
     def accumulate(self, width: int, first: Int32 | int = 0, quarters: int = wgmma.QUARTERS) -> None:
         """Issue some quarters of the cursor's stage."""
         sums = [self.sums.get(band, width) for band in range(self.sums.bands)]
-        warpgroup.fence()
+        fence()
         sums = [
             wgmma.step(*self.operands(band, first), width, values, quarters)
             for band, values in enumerate(sums)
         ]
-        warpgroup.commit_group()
+        commit_group()
         for band, values in enumerate(sums):
             self.sums.set(band, values)
 
@@ -153,11 +153,11 @@ class TaperingMainloop(Mainloop):
             depth = job.k.end - self.spec.cut("k").origin(job.k) - whole * step
             for quarter in cutlass.range(ceil_div(depth, step // wgmma.QUARTERS), unroll=1):
                 self.accumulate(width, quarter, 1)
-                warpgroup.wait_group(1)
+                wait_group(1)
                 self.release(previous, (quarter == 0) & (whole > 0))
             self.cursor.advance()
         issued()
-        warpgroup.wait_group(0)
+        wait_group(0)
         self.release(last, job.steps > 0)
 
 
@@ -176,9 +176,9 @@ class PromotingMainloop(Mainloop):
     def _step(self, frame: Frame, width: int, more: Boolean) -> None:
         spent = None
         for band in range(self.sums.bands):
-            warpgroup.fence()
+            fence()
             product = wgmma.step(*self.operands(band), width, spent, keep=frame.job.group < 0)
-            warpgroup.commit_group()
+            commit_group()
             factors = self._factors(frame, band, width)
             terms = (
                 self._finish_stage(product, more) if band == self.sums.bands - 1 else wgmma.finish(product)

@@ -7,13 +7,13 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint8
 from cutlass.memory import SmemAllocator
 
 from ..device import ptx
-from ..device.fragments import Frame
-from ..device.loader import Rider
+from ..device.epilogue.layout import Frame
+from ..device.load.loader import Rider
 from ..device.params import Params
-from ..device.queue import Job
-from ..device.ring import Cursor
+from ..device.pipeline import Cursor
+from ..device.scheduling.queue import Job
 from ..device.spec import BLOCK, GRANULE, Spec
-from ..schedulers.tiling import choose, div, least
+from ..schedulers.spaces.tiling import choose, div, least
 
 _COPY = "cp.async.ca.shared.global"
 

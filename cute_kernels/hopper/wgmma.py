@@ -3,7 +3,7 @@
 from cutlass import BFloat16, Boolean, Float8E4M3FN, Float8E5M2, Float16, Float32, Int32, TFloat32
 
 from ..device import ptx
-from ..device.feed import Slab
+from ..device.load.smem_tile import Slab
 
 ROWS = 64
 QUARTERS = 4  # instructions in a K step

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..config import Config
+from ..heuristics.config import Config
 from ..moe.layer import Activation, experts
 from . import transformers_loading
 from .transformers_features import NAME, check_module

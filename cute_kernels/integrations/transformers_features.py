@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..knobs import constant_result
+from ..torch_ops.static_options import constant_result
 
 NAME = "cute_kernels"
 

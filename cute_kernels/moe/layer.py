@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import knobs, ops
-from ..config import Config
-from ..operators import refuse_tangents
-from ..plan import read_config
-from ..shapes import MOST_EXTENT, OUTPUT_TYPES
-from ..storage import check_before_copy
-from . import glue, steps
+from ..frontend.plan import read_config
+from ..frontend.shapes import MOST_EXTENT, OUTPUT_TYPES
+from ..frontend.storage import check_before_copy
+from ..heuristics.config import Config
+from ..torch_ops import ops, static_options
+from ..torch_ops.operators import refuse_tangents
+from . import launchers, steps
 
 Activation = str | Callable[[Tensor], Tensor]
 
@@ -46,7 +46,7 @@ def experts(
     refuse_tangents(x, weights, up, down, up_bias, down_bias)
     if torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
         x, up, down = ops.autocast("x", x), ops.autocast("up", up), ops.autocast("down", down)
-    offs, tokens, pairs, rows = glue.sort(ids, up.shape[0])
+    offs, tokens, pairs, rows = launchers.sort(ids, up.shape[0])
 
     # An expert's result may pass fp16's range though its weighted one does not. So there the weights come
     # before the down product, or else its result stays in fp32.
@@ -60,13 +60,13 @@ def experts(
         if dtype is not None:
             h, weights, wide = *_shrunk(h, weights, pairs), None
     else:
-        name = knobs.name_of(None, None, config and read_config(config))
+        name = static_options.name_of(None, None, config and read_config(config))
         z = steps.up(x, up, up_bias, offs, tokens, rows, name)
         if weighs_early:
             return steps.swiglu_down(z, weights, down, offs, tokens, pairs, rows, name)
         h = _activate(z, activation)
     y = ops.grouped(h, down, offs, config, bias=down_bias, out_dtype=wide)
-    return glue.combine(y, rows, weights, x.dtype)
+    return launchers.combine(y, rows, weights, x.dtype)
 
 
 def _shrunk(h: Tensor, weights: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:

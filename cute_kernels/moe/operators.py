@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import torch
 from torch._C import _any_requires_grad
 
-from ..operators import Gradient, define, differentiable
-from ..ops import is_watched
-from ..storage import needs_dispatcher
+from ..frontend.storage import needs_dispatcher
+from ..frontend.tracing import is_watched
+from ..torch_ops.operators import Gradient, define, differentiable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

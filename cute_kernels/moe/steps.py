@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import plan
-from ..call import Call
-from ..config import Config
-from ..gradients import backward_config, group_sums, is_transposed
-from ..knobs import named
-from ..operators import Gradient, saved_tensors
-from ..ops import grouped, product
-from . import glue
+from ..frontend import plan
+from ..frontend.call import Call
+from ..heuristics.config import Config
+from ..torch_ops.gradients import backward_config, group_sums, is_transposed
+from ..torch_ops.operators import Gradient, saved_tensors
+from ..torch_ops.ops import grouped, product
+from ..torch_ops.static_options import named
+from . import launchers
 from .operators import operator
 
 
@@ -34,9 +34,9 @@ def _up_backward(ctx: Any, d_z: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, offs, rows = saved_tensors(ctx)
     d_x = d_weight = d_bias = None
     if ctx.needs_input_grad[0]:  # first, so that its rows are gone before the weight's gradient comes
-        d_x = glue.combine(grouped(d_z, weight.mT, offs, ctx.config), rows, None)
+        d_x = launchers.combine(grouped(d_z, weight.mT, offs, ctx.config), rows, None)
     if ctx.needs_input_grad[1]:
-        d_weight = _weight_gradient(ctx.transposed, glue.spread(x, rows), d_z, offs, ctx.config)
+        d_weight = _weight_gradient(ctx.transposed, launchers.spread(x, rows), d_z, offs, ctx.config)
     if ctx.needs_input_grad[2]:
         d_bias = group_sums(d_z, offs, ctx.config, product)
     return d_x, d_weight, d_bias
@@ -63,13 +63,13 @@ def _save_down(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _down_backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     z, weights, down, offs, tokens, pairs, rows = saved_tensors(ctx)
     d_z = d_weights = d_down = None
-    d_y = glue.spread(d_out, rows) if ctx.needs_input_grad[2] else None
+    d_y = launchers.spread(d_out, rows) if ctx.needs_input_grad[2] else None
     if down is None:
-        h = glue.swiglu(z, pairs, weights)
+        h = launchers.swiglu(z, pairs, weights)
     else:
         source, gather = (d_out.contiguous(), tokens) if d_y is None else (d_y, None)
         d_h = grouped(source, down.mT, offs, ctx.config, gather=gather)
-        h, d_z, d_weights = glue.swiglu_backward(d_h, z, pairs, weights)
+        h, d_z, d_weights = launchers.swiglu_backward(d_h, z, pairs, weights)
         del d_h
     if d_y is not None:
         d_down = _weight_gradient(ctx.transposed, h, d_y, offs, ctx.config)
@@ -88,8 +88,8 @@ def swiglu_down(
     knobs: str,
 ) -> Tensor:
     """Rows to tokens. The routing weights scale the narrow activations, so the wide rows need not be kept."""
-    y = plan.product(Call(glue.swiglu(z, pairs, weights), down, True, offs, config=named(knobs).config))
-    return glue.combine(y, rows, None)
+    y = plan.product(Call(launchers.swiglu(z, pairs, weights), down, True, offs, config=named(knobs).config))
+    return launchers.combine(y, rows, None)
 
 
 def _weight_gradient(transposed: bool, x: Tensor, d_y: Tensor, offs: Tensor, config: Config | None) -> Tensor:

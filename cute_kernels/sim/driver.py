@@ -19,7 +19,7 @@ from typing import Any
 import torch
 import tvm_ffi
 
-from ..dlpack import open_capsule
+from ..runtime.capsules import open_capsule
 from . import tensor_map
 from .errors import LaunchError, SimulationError, UnsupportedError
 from .ptx import Kernel

@@ -1,19 +1,328 @@
-"""One launch: its memory, its resident clusters, and the random order in which things happen."""
+"""One launch: its clusters, CTAs and warps, and the random order in which they move."""
 
 import collections
+import functools
 import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 
-from .cluster import Cluster
 from .driver import Launch
-from .errors import DeadlockError, SimulationError
-from .memory import SHARED_START, Extent, GlobalMemory
+from .errors import (
+    DeadlockError,
+    IllegalInstructionError,
+    MemoryAccessError,
+    SimulationError,
+)
+from .formats import LANE, Array, Value, spread
+from .mbarrier import MBarrier
+from .memory import OFFSET_MASK, RANK_SHIFT, SHARED_START, Extent, GlobalMemory, SharedMemory
 from .ptx import Variable
-from .warp import Step, Warp
+from .registers import ALL_LANES, Key, Registers, Symbols, lane_mask
+
+_NEVER = 1 << 60
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """What an instruction returns to suspend the lanes that ran it."""
+
+    ready: Callable[[], Any]
+    reason: Callable[[], str]
+    for_lanes: bool = False
+
+
+Step = Callable[["Warp"], Wait | None]
+YIELD = Wait(lambda: True, lambda: "its turn")
+
+
+@dataclass(slots=True)
+class _Path:
+    pc: int
+    lanes: int
+    wait: Wait | None = None
+
+
+class Warp:
+    """Runs its lanes together while they agree, and the lowest address first when they do not."""
+
+    def __init__(self, cta: "Cta", index: int, lanes: int, symbols: Symbols) -> None:
+        self.cta, self.machine, self.index = cta, cta.machine, index
+        self.registers = Registers(symbols)
+        self.pace = self.machine.draw_pace()
+        self.alive = self.lanes = lanes  # The lanes that have not exited, and those that run now.
+        self.pc = self.executed = 0
+        self._paths = [_Path(0, lanes)]
+        self._meeting = _NEVER  # The lowest address at which other lanes stand ready.
+        self._units: dict[Any, Any] = {}
+
+    def __str__(self) -> str:
+        return f"{self.cta} warp {self.index}"
+
+    def unit(self, kind: Callable[["Warp"], T]) -> T:
+        """This warp's instance of the state that a family of instructions keeps."""
+        return self._units.get(kind) or self._units.setdefault(kind, kind(self))
+
+    def here(self) -> Callable[[], str]:
+        """A lazy description of the running instruction."""
+        statement = self.machine.launch.kernel.statements[self.pc - 1]
+        return lambda: f"{self}, {statement}"
+
+    # Registers, as the running lanes see them.
+
+    def set(self, key: Key, value: Value, bits: int) -> None:
+        if self.lanes != self.alive:
+            old = self.registers.get(key)
+            if old is not None and not (type(old) is type(value) is int and old == value):
+                value = np.where(lane_mask(self.lanes), spread(value, bits), spread(old, bits))
+        self.registers[key] = value
+
+    def scalar(self, key: Key) -> int:
+        """A register in the first running lane."""
+        value = self.registers[key]
+        return value if type(value) is int else int(value[(self.lanes & -self.lanes).bit_length() - 1])
+
+    def active(self, key: Key, bits: int) -> Array:
+        """A register in each running lane."""
+        values = spread(self.registers[key], bits)
+        return values if self.lanes == ALL_LANES else values[lane_mask(self.lanes)]
+
+    # Control flow.
+
+    def keep(self, lanes: int, others_at: int) -> None:
+        """Go on with `lanes` only, and leave the other running lanes to resume at `others_at`."""
+        self._paths.append(_Path(others_at, self.lanes & ~lanes))
+        self._meeting = min(self._meeting, others_at)
+        self.lanes = lanes
+
+    def each_lane(self, action: Callable[["Warp"], None]) -> None:
+        """Run an action once for each running lane, as if that lane ran alone."""
+        running = left = self.lanes
+        while left:
+            self.lanes = left & -left
+            left ^= self.lanes
+            action(self)
+        self.lanes = running
+
+    def retry(self, wait: Wait) -> Wait:
+        """Run this instruction again once `wait` is over."""
+        self.pc -= 1
+        return wait
+
+    def gather(self, members: int) -> Wait:
+        """Wait at this instruction for the other live lanes of `members`."""
+        pc = self.pc - 1
+
+        def missing() -> int:
+            here = (p.lanes for p in self._paths if p.pc == pc and (not p.wait or p.wait.for_lanes))
+            return members & self.alive & ~sum(here)
+
+        return self.retry(Wait(lambda: not missing(), lambda: f"lanes {missing():#010x}", for_lanes=True))
+
+    def exit(self) -> Wait:
+        self.alive &= ~self.lanes
+        self.lanes = 0
+        if not self.alive:
+            self.cta.retire(self)
+        return YIELD
+
+    # Scheduling.
+
+    def can_run(self) -> bool:
+        for path in self._paths:
+            if path.wait is None or path.wait.ready():
+                return True
+        return False
+
+    def advance(self) -> None:
+        """Run for a random number of instructions, or until an instruction gives up the turn."""
+        steps, stop = self.machine.steps, self.executed + self.machine.draw_turn()
+        wait, pc = None, 0
+        try:
+            while wait is not YIELD and self.executed < stop and self._resume():
+                for self.executed in range(self.executed + 1, stop + 1):  # noqa: B020
+                    pc = self.pc
+                    self.pc = pc + 1
+                    if (wait := steps[pc](self)) or self.pc >= self._meeting:
+                        break
+                if self.lanes:
+                    self._paths.append(_Path(self.pc, self.lanes, None if wait is YIELD else wait))
+        except SimulationError as error:
+            error.locate(f"{self}, {self.machine.launch.kernel.statements[pc]}")
+            raise
+
+    def _resume(self) -> bool:
+        """Pick up the ready lanes with the lowest address, if there are any."""
+        for path in self._paths:
+            if path.wait and path.wait.ready():
+                path.wait = None
+        ready = sorted({path.pc for path in self._paths if not path.wait})
+        if not ready:
+            return False
+        self.pc, self._meeting = ready[0], ready[1] if len(ready) > 1 else _NEVER
+        self.lanes = sum(path.lanes for path in self._paths if path.pc == self.pc and not path.wait)
+        self._paths = [path for path in self._paths if not path.lanes & self.lanes]
+        return True
+
+    def describe(self) -> str:
+        """What the warp is waiting for, and where."""
+        path = min(self._paths, key=lambda path: bool(path.wait and path.wait.for_lanes))
+        statements = self.machine.launch.kernel.statements
+        if path.wait:
+            return f"waits for {path.wait.reason()}, near PTX line {statements[path.pc].line}"
+        return f"spins near {statements[path.pc]}"
+
+
+@dataclass
+class Meeting:
+    """One use of a named barrier or of the cluster barrier."""
+
+    threads: int | None = None  # None stands for every thread that has not exited.
+    warps: list[Warp] = field(default_factory=list)
+    on_release: list[Callable[[], None]] = field(default_factory=list)
+    votes: list[bool] = field(default_factory=list)
+    released: bool = False
+
+    def settle(self, live: list[Warp]) -> bool:
+        """Release the meeting if everyone has come."""
+        if self.threads is None:
+            self.released = len(self.warps) >= len(live) and set(self.warps).issuperset(live)
+        else:
+            self.released = 32 * len(self.warps) >= self.threads
+        if self.released:
+            for action in self.on_release:
+                action()
+        return self.released
+
+
+class Cta:
+    def __init__(self, cluster: "Cluster", rank: int) -> None:
+        self.cluster, self.machine, self.rank = cluster, cluster.machine, rank
+        launch = self.machine.launch
+        self.position = unravel(rank, launch.cluster)
+        self.index = tuple(a + b for a, b in zip(cluster.origin, self.position, strict=True))
+        self.shared = SharedMemory(self.machine.shared_end)
+        self.mbarriers: dict[int, MBarrier] = {}
+        self.meetings: dict[int, Meeting] = {}
+        self.exit_checks: list[Callable[[], None]] = []
+        self._units: dict[Any, Any] = {}
+        threads, symbols = math.prod(launch.block), self._symbols()
+        self.warps = [
+            Warp(self, n, (1 << min(threads - 32 * n, 32)) - 1, symbols | _warp_symbols(n, launch.block))
+            for n in range(-(-threads // 32))
+        ]
+
+    def __str__(self) -> str:
+        return f"CTA {self.index}"
+
+    def unit(self, kind: Callable[["Cta"], T]) -> T:
+        """This CTA's instance of the state that a family of instructions keeps."""
+        return self._units.get(kind) or self._units.setdefault(kind, kind(self))
+
+    def peer(self, rank: int) -> "Cta":
+        """The CTA of this cluster with the given rank, which must still be running."""
+        if rank >= len(self.cluster.ctas):
+            raise MemoryAccessError(
+                f"there is no CTA of rank {rank} in a cluster of {len(self.cluster.ctas)}"
+            )
+        return self.cluster.ctas[rank].running()
+
+    def peers(self, mask: int) -> list["Cta"]:
+        if not mask:
+            raise IllegalInstructionError("a multicast mask names no CTA")
+        return [self.peer(rank) for rank in range(mask.bit_length()) if mask >> rank & 1]
+
+    def running(self) -> "Cta":
+        if not self.warps:
+            raise MemoryAccessError(f"an access reaches the shared memory of {self}, which has exited")
+        return self
+
+    def mbarrier(self, address: int) -> MBarrier:
+        offset = address & OFFSET_MASK
+        if offset not in self.running().mbarriers:
+            raise IllegalInstructionError(f"no mbarrier is initialised at shared offset {offset} of {self}")
+        return self.mbarriers[offset]
+
+    def settle(self) -> None:
+        self.meetings = {n: meeting for n, meeting in self.meetings.items() if not meeting.settle(self.warps)}
+
+    def retire(self, warp: Warp) -> None:
+        self.warps.remove(warp)
+        self.settle()
+        if not self.warps:
+            for check in self.exit_checks:
+                check()
+        self.cluster.retire(warp)
+
+    def _symbols(self) -> Symbols:
+        machine, launch = self.machine, self.machine.launch
+        vectors = {
+            "ntid": launch.block,
+            "ctaid": self.index,
+            "nctaid": launch.grid,
+            "cluster_ctaid": self.position,
+            "cluster_nctaid": launch.cluster,
+            "clusterid": [n // size for n, size in zip(self.index, launch.cluster, strict=True)],
+            "nclusterid": [n // size for n, size in zip(launch.grid, launch.cluster, strict=True)],
+        }
+        return {
+            **machine.symbols,
+            **{name: self.rank << RANK_SHIFT | offset for name, offset in machine.shared_symbols.items()},
+            **{
+                f"%{name}.{axis}": values[n]
+                for name, values in vectors.items()
+                for n, axis in enumerate("xyz")
+            },
+            "%cluster_ctarank": self.rank,
+            "%cluster_nctarank": math.prod(launch.cluster),
+            "%dynamic_smem_size": launch.smem,
+            "%smid": functools.partial(
+                machine.sm_of, self.cluster.slot * math.prod(launch.cluster) + self.rank
+            ),
+            "%nsmid": machine.sm_count,
+        }
+
+
+class Cluster:
+    def __init__(self, machine: "Machine", origin: tuple[int, ...], slot: int) -> None:
+        self.machine, self.origin, self.slot = machine, origin, slot
+        self.ctas = [Cta(self, rank) for rank in range(math.prod(machine.launch.cluster))]
+        self.warps = [warp for cta in self.ctas for warp in cta.warps]
+        self.meeting = Meeting()
+
+    def settle(self) -> None:
+        if self.meeting.settle(self.warps):
+            self.meeting = Meeting()
+
+    def retire(self, warp: Warp) -> None:
+        self.warps.remove(warp)
+        self.settle()
+        self.machine.retire(warp)
+
+
+def unravel(index: Value, shape: tuple[int, ...]) -> tuple[Value, ...]:
+    return index % shape[0], index // shape[0] % shape[1], index // (shape[0] * shape[1])
+
+
+_BIT = 1 << LANE
+_LANE_MASKS = {"eq": _BIT, "lt": _BIT - 1, "le": 2 * _BIT - 1, "ge": -_BIT, "gt": -2 * _BIT}
+_LANE_SYMBOLS = {
+    "%laneid": LANE.astype(np.uint32),
+    **{f"%lanemask_{name}": mask.astype(np.uint32) for name, mask in _LANE_MASKS.items()},
+}
+
+
+def _warp_symbols(index: int, block: tuple[int, ...]) -> dict[str, Value]:
+    threads = unravel((32 * index + LANE).astype(np.uint32), block)
+    ids = {f"%tid.{axis}": threads[n] if block[n] > 1 else 0 for n, axis in enumerate("xyz")}
+    return {**_LANE_SYMBOLS, **ids, "%warpid": index, "WARP_SZ": 32}
+
 
 # How often a warp or an asynchronous operation moves, relative to the others. A slow one falls far behind.
 _PACES = (1.0, 1.0, 0.5, 0.1)

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
+from ..runtime import targets
 from . import driver
 from .errors import LaunchError
 from .instructions import program
 from .machine import Machine
 from .memory import Extent
 from .ptx import parse
+from .target import Simulated
 
 ARCHES = ("sm_90a", "sm_100a", "sm_103a")
 
@@ -78,10 +80,8 @@ def simulate(
     arch: str, sm_count: int = 4, seed: int = 0, resident_clusters: int | None = None, preempt: bool = False
 ) -> Iterator[Simulator]:
     """Inside this block, the package's calls take CPU tensors and run on a simulated GPU."""
-    from cute_kernels import runtime
-
     simulator = Simulator(arch, sm_count, seed, resident_clusters, preempt)
-    with runtime.use(runtime.Simulated(simulator)):
+    with targets.use(Simulated(simulator)):
         yield simulator
 
 

@@ -2,9 +2,10 @@ import types
 
 import pytest
 
-from cute_kernels.bench import benchmark, contender, operands, timing, tune
-from cute_kernels.bench.cases import Case
+from cute_kernels.bench import contender, operands, timing
+from cute_kernels.bench.commands import benchmark, tune
 from cute_kernels.bench.results import CaseResult, Outcome, Run
+from cute_kernels.bench.suites.cases import Case
 from cute_kernels.bench.target import Target
 
 SETUP = {"command": "cute-bench --all", "gpu": "Test <GPU>", "versions": {"torch": "2.11"}}

@@ -3,11 +3,12 @@ import json
 
 import pytest
 
-from cute_kernels.bench import cases, options
-from cute_kernels.bench.cases import Case, load_suite
-from cute_kernels.bench.draw import FAMILIES, draw_cases
+from cute_kernels.bench.commands import options
 from cute_kernels.bench.scheduler_specs import parse_scheduler
-from cute_kernels.config import Config
+from cute_kernels.bench.suites import cases
+from cute_kernels.bench.suites.cases import Case, load_suite
+from cute_kernels.bench.suites.draw import FAMILIES, draw_cases
+from cute_kernels.heuristics.config import Config
 from cute_kernels.schedulers import Persistent, SplitK, StreamK
 
 SUITE = {case.name: case for case in load_suite()}

@@ -7,14 +7,16 @@ from xml.etree import ElementTree
 import pytest
 
 import cute_kernels as ck
-from cute_kernels import cache, jit, runtime, tuning
-from cute_kernels.bench import benchmark, operands
-from cute_kernels.bench.cases import Case
+from cute_kernels.bench import operands
 from cute_kernels.bench.cli import main
+from cute_kernels.bench.commands import benchmark
 from cute_kernels.bench.precompile import Request
 from cute_kernels.bench.results import Run
+from cute_kernels.bench.suites.cases import Case
 from cute_kernels.bench.target import Target
-from cute_kernels.config import Config
+from cute_kernels.heuristics import tuning
+from cute_kernels.heuristics.config import Config
+from cute_kernels.runtime import cache, jit, targets
 from cute_kernels.schedulers import SplitK, StreamK
 
 SHAPE = "--shape 64x64x256 --groups 2"
@@ -148,13 +150,13 @@ def test_after_warm_a_tuned_call_compiles_nothing(cold_cache, monkeypatch):
     monkeypatch.setattr(jit, "_compile", lambda *arguments: pytest.fail("a kernel was compiled"))
     with ck.sim.simulate("sm_90a", sm_count=4) as simulator:
         given = operands.make_operands(case, "cpu")
-        runtime.target_of(given.a).name = "H100"
+        targets.target_of(given.a).name = "H100"
         operands.call_library(case, given)
     assert len(simulator.launches) == 1
 
 
 def test_warm_says_when_it_followed_no_tuning(monkeypatch, capsys):
     tuning.store("H100", {"key": (Config(), StreamK())})
-    monkeypatch.setattr("cute_kernels.bench.warm.precompile", lambda *args: {})
+    monkeypatch.setattr("cute_kernels.bench.commands.warm.precompile", lambda *args: {})
     assert cli(f"warm {SHAPE} --gpu-name H10") == 0
     assert "pass --gpu-name 'H100'" in capsys.readouterr().out

@@ -7,11 +7,12 @@ import sys
 
 import pytest
 
-from cute_kernels import cache, tuning
-from cute_kernels.bench import benchmark, tune, warm
 from cute_kernels.bench.cli import main
+from cute_kernels.bench.commands import benchmark, tune, warm
 from cute_kernels.bench.results import Run
-from cute_kernels.config import Config
+from cute_kernels.heuristics import tuning
+from cute_kernels.heuristics.config import Config
+from cute_kernels.runtime import cache
 from cute_kernels.schedulers import SplitK
 
 RUN = "run --shape 8x8x8 --peers"

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.bench import tune
 from cute_kernels.bench.cli import main
+from cute_kernels.bench.commands import tune
 from cute_kernels.bench.target import Target
 
 SHAPE = "--shape 8x8x8"

@@ -8,8 +8,8 @@ import torch
 from support import ARCHES
 
 import cute_kernels as ck
-from cute_kernels.bench import crowded
 from cute_kernels.bench.cli import main
+from cute_kernels.bench.commands import crowded
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "deepest_first.py"
 SKEWED = "--shape 1280x256x128 --sizes 64,64,1152 --op wgrad --tile 128x128x64 --cluster 1x1"
@@ -66,7 +66,7 @@ def test_plan_draws_one_case(tmp_path, capsys):
 def test_the_holder_compiles(arch):
     with ck.dry_run(arch):
         ck.launch(crowded.hold, torch.zeros(32, dtype=torch.int32, device="meta"), 1000)
-    assert any(b"%globaltimer" in x.ptx and arch.encode() in x.ptx for x in ck.jit._binaries.values())
+    assert any(b"%globaltimer" in x.ptx and arch.encode() in x.ptx for x in ck.runtime.jit._binaries.values())
 
 
 @pytest.mark.gpu

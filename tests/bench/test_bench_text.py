@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from cute_kernels import tuning
-from cute_kernels.bench import warm
 from cute_kernels.bench.cli import main
-from cute_kernels.config import Config
+from cute_kernels.bench.commands import warm
+from cute_kernels.heuristics import tuning
+from cute_kernels.heuristics.config import Config
 from cute_kernels.schedulers import Dynamic
 
 NAME = "a|b\\|c\n\x1b[2J\x00\ud800\u202e <i>&amp; *d* _e_ `f` ``[g](h) ~~i~~ [/red] :smile: é"

@@ -3,10 +3,12 @@ import math
 import pytest
 import torch
 
-from cute_kernels.bench import host_time, peers, quack_peer, timing
-from cute_kernels.bench.cases import Case, load_suite
+from cute_kernels.bench import timing
+from cute_kernels.bench.commands import host_time
 from cute_kernels.bench.contender import Contender, Race
 from cute_kernels.bench.operands import TOLERANCE, Reference, make_input_sets, make_operands
+from cute_kernels.bench.peers import libraries, quack_peer
+from cute_kernels.bench.suites.cases import Case, load_suite
 from cute_kernels.bench.target import Target
 
 H100 = Target("sm_90a", 132)
@@ -67,7 +69,7 @@ def test_a_race_scores_the_fastest_right_variant_and_survives_the_rest(clock):
         "wrong": clock.lasting(5, lambda x: 1.1 * product(x)),
     }
     entries = [Contender("many", variants), Contender("broken", {"only": lambda x: 1 / 0})]
-    outcomes = Race(DENSE, clock, "cpu").run([*entries, peers.peer("loop", DENSE, H100)], timing.STANDARD)
+    outcomes = Race(DENSE, clock, "cpu").run([*entries, libraries.peer("loop", DENSE, H100)], timing.STANDARD)
     assert (outcomes["many"].us, outcomes["many"].variant) == (20, "fast")
     assert outcomes["many"].rejected["wrong"].startswith("WrongResult")
     assert (outcomes["broken"].us, outcomes["broken"].reason) == (None, "ZeroDivisionError: division by zero")
@@ -83,13 +85,15 @@ def test_input_sets_outgrow_the_l2_counting_only_live_weights():
 @pytest.mark.parametrize("case", SMALL, ids=lambda case: case.name)
 def test_torch_and_the_loop_agree_with_the_reference(case):
     x = make_operands(case, "cpu")
-    calls = [call for name in ("torch", "loop") for call in peers.peer(name, case, H100).variants.values()]
+    calls = [
+        call for name in ("torch", "loop") for call in libraries.peer(name, case, H100).variants.values()
+    ]
     assert max(Reference(case, x).error(call(x)) for call in calls) < TOLERANCE / 2
 
 
 @pytest.mark.parametrize("case", [case for case in SUITE.values() if case.is_fp8], ids=lambda case: case.name)
 def test_torch_accepts_the_fp8_scale_shapes(case):
-    x, torch_peer = make_operands(case, "meta"), peers.peer("torch", case, H100)
+    x, torch_peer = make_operands(case, "meta"), libraries.peer("torch", case, H100)
     shapes = [call(x).shape for call in torch_peer.variants.values()]
     assert shapes == ([] if torch_peer.excuse else [(x.a.shape[0], case.n)])
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels import tuning
-from cute_kernels.config import Config
+from cute_kernels.heuristics import tuning
+from cute_kernels.heuristics.config import Config
 from cute_kernels.schedulers import Persistent, SplitK, StreamK
 
 CHOICE = (Config(tile=(128, 256, 64), cluster=(2, 1), pingpong=False), StreamK(deterministic=False))

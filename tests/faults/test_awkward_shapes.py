@@ -8,7 +8,7 @@ import re
 import pytest
 import torch
 from support import Case, Size, check
-from support.menu import MENU_CASES, menu, share_of_menu
+from support.candidates import MENU_CASES, menu, share_of_menu
 
 import cute_kernels as ck
 

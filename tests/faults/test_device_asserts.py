@@ -14,11 +14,11 @@ from pathlib import Path
 import pytest
 import torch
 from support import DEEP, Case, Chip, Size, multiply, streams
-from support.members import PLAIN, flat_product
+from support.groups import PLAIN, flat_product
 from support.tampering import Tampered
 
 import cute_kernels as ck
-from cute_kernels import runtime
+from cute_kernels.runtime import targets
 
 
 def sizes(geometry, cuts, chip, **fields):
@@ -138,7 +138,7 @@ def test_indices_in_no_group_are_not_read(chip):
 def test_until_the_assert_fires_no_access_leaves_a_tensor(simulated, geometry):
     """Without its traps, the kernel runs to its end on sizes that are clamped."""
     index, out = ("int64", None) if geometry == "ragged-m" else ("int32", "row")
-    with runtime.use(Tampered(simulated.simulator, r"@\S+ trap;", "")):
+    with targets.use(Tampered(simulated.simulator, r"@\S+ trap;", "")):
         for cuts in WILD[index]:
             Case(geometry, index=index, out=out).check(simulated, Size(72, 72, 72, cuts))
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from support import SCHEDULERS, Case, Size, assert_exact, check
-from support.members import SMALL, check_members, grouped, operands
+from support.groups import SMALL, check_members, grouped, operands
 
 import cute_kernels as ck
 

@@ -3,11 +3,11 @@
 import pytest
 import torch
 from support import Case, Size, assert_exact, check, reference
-from support.members import SMALL, check_members
+from support.groups import SMALL, check_members
 
 import cute_kernels as ck
+from cute_kernels.frontend.shapes import MOST_EXTENT, MOST_GROUPS
 from cute_kernels.schedulers import Persistent, StreamK
-from cute_kernels.shapes import MOST_EXTENT, MOST_GROUPS
 
 big = pytest.mark.xdist_group("gigabytes")
 FAR = 2**30 + 8

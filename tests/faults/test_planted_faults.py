@@ -5,8 +5,9 @@ from support import DEEP, Case, Size
 from support.tampering import Tampered
 
 import cute_kernels as ck
-from cute_kernels import runtime
-from cute_kernels.device.ring import Cursor
+from cute_kernels.device.pipeline import Cursor
+from cute_kernels.runtime import targets
+from cute_kernels.sim.target import Simulated
 
 SPLIT = Case("ragged-m", scheduler="split-k")
 
@@ -21,7 +22,7 @@ def passes(chip, case, size):
 def run_tampered(chip, case, size, pattern, replacement="", orders=1):
     """Run a case in several random orders, having seen that it passes as it is."""
     passes(chip, case, size)
-    with runtime.use(Tampered(chip.simulator, pattern, replacement)):
+    with targets.use(Tampered(chip.simulator, pattern, replacement)):
         for _ in range(orders):
             case.check(chip, size)
 
@@ -63,7 +64,7 @@ def run_patched(request, chip, case, size, method, orders):
     passes(chip, case, size)
     request.getfixturevalue("cold_cache")
     request.getfixturevalue("monkeypatch").setattr(Cursor, method, lambda self: None)
-    with runtime.use(runtime.Simulated(chip.simulator)):
+    with targets.use(Simulated(chip.simulator)):
         for _ in range(orders):
             case.check(chip, size)
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import cute_kernels as ck
-from cute_kernels.moe import glue
+from cute_kernels.moe import launchers
 
 hopper_only = pytest.mark.parametrize("simulated", ["sm_90a"], indirect=True)
 
@@ -98,7 +98,7 @@ def test_the_sort_is_stable_and_puts_foreign_ids_last(chip, size, dtype):
     ids = torch.randint(-1, experts + 2, shape, device=chip.device, dtype=dtype)
     if dtype == torch.int64:
         ids[0, 0] = 2**32  # expert 0, were it cut to 32 bits
-    offs, tokens, pairs, rows = glue.sort(ids, experts)
+    offs, tokens, pairs, rows = launchers.sort(ids, experts)
     keys, order = ids.where((ids >= 0) & (ids < experts), experts).flatten().sort(stable=True)
     assert_exact(pairs, order)
     assert_exact(offs, keys.bincount(minlength=experts + 1)[:-1].cumsum(0))
@@ -112,10 +112,10 @@ def test_the_sort_is_stable_and_puts_foreign_ids_last(chip, size, dtype):
 def test_spread_and_combine_skip_foreign_choices(chip, width, dtype):
     rows = chip.indices([[2, -1], [1, 3], [-1, -1]])
     x, weights = chip.integers(3, width, dtype=dtype, layout="packed"), chip.scales(3, 2)
-    y = glue.spread(x, rows)
+    y = launchers.spread(x, rows)
     assert_exact(y[1:4], x[[1, 0, 1]])
     y[0] = y[4:] = weights[rows < 0] = torch.nan
-    assert_exact(glue.combine(y, rows, weights), x * weights.nansum(1, keepdim=True))
+    assert_exact(launchers.combine(y, rows, weights), x * weights.nansum(1, keepdim=True))
 
 
 def test_swiglu_experts(chip):

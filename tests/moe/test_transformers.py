@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.bench import cli, moe
+from cute_kernels.bench import cli
+from cute_kernels.bench.commands import moe
 
 transformers = pytest.importorskip("transformers")
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 from cutlass import Int32
 from support import ARCHES, GEOMETRIES, Case, Size, assert_exact, multiply, reference
-from support.menu import meta_arguments
+from support.candidates import meta_arguments
 from support.reference import dirty_memory
 
 import cute_kernels as ck
-from cute_kernels import plan
+from cute_kernels.frontend import plan
 from cute_kernels.schedulers import Dense, Persistent, SplitK
 
 

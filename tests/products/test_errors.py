@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels import runtime
+from cute_kernels.runtime import targets
 from cute_kernels.schedulers import Persistent, Scheduler, SplitK, StreamK
 
 FP8 = torch.float8_e4m3fn
@@ -182,9 +182,9 @@ def test_a_tensor_whose_memory_does_not_hold_its_values(spoil, error, message, l
     def multiply(c):
         return ck.grouped_gemm([a], [a], c=[c], beta=1.0) if lists else ck.gemm(a, a, c=c, beta=1.0)
 
-    a, target = torch.ones(16, 16, dtype=torch.bfloat16), runtime.Dry("sm_90a", 4, compile=False)
+    a, target = torch.ones(16, 16, dtype=torch.bfloat16), targets.Dry("sm_90a", 4, compile=False)
     target.device = a.device
-    with runtime.use(target):
+    with targets.use(target):
         multiply(a)  # its plan must not serve the next call
         with pytest.raises(error, match=message):
             multiply(spoil(a))

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from support import DEEP, Case, Size, check, pairwise
-from support.menu import meta_arguments
+from support.candidates import meta_arguments
 
 import cute_kernels as ck
 

@@ -5,15 +5,15 @@ import torch
 from support import Chip
 
 import cute_kernels as ck
-from cute_kernels import runtime
+from cute_kernels.runtime import targets
 
 
 @pytest.fixture(autouse=True)
 def launching_nothing():
     """Calls take CPU tensors, and compile and launch nothing."""
-    target = runtime.Dry("sm_90a", 4, compile=False)
+    target = targets.Dry("sm_90a", 4, compile=False)
     target.device = torch.device("cpu")
-    with runtime.use(target):
+    with targets.use(target):
         yield
 
 

@@ -12,10 +12,10 @@ import tempfile
 
 import pytest
 from support import ARCHES, Case, Chip, Size, multiply
-from support.menu import meta_arguments
+from support.candidates import meta_arguments
 
 import cute_kernels as ck
-from cute_kernels import cache, jit
+from cute_kernels.runtime import cache, jit
 
 pytestmark = pytest.mark.simulated
 

@@ -15,10 +15,10 @@ import torch
 from support import Case, Size, assert_exact, reference
 
 import cute_kernels as ck
-from cute_kernels import knobs
-from cute_kernels.fingerprint import describe
+from cute_kernels.runtime.fingerprint import describe
 from cute_kernels.schedulers import Persistent, Product, Work, check, plan
 from cute_kernels.schedulers.dsl.watch import Watch
+from cute_kernels.torch_ops import static_options
 
 FACTOR = 2.0
 FIRST = 0
@@ -169,9 +169,9 @@ def test_a_change_is_seen_however_the_code_reaches_the_value(make, monkeypatch):
 
 def test_closures_that_start_alike_stay_apart_in_a_graph():
     (one, _), (two, change) = by_cell(), by_cell()
-    names = [knobs.name_of(function, None, None) for function in (one, two)]
+    names = [static_options.name_of(function, None, None) for function in (one, two)]
     change()
-    assert [knobs.named(name).activation(1.0) for name in names] == [1.0, 2.0]
+    assert [static_options.named(name).activation(1.0) for name in names] == [1.0, 2.0]
 
 
 def test_what_the_code_does_not_mention_may_change(monkeypatch):

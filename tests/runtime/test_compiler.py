@@ -15,7 +15,7 @@ import torch
 from cutlass.cutlass_dsl import CuTeDSL
 
 import cute_kernels as ck
-from cute_kernels import jit
+from cute_kernels.runtime import jit
 
 pytestmark = pytest.mark.simulated
 
@@ -36,15 +36,15 @@ def another():
 EDITING_THE_PACKAGE = """
 import pathlib, torch
 import cute_kernels as ck
-from cute_kernels import jit
-from cute_kernels.moe import glue
+from cute_kernels.moe import launchers
+from cute_kernels.runtime import jit
 
 file = pathlib.Path(ck.moe.kernels.__file__)
 text = file.read_text()
 assert "offs[expert] = end" in text
 file.write_text(text.replace("offs[expert] = end", "offs[expert] = -99"))
 with ck.sim.simulate("sm_90a"):
-    print(glue.sort(torch.tensor([[1], [0], [1]]), 2)[0].tolist(), jit.key_of())
+    print(launchers.sort(torch.tensor([[1], [0], [1]]), 2)[0].tolist(), jit.key_of())
 """
 
 

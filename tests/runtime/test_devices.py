@@ -9,7 +9,7 @@ import torch
 from cuda.bindings import driver
 from support import DEEP, Case, Chip
 
-from cute_kernels import runtime, workspace
+from cute_kernels.runtime import targets, workspace
 
 CARDS = [("H100", 9, 0, 132), ("H100 PCIe", 9, 0, 114), ("B200", 10, 0, 148), ("A100", 8, 0, 108)]
 
@@ -23,8 +23,8 @@ def target_on(monkeypatch):
         return types.SimpleNamespace(name=name, major=major, minor=minor, multi_processor_count=sms)
 
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
-    monkeypatch.setattr(runtime, "_gpus", {})
-    return lambda index: runtime.target_of(types.SimpleNamespace(is_cuda=True, get_device=lambda: index))
+    monkeypatch.setattr(targets, "_gpus", {})
+    return lambda index: targets.target_of(types.SimpleNamespace(is_cuda=True, get_device=lambda: index))
 
 
 def test_each_device_has_its_own_arch_sm_count_and_plans(target_on):

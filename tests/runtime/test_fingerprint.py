@@ -15,8 +15,8 @@ import torch
 from support import Case, Size, assert_exact, reference
 
 import cute_kernels as ck
-from cute_kernels.device import activations
-from cute_kernels.fingerprint import describe
+from cute_kernels.device.epilogue import activations
+from cute_kernels.runtime.fingerprint import describe
 
 
 def reading(holder):

@@ -10,7 +10,7 @@ from cuda.bindings import driver
 from support import DEEP, WIDE, Case, Size, assert_exact, check, multiply, reference, streams
 
 import cute_kernels as ck
-from cute_kernels import runtime, workspace
+from cute_kernels.runtime import targets, workspace
 
 CASES = [
     Case(scheduler=None, form=None, out=None),
@@ -198,7 +198,7 @@ def test_streams_that_share_a_handle_keep_their_own_counters(gpu, place, schedul
 def test_streams_that_come_and_go_use_few_blocks(gpu, monkeypatch):
     monkeypatch.setattr(workspace, "_MOST_STREAMS", 0)
     call = Case(scheduler="dynamic").arguments(gpu, DEEP)
-    blocks = runtime.target_of(call["a"])._zeros._blocks
+    blocks = targets.target_of(call["a"])._zeros._blocks
     before, expected = len(blocks), reference(**call)
     for _ in range(20):
         call["out"].fill_(torch.nan)

@@ -8,10 +8,10 @@ import pytest
 import torch
 from cuda.bindings import driver
 from support import DEEP, Case, Size, assert_exact, multiply, reference, streams
-from support.menu import meta_arguments
+from support.candidates import meta_arguments
 
 import cute_kernels as ck
-from cute_kernels import runtime
+from cute_kernels.runtime import targets
 
 MIB = 2**20
 SOAK = [pytest.mark.soak, pytest.mark.timeout(500, method="thread")]
@@ -103,9 +103,9 @@ def test_memory_is_flat_over_streams_and_graphs_that_are_dropped(gpu, count):
 
 
 def test_old_plans_make_room_for_new_ones(monkeypatch):
-    monkeypatch.setattr(runtime, "_MOST_PLANS", 8)
+    monkeypatch.setattr(targets, "_MOST_PLANS", 8)
     with ck.dry_run(compile=False):
         for rows in range(1, 30):
             call = meta_arguments(Case(), "sm_90a", Size(rows, 64, 64))
             multiply(**call)
-        assert len(runtime.target_of(call["a"]).plans) == 8
+        assert len(targets.target_of(call["a"]).plans) == 8

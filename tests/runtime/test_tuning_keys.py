@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels import tuning
+from cute_kernels.heuristics import tuning
 from cute_kernels.schedulers import Dynamic, Persistent, SplitK, StreamK
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from cute_kernels import jit, schedulers
+from cute_kernels import schedulers
+from cute_kernels.runtime import jit
 
 SOURCE = """
 from dataclasses import dataclass

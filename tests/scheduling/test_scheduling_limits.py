@@ -7,7 +7,7 @@ import cutlass
 import cutlass.cute as cute
 import pytest
 
-from cute_kernels import shapes
+from cute_kernels.frontend import shapes
 from cute_kernels.schedulers import (
     ContractError,
     Dynamic,
@@ -19,7 +19,7 @@ from cute_kernels.schedulers import (
     check,
     plan,
 )
-from cute_kernels.schedulers.rules import violations
+from cute_kernels.schedulers.checker.rules import violations
 
 ONE_TILE = Product(1, 1, 1)
 
@@ -66,7 +66,7 @@ def test_the_most_groups_are_planned():
 
 def test_a_right_scheduler_that_runs_out_of_time_has_broken_no_contract(monkeypatch):
     product = Product(2**15, 1, 1, offs=range(1, 2**15 + 1))
-    monkeypatch.setattr("cute_kernels.schedulers.limits.MOST_SECONDS", 0.1)
+    monkeypatch.setattr("cute_kernels.schedulers.checker.limits.MOST_SECONDS", 0.1)
     with pytest.raises(ValueError, match=r"the limit of 0\.1 CPU seconds"):
         plan(Plodding(), product, workers=1)
 

@@ -9,7 +9,7 @@ from cutlass import Int32, const_expr
 
 from cute_kernels import schedulers
 from cute_kernels.schedulers import ContractError, Product, Scheduler, Work, check, plan
-from cute_kernels.schedulers.rules import violations
+from cute_kernels.schedulers.checker.rules import violations
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ from cute_kernels.schedulers import (
     check,
     plan,
 )
-from cute_kernels.schedulers.check import random_launch
-from cute_kernels.schedulers.plan import Launch, plans
-from cute_kernels.schedulers.rules import violations
+from cute_kernels.schedulers.checker.check import random_launch
+from cute_kernels.schedulers.checker.plan import Launch, plans
+from cute_kernels.schedulers.checker.rules import violations
 
 TILING = Tiling.of(128, 128, 64)
 SKEWED = Product(512, 1024, 65536, offs=[13978, 18848, 58027, 65536], axis="k")

@@ -20,8 +20,8 @@ from cute_kernels.schedulers import (
     Work,
     plan,
 )
-from cute_kernels.schedulers.check import random_launch
-from cute_kernels.schedulers.plan import Launch, plans
+from cute_kernels.schedulers.checker.check import random_launch
+from cute_kernels.schedulers.checker.plan import Launch, plans
 
 PLAIN = Tiling.of(128, 128, 64)
 ALIGNED = Tiling(Cut(128, align=8), Cut(96, align=16), Cut(64, align=8), Raster("n", 3))

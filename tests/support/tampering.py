@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from cute_kernels import runtime
+from cute_kernels.sim.target import Simulated
 
 
-class Tampered(runtime.Simulated):
+class Tampered(Simulated):
     """A simulated chip that runs its kernels with one pattern of their PTX replaced."""
 
     def __init__(self, simulator, pattern, replacement):

@@ -9,7 +9,7 @@ import torch
 from support import assert_exact, reference
 
 import cute_kernels as ck
-from cute_kernels import plan
+from cute_kernels.frontend import plan
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

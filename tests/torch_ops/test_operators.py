@@ -9,8 +9,9 @@ from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
 import cute_kernels as ck
-from cute_kernels import ops, plan
+from cute_kernels.frontend import plan
 from cute_kernels.schedulers import SplitK
+from cute_kernels.torch_ops import ops
 
 OPERATORS = torch.ops.cute_kernels
 SHAPES = {

@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 from support import assert_exact, reference
-from support.members import PLAIN, expected_members, flat_product, operands
+from support.groups import PLAIN, expected_members, flat_product, operands
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only

@@ -5,11 +5,20 @@ import operator
 import numpy as np
 
 from ..formats import FORMATS, LANE, U32, UNSIGNED, Array, Format, Value, spread
+from ..machine import YIELD, Step, Wait, Warp
 from ..memory import OFFSET_MASK, RANK_SHIFT, WINDOW_SHIFT, WINDOWS
-from ..warp import ALL_LANES, YIELD, Key, Step, Wait, Warp, lane_mask
+from ..registers import ALL_LANES, Key, lane_mask
 from . import spaces
 from .lanewise import Function, lanewise
-from .table import CACHING, ORDERING, Instruction, converged, instruction, signalling, width_of
+from .table import (
+    CACHING,
+    ORDERING,
+    Instruction,
+    converged,
+    instruction,
+    signalling,
+    width_of,
+)
 
 _VECTORS = ("v2", "v4", "v8")
 

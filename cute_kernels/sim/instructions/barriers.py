@@ -2,13 +2,21 @@
 
 from collections.abc import Callable
 
-from ..cluster import MBarrier, Meeting
 from ..errors import IllegalInstructionError
 from ..formats import spread
+from ..machine import YIELD, Meeting, Step, Wait, Warp
+from ..mbarrier import MBarrier
 from ..memory import OFFSET_MASK
-from ..warp import YIELD, Step, Wait, Warp, lane_bits
+from ..registers import lane_bits
 from . import spaces
-from .table import ORDERING, Instruction, converged, instruction, no_effect, signalling
+from .table import (
+    ORDERING,
+    Instruction,
+    converged,
+    instruction,
+    no_effect,
+    signalling,
+)
 
 # A poll that fails twice within this many instructions is a spin loop, and its lanes go to sleep.
 _SPIN_LOOP = 8

@@ -7,7 +7,8 @@ import numpy as np
 
 from ..errors import IllegalInstructionError
 from ..formats import LANE, spread
-from ..warp import Key, Step, Warp, lane_bits, lane_mask
+from ..machine import Step, Warp
+from ..registers import Key, lane_bits, lane_mask
 from .access import REDUCTIONS
 from .table import Instruction, converged, instruction, no_effect
 

@@ -7,13 +7,20 @@ import struct
 
 import numpy as np
 
-from ..cluster import Cta
 from ..errors import IllegalInstructionError, UnsupportedError
 from ..formats import spread
+from ..machine import YIELD, Cta, Step, Wait, Warp
 from ..memory import CHUNK, OFFSET_MASK
-from ..warp import YIELD, Step, Wait, Warp, lane_bits
+from ..registers import lane_bits
 from .spaces import read_scalar
-from .table import CACHING, Instruction, converged, instruction, no_effect, signalling
+from .table import (
+    CACHING,
+    Instruction,
+    converged,
+    instruction,
+    no_effect,
+    signalling,
+)
 
 _REGISTERS_PER_SM = 65536
 

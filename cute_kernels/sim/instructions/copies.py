@@ -4,9 +4,8 @@ import collections
 
 import numpy as np
 
-from ..machine import Queue
+from ..machine import Queue, Step, Wait, Warp
 from ..memory import CHUNK, OFFSET_MASK
-from ..warp import Step, Wait, Warp
 from . import spaces
 from .table import CACHING, Instruction, instruction, width_of
 

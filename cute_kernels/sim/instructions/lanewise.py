@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..formats import Array, Format, Value, spread
-from ..warp import Key, Step, Warp
+from ..machine import Step, Warp
+from ..registers import Key
 from .table import Instruction
 
 Function = Callable[..., Any]

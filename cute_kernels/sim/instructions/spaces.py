@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..cluster import Cta, MBarrier
 from ..errors import MemoryAccessError
 from ..formats import LANE, Array
+from ..machine import Cta, Warp
+from ..mbarrier import MBarrier
 from ..memory import (
     GARBAGE,
     OFFSET_MASK,
@@ -17,7 +18,7 @@ from ..memory import (
     SharedMemory,
     rows_of,
 )
-from ..warp import Warp, lane_mask
+from ..registers import lane_mask
 from .table import Address, Instruction, width_of
 
 Space = str | None  # "global", "shared", "cluster" or "local"; None for a generic address.

@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from ..errors import UnsupportedError
 from ..formats import FORMATS, Format
+from ..machine import YIELD, Step, Wait, Warp
 from ..ptx import KEPT_KERNELS, Kernel, Statement
-from ..warp import ALL_LANES, YIELD, Key, Step, Wait, Warp, lane_bits
+from ..registers import ALL_LANES, Key, lane_bits
 
 _PARTS = re.compile(r"(?:@(!?)\s*(\S+)\s+)?([\w.:]+)(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,\s]+")

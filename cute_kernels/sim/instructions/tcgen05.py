@@ -8,11 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..cluster import Cta
 from ..errors import IllegalInstructionError, MemoryAccessError, RaceError, UnsupportedError
 from ..formats import FORMATS, LANE, Array, Format, spread
-from ..machine import Queue
-from ..warp import Step, Wait, Warp
+from ..machine import Cta, Queue, Step, Wait, Warp
 from . import spaces
 from .operands import Layout, SharedMatrix, product
 from .table import Instruction, converged, instruction, no_effect, signalling

@@ -11,15 +11,21 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .. import tensor_map
-from ..cluster import Cta
 from ..errors import IllegalInstructionError, ProxyFenceError, RaceError
 from ..formats import F32, Array, Format
+from ..machine import Cta, Step, Wait, Warp
 from ..memory import CHUNK, OFFSET_MASK
 from ..tensor_map import Window
-from ..warp import Step, Wait, Warp
 from . import spaces
 from .access import REDUCTIONS, combine
-from .table import CACHING, ORDERING, Instruction, converged, instruction, signalling
+from .table import (
+    CACHING,
+    ORDERING,
+    Instruction,
+    converged,
+    instruction,
+    signalling,
+)
 
 
 @dataclass

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..cluster import Cta
 from ..errors import IllegalInstructionError, UnsupportedError
 from ..formats import FORMATS, UNSIGNED, Array, Format, Value, spread
-from ..warp import Key, Step, Wait, Warp
+from ..machine import Cta, Step, Wait, Warp
+from ..registers import Key
 from .operands import K_BYTES, Layout, SharedMatrix, product
 from .table import Instruction, converged, instruction
 

@@ -1,0 +1,1 @@
+"""The subcommands of `cute-bench`, and the options that they share."""

@@ -1,0 +1,110 @@
+"""Check our products and time them beside the peers. This is the default command."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from cute_kernels.bench import timing
+from cute_kernels.bench.commands import options, without_gpu
+from cute_kernels.bench.contender import Contender, Race
+from cute_kernels.bench.peers.libraries import PEERS, peer
+from cute_kernels.bench.precompile import Request, precompile
+from cute_kernels.bench.render import tables
+from cute_kernels.bench.render.display import Table, figure, progress, say
+from cute_kernels.bench.results import CaseResult, Run, describe_setup
+from cute_kernels.bench.suites.cases import Case
+from cute_kernels.bench.target import Target, has_gpu
+
+SHORT_SELECTION = (
+    "bf16-4096x4096x4096",
+    "bf16-16x4096x14336",
+    "qwen3-30b-up-forward",
+    "qwen3-30b-up-16tok-forward",
+    "4-local-experts-skewed-wgrad",
+)
+MOST_SECONDS = 3600  # of a burst
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_selection(parser)
+    options.add_schedulers(parser)
+    options.add_config(parser)
+    options.add_jobs(parser)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all")
+    parser.add_argument(
+        "--sustain",
+        type=options.up_to(MOST_SECONDS),
+        metavar="SECONDS",
+        help="time under load: long bursts, no pauses",
+    )
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", type=Path, metavar="FILE", help="write the results here after every case")
+    output.add_argument("--list", action="store_true", help="show the selected cases and stop")
+
+
+def run(args: argparse.Namespace) -> int:
+    cases = options.selected_cases(args, default=SHORT_SELECTION)
+    config = options.selected_config(args)
+    if args.list:
+        _list_table(cases).show()
+        return 0
+    if not has_gpu():
+        if options.names_cases(args) or args.json or args.sustain:
+            raise ValueError(
+                "timing cases needs a GPU, and torch finds none. To check a small product in the simulator,"
+                " leave out the cases, --json and --sustain"
+            )
+        return without_gpu.check(options.selected_schedulers(args, without_gpu.SCHEDULERS), config)
+
+    target, schedulers = Target.present(), options.selected_schedulers(args)
+    target.require_room_for(cases)
+    method = timing.Method.sustained(args.sustain) if args.sustain else timing.STANDARD
+    record = Run(describe_setup(args.argv, target, method))
+    say(f"{target.name}, {target.sm_count} SMs")
+    requests = {case: [Request(case, target, spec, config) for spec in schedulers] for case in cases}
+    failures = precompile([r for group in requests.values() for r in group], args.jobs, "quack" in args.peers)
+
+    clock = timing.CudaClock()
+    for case in progress(cases, "Timing"):
+        ours = [request.contender(request.scheduler, failures.get(request)) for request in requests[case]]
+        peers = [peer(name, case, target) for name in dict.fromkeys(args.peers)]
+        record.results.append(measure(Race(case, clock), ours, peers, method))
+        torch.cuda.empty_cache()
+        if args.json:
+            record.save(args.json)
+        say(_summary(record.results[-1]))
+    return conclude(record)
+
+
+def measure(
+    race: Race, ours: Sequence[Contender], peers: Sequence[Contender], method: timing.Method
+) -> CaseResult:
+    outcomes = race.run([*ours, *peers], method)
+    return CaseResult(
+        race.case, *({each.name: outcomes[each.name] for each in side} for side in (ours, peers))
+    )
+
+
+def conclude(record: Run) -> int:
+    """Show the tables. The status is 1 if a call of ours raised or gave a wrong result."""
+    tables.case_table(record).show()
+    if record.scores():
+        tables.family_table(record).show()
+    say("", *tables.notes(record))
+    return int(record.failed)
+
+
+def _summary(result: CaseResult) -> str:
+    """One line as soon as a case is done, with the choice that the table has no room for."""
+    ours = [
+        f"{figure(o.us)} us, {o.variant}" if o.us else f"FAILED, {o.reason}" for o in result.ours.values()
+    ]
+    best = [f"{result.best_peer[0]} {figure(result.best_peer[1])} us"] if result.best_peer else []
+    return f"{result.case.name}: {'; '.join(ours + best)}"
+
+
+def _list_table(cases: Sequence[Case]) -> Table:
+    rows = [[c.name, c.family, c.op, c.dtype, str(len(c.products)), figure(c.floor_us)] for c in cases]
+    return Table(["case", "family", "op", "dtype", "groups", "floor us"], rows, text_columns=4)

@@ -1,0 +1,184 @@
+"""Options that several subcommands share. Each `add_*` has a function that reads what it added."""
+
+import argparse
+import dataclasses
+import fnmatch
+import os
+import re
+import types
+import typing
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from cute_kernels.bench.scheduler_specs import AUTO, parse_scheduler
+from cute_kernels.bench.suites.cases import DTYPES, Case, load_suite
+from cute_kernels.bench.suites.draw import draw_cases
+from cute_kernels.bench.target import TYPICAL_SM_COUNTS, Target
+from cute_kernels.frontend.shapes import MOST_EXTENT, MOST_GROUPS
+from cute_kernels.heuristics.config import Config
+from cute_kernels.schedulers.checker.limits import MOST_WORKERS
+
+MOST_DRAWN = 1000  # cases from each family
+MOST_JOBS = 256
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("cases")
+    many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    group.add_argument("--all", action="store_true", help="every case of the suite")
+    group.add_argument("--family", **many, help="families of the suite, such as moe-train")
+    group.add_argument("--case", **many, metavar="NAME", help="cases of the suite; * matches anything")
+    group.add_argument("--suite", type=Path, metavar="FILE", help="a suite of your own")
+    group.add_argument("--random", type=up_to(MOST_DRAWN), metavar="N", help="draw N cases from each family")
+    group.add_argument("--seed", type=int, default=0, help="for --random (default: 0)")
+    group.add_argument("--shape", **many, type=extents, metavar="MxNxK", help="shapes of your own")
+    ragged = group.add_mutually_exclusive_group()
+    ragged.add_argument("--groups", type=up_to(MOST_GROUPS), metavar="G", help="cut a shape's M rows evenly")
+    ragged.add_argument("--sizes", type=extents, metavar="A,B,...", help="or into groups of these sizes")
+    group.add_argument("--op", choices=("forward", "dgrad", "wgrad"), help="of a grouped shape (forward)")
+    group.add_argument("--dtype", choices=DTYPES, help="of a shape (default: bf16)")
+
+
+def selected_cases(args: argparse.Namespace, default: Sequence[str] = ()) -> list[Case]:
+    """The cases that the options name. If they name none: the suite's cases called `default`."""
+    if not args.shape and (args.groups or args.sizes or args.op or args.dtype):
+        raise ValueError("--groups, --sizes, --op and --dtype describe a --shape, and there is none")
+    cases = [_shape_case(shape, args) for shape in args.shape]
+    suite = load_suite(args.suite)
+    if args.random:
+        if args.suite or args.case:
+            raise ValueError("--random draws from the built-in families: it takes no --suite or --case")
+        cases += draw_cases(args.family, args.random, args.seed)
+    elif args.family or args.case:
+        cases += _matching(suite, args.family, args.case)
+    elif args.all or args.suite:
+        cases += suite
+    if not cases and not default:
+        raise ValueError("name some cases, with --shape, --family, --case, --suite or --all")
+    return list(dict.fromkeys(cases)) or _matching(suite, [], default)
+
+
+def names_cases(args: argparse.Namespace) -> bool:
+    return bool(args.all or args.family or args.case or args.suite or args.random or args.shape)
+
+
+def add_schedulers(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--scheduler",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="SPEC",
+        help=f"{AUTO}, StreamK, 'SplitK(4)' or file.py:Class; several are taken side by side",
+    )
+
+
+def selected_schedulers(args: argparse.Namespace, default: Sequence[str] = (AUTO,)) -> dict[str, Any]:
+    """Each scheduler by the spec that named it. `auto` gives None."""
+    return {spec: parse_scheduler(spec) for spec in args.scheduler or default}
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    """A flag for each field of Config that can be typed on a command line."""
+    group = parser.add_argument_group("fields of ck.Config")
+    for name, hint in typing.get_type_hints(Config).items():
+        if form := _flag_form(hint):
+            group.add_argument(f"--{name.replace('_', '-')}", dest=f"config_{name}", default=None, **form)
+
+
+def selected_config(args: argparse.Namespace) -> Config | None:
+    given = {field.name: getattr(args, f"config_{field.name}", None) for field in dataclasses.fields(Config)}
+    fields: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    return Config(**fields) if fields else None
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--arch", choices=TYPICAL_SM_COUNTS, help="default: the GPU's, or sm_90a with none")
+    parser.add_argument("--gpu-sms", type=up_to(MOST_WORKERS), metavar="N", help="how many SMs that GPU has")
+    parser.add_argument("--gpu-name", metavar="NAME", help="its name in the tuning file")
+
+
+def selected_target(args: argparse.Namespace) -> Target:
+    try:
+        target = Target.present()
+    except ValueError:
+        target = Target("sm_90a", TYPICAL_SM_COUNTS["sm_90a"])
+    if args.arch and args.arch != target.arch:
+        target = Target(args.arch, TYPICAL_SM_COUNTS[args.arch])
+    return Target(target.arch, args.gpu_sms or target.sm_count, args.gpu_name or target.name)
+
+
+def add_jobs(parser: argparse.ArgumentParser) -> None:
+    cores = min(len(os.sched_getaffinity(0)), 16)
+    parser.add_argument(
+        "--jobs", type=up_to(MOST_JOBS), default=cores, help=f"compiling processes (default: {cores})"
+    )
+
+
+def up_to(limit: int) -> Callable[[str], int]:
+    """The type of a flag that takes an integer from 1 to `limit`."""
+
+    def integer(text: str) -> int:
+        if not text.isdecimal() or not int(text):
+            raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+        return _within(int(text), limit)
+
+    return integer
+
+
+positive = up_to(MOST_EXTENT)
+
+
+def extents(text: str) -> tuple[int, ...]:
+    parts = [part.strip() for part in re.split("[xX,]", text)]
+    if not all(part.isdecimal() for part in parts):
+        raise argparse.ArgumentTypeError(f"expected integers joined by x or by commas, got {text!r}")
+    return tuple(_within(int(part), MOST_EXTENT) for part in parts)
+
+
+def _within(value: int, limit: int) -> int:
+    if value > limit:
+        raise argparse.ArgumentTypeError(f"got {value}, and the limit is {limit}")
+    return value
+
+
+def _flag_form(hint: Any) -> dict[str, Any] | None:
+    is_union = typing.get_origin(hint) in (types.UnionType, typing.Union)
+    kind = typing.get_args(hint)[0] if is_union else hint
+    if typing.get_origin(kind) is tuple:
+        return {"type": extents, "metavar": "x".join("MNK"[: len(typing.get_args(kind))])}
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    return {"type": positive if kind is int else kind, "metavar": "N"} if kind in (int, float) else None
+
+
+def _matching(suite: list[Case], families: Sequence[str], patterns: Sequence[str]) -> list[Case]:
+    known = list(dict.fromkeys(case.family for case in suite))
+    for family in families:
+        if family not in known:
+            raise ValueError(f"the suite has no family {family!r}; it has {', '.join(known)}")
+    every, names = [case.name for case in suite], set[str]()
+    for pattern in patterns:
+        # A case's own name may hold a wildcard.
+        matches = [pattern] if pattern in every else fnmatch.filter(every, pattern)
+        if not matches:
+            raise ValueError(f"no case matches {pattern!r}; `cute-bench --all --list` shows the names")
+        names.update(matches)
+    return [case for case in suite if case.family in families or case.name in names]
+
+
+def _shape_case(shape: tuple[int, ...], args: argparse.Namespace) -> Case:
+    text = "x".join(map(str, shape))
+    if len(shape) != 3 or not all(shape):
+        raise ValueError(f"--shape {text} must be three positive integers, as in 4096x4096x1024")
+    (m, n, k), dtype = shape, args.dtype or "bf16"
+    if not args.groups and not args.sizes:
+        if args.op:
+            raise ValueError(f"--op {args.op} needs --groups or --sizes")
+        return Case(f"{dtype}-{text}", dtype=dtype, m=m, n=n, k=k)
+    sizes = args.sizes or tuple((m + group) // args.groups for group in range(args.groups))
+    if sum(sizes) != m:
+        raise ValueError(f"--sizes add up to {sum(sizes)} rows, and --shape {text} has {m}")
+    op = args.op or "forward"
+    return Case(f"{dtype}-{text}-g{len(sizes)}-{op}", op=op, dtype=dtype, n=n, k=k, sizes=sizes)

@@ -1,0 +1,34 @@
+"""Print recorded results as Markdown, and draw their chart."""
+
+import argparse
+from pathlib import Path
+
+from cute_kernels.bench.render import chart, tables, text
+from cute_kernels.bench.results import Run
+from cute_kernels.user_files import files
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("results", type=Path, help="a file written by --json")
+    parser.add_argument("--svg", type=Path, metavar="FILE", help="draw the speed-ups here")
+
+
+def run(args: argparse.Namespace) -> int:
+    record = Run.load(args.results)
+    if args.svg:
+        files.write(args.svg, chart.draw(record))
+    print(markdown(record))
+    return 0
+
+
+def markdown(record: Run) -> str:
+    setup = record.setup
+    versions = [f"{package} {version}" for package, version in setup["versions"].items()]
+    machine = f"{setup['gpu']}, with {', '.join(versions)}"
+    blocks = [
+        f"{text.markdown_code(setup['command'])} on {text.markdown(machine)}.",
+        tables.family_table(record).markdown() if record.scores() else "",
+        tables.case_table(record).markdown(),
+        "\n".join(f"- {text.markdown(note)}" for note in tables.notes(record)),
+    ]
+    return "\n\n".join(filter(None, blocks))

@@ -1,0 +1,1 @@
+"""The libraries that we are timed against."""

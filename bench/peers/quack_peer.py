@@ -1,0 +1,98 @@
+"""quack as a peer: eight of its Hopper configs, with split-K where it offers that.
+
+quack patches the DSL when it is imported, so only the functions that call it import it.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import math
+from dataclasses import dataclass, replace
+
+from cute_kernels.bench.contender import Unsupported, Variants
+from cute_kernels.bench.operands import Operands, Output, empty_output, make_operands
+from cute_kernels.bench.suites.cases import Case
+from cute_kernels.bench.target import Target
+
+TILE_K = 64
+
+
+@dataclass(frozen=True)
+class Setting:
+    tile: tuple[int, int]
+    cluster: tuple[int, int]
+    pingpong: bool
+    split_k: int = 1
+
+    def __str__(self) -> str:
+        """As in 128x192pc21s1: the tile, p for pingpong, the cluster, the number of K splits."""
+        (m, n), (cluster_m, cluster_n) = self.tile, self.cluster
+        return f"{m}x{n}{'p' if self.pingpong else ''}c{cluster_m}{cluster_n}s{self.split_k}"
+
+
+SETTINGS = (
+    Setting((128, 256), (2, 1), pingpong=False),
+    Setting((128, 256), (1, 2), pingpong=False),
+    Setting((256, 192), (1, 2), pingpong=False),
+    Setting((128, 192), (2, 1), pingpong=True),
+    Setting((128, 128), (1, 2), pingpong=True),
+    Setting((128, 128), (1, 1), pingpong=True),
+    Setting((128, 64), (1, 1), pingpong=True),
+    Setting((64, 128), (1, 1), pingpong=True),
+)
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("quack") is not None
+
+
+def variants(case: Case, target: Target) -> Variants:
+    return {str(setting): functools.partial(_call, case, setting) for setting in settings(case, target)}
+
+
+def settings(case: Case, target: Target) -> list[Setting]:
+    """Every config to try on a case. Raises Unsupported if there is none."""
+    if not is_installed():
+        raise Unsupported("not installed: pip install 'cute-kernels[quack]'")
+    if target.arch != "sm_90a":
+        raise Unsupported("the benchmark's quack configs are for Hopper")
+    if case.op == "list":
+        raise Unsupported("quack has no product of lists")
+    if case.is_fp8:
+        raise Unsupported("quack has no row or 128-block scales on Hopper")
+    return [replace(each, split_k=splits) for each in SETTINGS for splits in _splits(case, each, target)]
+
+
+def compile_only(case: Case, setting: Setting) -> None:
+    """Put a kernel into quack's disk cache, from a process that sees no GPU."""
+    # quack has no such entry point: it compiles, saves, and then fails when it turns to the device.
+    # A failure to compile is not lost here, since the real call repeats it and is recorded.
+    with contextlib.suppress(Exception):
+        _call(case, setting, make_operands(case, "meta"))
+
+
+def _splits(case: Case, setting: Setting, target: Target) -> list[int]:
+    """The factors that quack's own tuner would try: only for a dense product that leaves SMs idle."""
+    tiles = math.ceil(case.m / setting.tile[0]) * math.ceil(case.n / setting.tile[1])
+    if case.op != "dense" or tiles >= target.sm_count:
+        return [1]
+    most = min(4 * target.sm_count / tiles, math.ceil(case.k / TILE_K) / 2)
+    return [1, *(splits for splits in (2, 4, 8, 16) if splits <= most)]
+
+
+def _call(case: Case, setting: Setting, x: Operands) -> Output:
+    from quack.gemm_config import GemmConfig
+    from quack.gemm_interface import gemm_tuned
+
+    config = GemmConfig(
+        tile_m=setting.tile[0],
+        tile_n=setting.tile[1],
+        cluster_m=setting.cluster[0],
+        cluster_n=setting.cluster[1],
+        pingpong=setting.pingpong,
+        is_dynamic_persistent=False,
+    )
+    ragged = {"cu_seqlens_k" if case.op == "wgrad" else "cu_seqlens_m": x.bounds}
+    out = empty_output(case, x)
+    gemm_tuned.fn(x.a, x.b, out, config=config, split_k=setting.split_k, **ragged)  # .fn skips the tuner
+    return out

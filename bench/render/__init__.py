@@ -1,0 +1,1 @@
+"""Shows results and plans: as tables, Markdown and SVG."""

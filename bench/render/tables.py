@@ -1,0 +1,58 @@
+"""A run's results as tables and notes."""
+
+from cute_kernels.bench.render.display import Table, figure
+from cute_kernels.bench.results import CaseResult, Outcome, Run
+from cute_kernels.bench.scheduler_specs import AUTO
+
+
+def case_table(run: Run) -> Table:
+    """A row for each case and scheduler."""
+    header = ["case", "scheduler", "us", "TFLOP/s", "GB/s", "floor us"]
+    header += [*(f"{peer} us" for peer in run.peers), "speed-up"]
+    rows = [_case_row(result, scheduler, run.peers) for result in run.results for scheduler in result.ours]
+    return _with_optional_scheduler(run, header, rows)
+
+
+def family_table(run: Run) -> Table:
+    """The geometric mean of each family's speed-ups, and their range."""
+    rows = [
+        [score.family, score.scheduler, str(len(score.speedups))]
+        + [figure(value, 2) for value in (score.mean, min(score.speedups), max(score.speedups))]
+        for score in run.scores()
+    ]
+    return _with_optional_scheduler(run, ["family", "scheduler", "cases", "speed-up", "worst", "best"], rows)
+
+
+def notes(run: Run) -> list[str]:
+    """Why each missing time is missing, and which variants were thrown out."""
+    cases: dict[str, list[str]] = {}
+    for result in run.results:
+        ours = {f"ours ({scheduler})": outcome for scheduler, outcome in result.ours.items()}
+        for name, outcome in (ours | result.peers).items():
+            for reason in {outcome.reason, *outcome.rejected.values()} - {None}:
+                subject = name if outcome.us is None else f"a config of {name}"
+                cases.setdefault(f"No time for {subject}: {reason}", []).append(result.case.name)
+    return [
+        f"{note} ({', '.join(names) if len(names) <= 3 else f'{len(names)} cases'})"
+        for note, names in sorted(cases.items())
+    ]
+
+
+def _case_row(result: CaseResult, scheduler: str, peers: list[str]) -> list[str]:
+    case, us = result.case, result.ours[scheduler].us
+    ours = [figure(us), figure(case.flops / us / 1e6), figure(case.bytes / us / 1e3, 0)] if us else []
+    return [
+        case.name,
+        scheduler,
+        *(ours or ["FAILED", "-", "-"]),
+        figure(case.floor_us),
+        *(figure(result.peers.get(peer, Outcome()).us) for peer in peers),
+        figure(result.speedup(scheduler), 2),
+    ]
+
+
+def _with_optional_scheduler(run: Run, header: list[str], rows: list[list[str]]) -> Table:
+    """The second column names the scheduler, and is dropped when the library chose every one."""
+    if run.schedulers != [AUTO]:
+        return Table(header, rows, text_columns=2)
+    return Table([header[0], *header[2:]], [[row[0], *row[2:]] for row in rows])

@@ -1,0 +1,141 @@
+"""Benchmark cases: what one is, what it costs at best, and the files that list them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cute_kernels.frontend.shapes import MOST_EXTENT, MOST_GROUPS
+from cute_kernels.user_files import json_file
+
+SUITE = Path(__file__).with_name("suite.json")
+
+# The floor is drawn from an H100's measured rates, on every GPU. FP8 is taken as twice the flops.
+PEAK_FLOPS = 800e12
+PEAK_BYTES = 3.0e12
+
+MAX_BYTES = 2**60  # of a case's tensors: beyond it, torch cannot even describe them
+
+DTYPES = ("bf16", "fp16", "fp8-row", "fp8-block")
+SHAPE_FIELDS = {
+    "dense": ("m", "n", "k"),
+    "forward": ("n", "k", "sizes"),
+    "dgrad": ("n", "k", "sizes"),
+    "wgrad": ("n", "k", "sizes"),
+    "list": ("problems",),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """One product. The ragged ops are those of a layer with weights (G, n, k) and `sizes` rows a group."""
+
+    name: str
+    family: str = "custom"
+    op: str = "dense"
+    dtype: str = "bf16"
+    m: int = 0
+    n: int = 0
+    k: int = 0
+    sizes: tuple[int, ...] = ()
+    problems: tuple[tuple[int, int, int], ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sizes", tuple(self.sizes))
+        object.__setattr__(self, "problems", tuple(map(tuple, self.problems)))
+        _check_labels(self)
+        _check_shape(self)
+        _check_limits(self)
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype.startswith("fp8")
+
+    @property
+    def products(self) -> list[tuple[int, int, int]]:
+        """The (M, N, K) of each matrix product in the case."""
+        match self.op:
+            case "forward":
+                return [(rows, self.n, self.k) for rows in self.sizes]
+            case "dgrad":
+                return [(rows, self.k, self.n) for rows in self.sizes]
+            case "wgrad":
+                return [(self.n, self.k, rows) for rows in self.sizes]
+            case "list":
+                return list(self.problems)
+        return [(self.m, self.n, self.k)]
+
+    @property
+    def flops(self) -> int:
+        return sum(2 * m * n * k for m, n, k in self.products)
+
+    @property
+    def input_bytes(self) -> int:
+        """What must be read, which leaves out the weights of a group with no rows."""
+        return sum((m + n) * k for m, n, k in self.products if m) * (1 if self.is_fp8 else 2)
+
+    @property
+    def bytes(self) -> int:
+        return self.input_bytes + sum(2 * m * n for m, n, _ in self.products)
+
+    @property
+    def memory(self) -> int:
+        """The bytes that a check needs at least: the operands, the output and its fp32 reference."""
+        size = 1 if self.is_fp8 else 2
+        return sum((m + n) * k * size + 6 * m * n for m, n, k in self.products)
+
+    @property
+    def floor_us(self) -> float:
+        peak_flops = PEAK_FLOPS * (2 if self.is_fp8 else 1)
+        return 1e6 * max(self.flops / peak_flops, self.bytes / PEAK_BYTES)
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("name", "family", "op", "dtype", *SHAPE_FIELDS[self.op])}
+
+
+def load_suite(file: Path | None = None) -> list[Case]:
+    """The cases of a user's suite, or by default of the one that ships, whose types need no check."""
+    if file is None:
+        return [Case(**entry) for entry in json_file.read(SUITE)]
+    cases: dict[str, Case] = {}
+    with json_file.at(str(file)):
+        for number, entry in enumerate(json_file.convert(json_file.read(file), list[Any]), start=1):
+            with json_file.at(f"case {number}"):
+                case = json_file.build(entry, Case)
+                if cases.setdefault(case.name, case) is not case:
+                    raise ValueError(f"an earlier case is also named {case.name!r}")
+        if not cases:
+            raise ValueError("a suite must list one or more cases")
+    return list(cases.values())
+
+
+def _check_labels(case: Case) -> None:
+    if not case.name or not case.family:
+        raise ValueError('"name" and "family" must not be empty')
+    for key, allowed in (("op", SHAPE_FIELDS), ("dtype", DTYPES)):
+        if getattr(case, key) not in allowed:
+            raise ValueError(f'"{key}" must be one of {", ".join(allowed)}, got {getattr(case, key)!r}')
+    if case.is_fp8 and case.op not in ("dense", "forward"):
+        raise ValueError(f'an FP8 case must have "op" dense or forward, got {case.op!r}')
+
+
+def _check_shape(case: Case) -> None:
+    wanted = SHAPE_FIELDS[case.op]
+    for key in ("m", "n", "k", "sizes", "problems"):
+        if getattr(case, key) and key not in wanted:
+            raise ValueError(f'a {case.op} case has {", ".join(wanted)}, and no "{key}"')
+    for key in ("m", "n", "k"):
+        if key in wanted and getattr(case, key) < 1:
+            raise ValueError(f'a {case.op} case needs "{key}", a positive integer')
+    if "sizes" in wanted and (not any(case.sizes) or min(case.sizes) < 0):
+        raise ValueError('"sizes" must list the rows of each group: none negative, and not all zero')
+    if "problems" in wanted and min(map(min, case.problems), default=0) < 1:
+        raise ValueError('"problems" must list one or more [m, n, k], in positive integers')
+
+
+def _check_limits(case: Case) -> None:
+    if (groups := len(case.sizes or case.problems)) > MOST_GROUPS:
+        raise ValueError(f"there are {groups} groups, and the limit is {MOST_GROUPS}")
+    if (extent := max(case.m, case.n, case.k, sum(case.sizes), *map(max, case.problems))) > MOST_EXTENT:
+        raise ValueError(f"an extent is {extent}, and the limit is {MOST_EXTENT}")
+    if case.memory > MAX_BYTES:
+        raise ValueError(f"the case's tensors take {case.memory} bytes, and the limit is {MAX_BYTES}")

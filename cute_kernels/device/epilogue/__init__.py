@@ -1,0 +1,1 @@
+"""From a work tile's accumulators to the output in global memory."""

@@ -1,0 +1,159 @@
+"""Which elements of a tile each thread of an epilogue warpgroup holds."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32
+
+from ...schedulers import Traced
+from ..scheduling.queue import Job, layer_in_cluster
+from ..spec import Axis, Spec
+
+THREADS = 128
+CHUNK = 16 * THREADS  # bytes that a crew moves with one instruction
+
+
+class Subtile(NamedTuple):
+    """The unit of the epilogue, by its first row and column among the warpgroup's accumulators."""
+
+    row: int
+    column: int
+
+
+class Accumulator(Protocol):
+    def read(self, subtile: Subtile) -> list[Float32]:
+        """This thread's values, in the order of `Shape.elements`."""
+
+
+@dataclass(frozen=True)
+class Shape(Traced):
+    """A warpgroup's `rows` x `columns` accumulators, in subtiles of `height` x `width`.
+
+    Each warp has a quarter of a subtile's rows, in strips of 16. Of each 16 x 8 block of a strip a thread
+    has two neighbouring columns in two rows that are 8 apart: the layout of WGMMA and of `stmatrix`.
+    """
+
+    rows: int
+    columns: int
+    height: int
+    width: int
+
+    @property
+    def strips(self) -> int:
+        return self.height // 64
+
+    @property
+    def subtiles(self) -> list[Subtile]:
+        rows, columns = range(0, self.rows, self.height), range(0, self.columns, self.width)
+        return [Subtile(row, column) for row in rows for column in columns]
+
+    def results(self, spec: Spec) -> list[Subtile]:
+        """The subtiles of the output: of a gated tile, the first half."""
+        return [subtile for subtile in self.subtiles if subtile.column < spec.cut(spec.mma_axes[1]).size]
+
+    def result_of(self, spec: Spec, subtile: Subtile) -> int:
+        """The index of the result that a subtile goes into."""
+        column = subtile.column % spec.cut(spec.mma_axes[1]).size
+        return self.results(spec).index(Subtile(subtile.row, column))
+
+    def owner(self, spec: Spec, subtile: Subtile) -> int:
+        """The layer of the cluster that finishes a subtile."""
+        return self.result_of(spec, subtile) * spec.cluster_k // len(self.results(spec))
+
+    @cached_property
+    def elements(self) -> list[tuple[int, int]]:
+        """The row and column of each of a thread's values in a subtile, counted from its first."""
+        return [
+            (16 * strip + row, block + column)
+            for strip in range(self.strips)
+            for block in range(0, self.width, 8)
+            for row in (0, 8)
+            for column in (0, 1)
+        ]
+
+
+class Crew(Traced):
+    """An epilogue warpgroup: the `part`-th of those that share a tile's rows, with a named barrier."""
+
+    def __init__(self, shape: Shape, part: Int32 | int, barrier: Int32 | int) -> None:
+        self.shape = shape
+        self.part = Int32(part)
+        self.barrier = Int32(barrier)
+        self.thread = cute.arch.thread_idx()[0] & (THREADS - 1)
+        self.warp = cute.arch.make_warp_uniform(self.thread >> 5)
+        self.lane = self.thread & 31
+
+    @property
+    def warp_row(self) -> Int32:
+        """The warp's first row in a subtile."""
+        return self.warp * (self.shape.height // 4)
+
+    @property
+    def corner(self) -> tuple[Int32, Int32]:
+        """The row and column of the thread's first value in a subtile."""
+        return self.warp_row + (self.lane >> 2), 2 * (self.lane & 3)
+
+    def sync(self) -> None:
+        cute.arch.barrier(barrier_id=self.barrier, number_of_threads=THREADS)
+
+
+class Frame(Traced):
+    """Where a crew's accumulators lie in one job's output, which has `columns` columns."""
+
+    def __init__(self, spec: Spec, crew: Crew, job: Job, columns: Int32) -> None:
+        self.spec = spec
+        self.crew = crew
+        self.job = job
+        self._columns = columns
+
+    def origin(self, axis: Axis) -> Int32:
+        """The output index of the crew's first row or column."""
+        origin = self.spec.cut(axis).origin(getattr(self.job, axis))
+        return origin + self.crew.part * self.crew.shape.rows if axis == self.spec.mma_axes[0] else origin
+
+    def offset(self, subtile: Subtile, axis: Axis) -> int:
+        return subtile[self.spec.mma_axes.index(axis)]
+
+    def start(self, subtile: Subtile, axis: Axis) -> Int32:
+        """The output index at which a subtile starts. Both halves of a gated tile start at the origin."""
+        return self.origin(axis) + self.offset(subtile, axis) % self.spec.cut(axis).size
+
+    def offsets(self, subtile: Subtile, axis: Axis) -> list[int]:
+        """Each value's place on an axis among the accumulators, less the thread's corner."""
+        side = self.spec.mma_axes.index(axis)
+        return [subtile[side] + element[side] for element in self.crew.shape.elements]
+
+    def corner(self, axis: Axis) -> Int32:
+        return self.crew.corner[self.spec.mma_axes.index(axis)]
+
+    def locate(self, axis: Axis, offset: int, thread_offset: Int32 | int) -> tuple[Int32, Boolean]:
+        """A place's index in the product before its activation, and whether it belongs to the job."""
+        half, offset = divmod(offset, self.spec.cut(axis).size)
+        index = self.origin(axis) + thread_offset + offset
+        return index + half * self._columns, self.holds(axis, index)
+
+    def holds(self, axis: Axis, index: Int32) -> Boolean:
+        span = getattr(self.job, axis)
+        return (
+            (index < span.end) & (index >= span.begin) if self.spec.cut(axis).align > 1 else index < span.end
+        )
+
+    @property
+    def results(self) -> list[Subtile]:
+        return self.crew.shape.results(self.spec)
+
+    def among(self, subtile: Subtile, chosen: Int32) -> Boolean:
+        """Whether the result that a subtile goes into is in a set with a bit for each, modulo 16."""
+        return (chosen & (1 << self.crew.shape.result_of(self.spec, subtile) % 16)) != 0
+
+    def touches(self, subtile: Subtile) -> Boolean:
+        """Whether any of a subtile belongs to the job."""
+        return (self.start(subtile, "m") < self.job.m.end) & (self.start(subtile, "n") < self.job.n.end)
+
+    def live(self, subtile: Subtile) -> Boolean:
+        """Whether this CTA has anything of a subtile to finish."""
+        return self.touches(subtile) & (
+            layer_in_cluster(self.spec) == self.crew.shape.owner(self.spec, subtile)
+        )

@@ -1,0 +1,151 @@
+"""The parts of `alpha * (scaled A) @ (scaled B) + beta * C + bias`, each applied to a subtile in turn."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int64, Numeric
+
+from ...schedulers.spaces.tiling import div
+from .. import ptx
+from ..memory import Strided
+from ..spec import BLOCK
+from .layout import Frame, Subtile
+
+Values = Callable[[Subtile], list[Float32]]
+Step = Callable[[Subtile, list[Float32]], list[Float32]]
+
+FAKE_STRIDED = Strided(*[Int64(0)] * 4)
+
+
+class Term(ABC):
+    key: ClassVar[str]  # its name in a tuning file
+
+    @property
+    @abstractmethod
+    def fake(self) -> Any:
+        """An argument of the type that it takes at launch."""
+
+    @abstractmethod
+    def prepare(self, argument: Any, frame: Frame) -> Step:
+        """Load what the whole tile needs, and return what to do to each subtile."""
+
+
+@dataclass(frozen=True)
+class Coefficient:
+    """A value for each element that varies along one axis at most: a float, or a device tensor."""
+
+    varies: Literal["never", "group", "m", "n"]
+    dtype: type[Numeric] = Float32
+    or_blocks: bool = False
+    """Whether a vector along n may hold a value for each block. Its row stride then steps through them."""
+
+    @property
+    def fake(self) -> Any:
+        return Float32(0) if self.varies == "never" else FAKE_STRIDED
+
+    def scalar(self, argument: Any, frame: Frame) -> Float32:
+        if self.varies == "never":
+            return argument
+        return ptx.load_float(argument.at(frame.job.group), self.dtype, True)
+
+    def prepare(self, argument: Any, frame: Frame, live: cutlass.Boolean | bool = True) -> Values:
+        """The values of each subtile, which are zero where `live` is false."""
+        shape, axis = frame.crew.shape, self.varies
+        if axis == "never" or axis == "group":
+            value = Float32(cutlass.select_(cutlass.Boolean(live), self.scalar(argument, frame), Float32(0)))
+            return lambda _: [value] * len(shape.elements)
+
+        vector = frame.spec.geometry.matrix(argument, frame.job)
+
+        def load(offset: int, thread_offset: cutlass.Int32) -> Float32:
+            index, inside = frame.locate(axis, offset, thread_offset)
+            block = div(index, BLOCK) if self.or_blocks else 0
+            address = vector.at(frame.job.group, *((index, 0) if axis == "m" else (block, index)))
+            return ptx.load_float(address, self.dtype, inside & live)
+
+        if axis == frame.spec.mma_axes[0]:
+            rows = {offset for subtile in shape.subtiles for offset in frame.offsets(subtile, axis)}
+            loaded = {offset: load(offset, frame.corner(axis)) for offset in sorted(rows)}
+            return lambda subtile: [loaded[offset] for offset in frame.offsets(subtile, axis)]
+
+        # A thread needs too many columns to hold them. Lanes load one each, and trade them later.
+        run = min(shape.width, 32)
+        runs = [load(offset, frame.crew.lane & (run - 1)) for offset in range(0, shape.columns, run)]
+
+        def trade(subtile: Subtile) -> list[Float32]:
+            offsets = frame.offsets(subtile, axis)
+            got = {
+                i: cute.arch.shuffle_sync(runs[i // run], frame.corner(axis) + i % run)
+                for i in sorted(set(offsets))
+            }
+            return [got[offset] for offset in offsets]
+
+        return trade
+
+
+@dataclass(frozen=True)
+class Scale(Term):
+    """Multiplies: alpha, or an FP8 scale."""
+
+    key = "scale"
+    by: Coefficient
+
+    @property
+    def fake(self) -> Any:
+        return self.by.fake
+
+    def prepare(self, argument: Any, frame: Frame) -> Step:
+        # An empty group's sum is zero, whatever its scale: one made from no values is often inf or NaN.
+        factors = self.by.prepare(argument, frame, live=frame.job.k.end > frame.job.k.begin)
+        return lambda subtile, values: [x * f for x, f in zip(values, factors(subtile), strict=True)]
+
+
+@dataclass(frozen=True)
+class Bias(Term):
+    key = "bias"
+    of: Coefficient
+
+    @property
+    def fake(self) -> Any:
+        return self.of.fake
+
+    def prepare(self, argument: Any, frame: Frame) -> Step:
+        bias = self.of.prepare(argument, frame)
+        return lambda subtile, values: [x + b for x, b in zip(values, bias(subtile), strict=True)]
+
+
+@dataclass(frozen=True)
+class Source(Term):
+    """Adds `beta * C`. Where beta is zero, C is not read."""
+
+    key = "source"
+    beta: Coefficient
+    dtype: type[Numeric]
+
+    @property
+    def fake(self) -> Any:
+        return self.beta.fake, FAKE_STRIDED
+
+    def prepare(self, argument: Any, frame: Frame) -> Step:
+        beta, c = self.beta.scalar(argument[0], frame), frame.spec.geometry.matrix(argument[1], frame.job)
+
+        def step(subtile: Subtile, values: list[Float32]) -> list[Float32]:
+            ms, ns = frame.offsets(subtile, "m"), frame.offsets(subtile, "n")
+            rows, columns = {}, {}
+            for offset in sorted(set(ms)):
+                index, inside = frame.locate("m", offset, frame.corner("m"))
+                rows[offset] = c.at(frame.job.group, index), inside & (beta != 0)
+            for offset in sorted(set(ns)):
+                index, inside = frame.locate("n", offset, frame.corner("n"))
+                columns[offset] = Int64(index) * c.column, inside
+            places = [
+                (rows[m][0] + columns[n][0], rows[m][1] & columns[n][1]) for m, n in zip(ms, ns, strict=True)
+            ]
+            loaded = [ptx.load_float(address, self.dtype, inside) for address, inside in places]
+            return [x + beta * y for x, y in zip(values, loaded, strict=True)]
+
+        return step

@@ -1,0 +1,204 @@
+"""Loads from members that lie anywhere: by TMA descriptors made on the fly, or else element by element."""
+
+from typing import Protocol
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Int32, Int64, Uint8
+from cutlass.memory import SmemAllocator
+
+from ...schedulers.spaces.tiling import choose, div
+from .. import ptx
+from ..load.loader import Loader, Stages
+from ..load.smem_tile import Feed, Slab
+from ..memory import OVERFETCH_BIT, OVERFETCH_WORD, Box, Mapped, Strided
+from ..params import Params
+from ..scheduling.queue import Job
+from ..spec import Spec
+
+DESCRIPTOR_BYTES = 128
+
+
+def descriptor_slots(spec: Spec) -> int:
+    """The descriptors that a feed cycles through.
+
+    Each serves at least one step, and when a job begins only the last `stages` steps may be in flight.
+    So a slot is never rewritten while a load still reads it.
+    """
+    return spec.stages + 2
+
+
+class _Table(Protocol):
+    """What the loads read from a `GroupTable`."""
+
+    def shape(self, params: Params, group: Int32) -> dict[str, Int32]: ...
+    def columns(self, spec: Spec, params: Params, job: Job) -> Int32: ...
+    def named(self, name: str, params: Params, job: Job) -> Strided: ...
+
+
+class MemberFeed(Feed):
+    """Edits a copy of the launch's descriptor for each member that it comes to."""
+
+    def __init__(
+        self, smem: SmemAllocator, slab: Slab, template: Mapped, params: Params, members: _Table
+    ) -> None:
+        super().__init__(slab, template, params.n)
+        self._template = template
+        self._params = params
+        self._members = members
+        self._draft = ptx.address_of(smem.allocate_array(Uint8, DESCRIPTOR_BYTES, byte_alignment=128))
+        self._state = cute.make_rmem_tensor(2, Int32)  # the member described last, and its slot
+        self._state[0], self._state[1] = -1, 0
+
+    @cute.jit
+    def begin(self, job: Job) -> None:
+        if (job.steps > 0) & (job.group != self._state[0]):
+            if self._state[0] < 0:
+                self._copy_template()
+            self._state[0] = job.group
+            if self.addressable(job):
+                self._edit(job)
+                self._publish()
+
+    def boxes(
+        self, job: Job, k: Int32, part: Int32 | int, first_row: Int32 | int = 0
+    ) -> list[tuple[Box, Int32]]:
+        plain = Feed(self.slab, self._template, self._members.columns(self.slab.spec, self._params, job))
+        boxes = plain.boxes(job, k, part, first_row)
+        return [(box._replace(descriptor=self._descriptor), offset) for box, offset in boxes]
+
+    def addressable(self, job: Job) -> Boolean:
+        """Whether TMA can load a job's member."""
+        address, (_, inner_stride), (_, outer_stride) = self._axes(job)
+        starts = address | outer_stride
+        if self.slab.spec.halves(self.slab.axis) == 2 and not self.slab.k_major:
+            starts |= Int64(self._members.columns(self.slab.spec, self._params, job)) * self.slab.size
+        return (inner_stride == self.slab.size) & ((starts & 15) == 0)
+
+    @cute.jit
+    def copy_elements(self, job: Job, k: Int32, target: Int32) -> None:
+        """Fill the whole slab with ordinary loads, 16 bytes to a lane."""
+        slab = self.slab
+        matrix, shape = self._matrix(job), self._members.shape(self._params, job.group)
+        for chunk in cutlass.range(cute.arch.lane_idx(), slab.bytes // 16, 32, unroll=1):
+            words = self._read_chunk(job, k, chunk, matrix, shape[slab.axis], shape["k"])
+            ptx.store(target + ptx.swizzle(16 * chunk, slab.line * slab.size), *words)
+
+    def _read_chunk(
+        self, job: Job, k: Int32, chunk: Int32, matrix: Strided, rows: Int32, depth: Int32
+    ) -> list[Int32]:
+        slab, spec = self.slab, self.slab.spec
+        element = chunk * (16 // slab.size)
+        line, along = div(element, slab.line), element & (slab.line - 1)
+        if slab.k_major:
+            row, k = line, k + along
+        else:
+            row, k = div(line, spec.tile[2]) * slab.line + along, k + (line & (spec.tile[2] - 1))
+        if spec.halves(slab.axis) == 2:
+            half = spec.cut(slab.axis).size
+            row += div(row, half) * ((rows >> 1) - half)
+        row += getattr(job, slab.axis).begin
+        if slab.k_major:
+            stride, count = matrix.column, choose(row < rows, depth - k, 0)
+        else:
+            stride, count = matrix.row, choose(k < depth, rows - row, 0)
+        return _read_elements(matrix.at(Int32(0), row, k), stride, count, slab.size)
+
+    def _matrix(self, job: Job) -> Strided:
+        """A member's operand, with k for its columns."""
+        if self.slab.axis == "m":
+            return self._members.named("a", self._params, job)
+        b = self._members.named("b", self._params, job)
+        return b._replace(row=b.column, column=b.row)
+
+    def _axes(self, job: Job) -> tuple[Int64, tuple[Int32, Int64], tuple[Int32, Int64]]:
+        """A member's address, and the extent and stride of TMA's inner axis and of its outer one."""
+        matrix, shape = self._matrix(job), self._members.shape(self._params, job.group)
+        axes = [(shape["k"], matrix.column), (shape[self.slab.axis], matrix.row)]
+        inner, outer = (
+            (extent, Int64(cutlass.select_(extent > 1, stride, Int64(usual))))  # a lone line has any stride
+            for (extent, stride), usual in zip(
+                axes if self.slab.k_major else axes[::-1], (self.slab.size, 16), strict=True
+            )
+        )
+        return matrix.address, inner, outer
+
+    def _copy_template(self) -> None:
+        offset = 4 * cute.arch.lane_idx()
+        source = self._template.descriptor.address + Int64(offset)
+        ptx.store(self._draft + offset, *ptx.asm("ld.b32 $0, [$1];", source, returns=[Int32]))
+
+    def _edit(self, job: Job) -> None:
+        address, (inner, _), (outer, stride) = self._axes(job)
+        replace = "tensormap.replace.tile.{}.shared::cta.b1024.b{} [$0], {}$1;"
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            ptx.asm(replace.format("global_address", 64, ""), self._draft, address)
+            ptx.asm(replace.format("global_dim", 32, "0, "), self._draft, inner)
+            ptx.asm(replace.format("global_dim", 32, "1, "), self._draft, outer)
+            ptx.asm(replace.format("global_stride", 64, "0, "), self._draft, stride)
+            if self.slab.spec.may_overfetch:
+                (word,) = ptx.load(self._draft + 4 * OVERFETCH_WORD, Int32)
+                ptx.store(self._draft + 4 * OVERFETCH_WORD, word & ~OVERFETCH_BIT)
+        cute.arch.sync_warp()
+
+    def _publish(self) -> None:
+        """Copy the draft to the next slot. The acquire drops what TMA has cached of that slot's last use."""
+        slot = self._state[1] + 1
+        self._state[1] = choose(slot == descriptor_slots(self.slab.spec), 0, slot)
+        ptx.asm(
+            "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
+            f" [$0], [$1], {DESCRIPTOR_BYTES};",
+            self._descriptor,
+            self._draft,
+        )
+        ptx.asm(f"fence.proxy.tensormap::generic.acquire.gpu [$0], {DESCRIPTOR_BYTES};", self._descriptor)
+        # With CUDA 12's compiler, the acquire does not flush TMA's cache unless these follow it.
+        cute.arch.cp_async_bulk_commit_group()
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+    @property
+    def _descriptor(self) -> Int64:
+        feed = 2 * cute.arch.block_idx()[0] + "mn".index(self.slab.axis)
+        slot = feed * descriptor_slots(self.slab.spec) + self._state[1]
+        return self._params.sizes.descriptors + Int64(slot * DESCRIPTOR_BYTES)
+
+
+def _read_elements(address: Int64, stride: Int64, count: Int32, size: int) -> list[Int32]:
+    """Sixteen bytes of elements that lie `stride` apart. Only `count` are read, and the rest are zero."""
+    words = [Int32(0)] * 4
+    text = f"mov.b32 $0, 0; @$2 ld.global.u{8 * size} $0, [$1];"
+    for i in range(16 // size):
+        (value,) = ptx.asm(text, address, Boolean(count > i), returns=[Int32])
+        words[i * size // 4] |= value << (8 * (i * size % 4))
+        address += stride
+    return words
+
+
+class ElementLoader(Loader):
+    """Fills the stages with ordinary loads for a member that TMA cannot address. It is slow, and right."""
+
+    feeds: list[MemberFeed]  # type: ignore[assignment]
+
+    def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, stages: Stages, drains: int) -> None:
+        super().__init__(smem, spec, params, stages, drains)
+        self._by_tma = cute.make_rmem_tensor(1, Int32)
+
+    def begin(self, job: Job) -> None:
+        super().begin(job)
+        self._by_tma[0] = choose(self.feeds[0].addressable(job) & self.feeds[1].addressable(job), 1, 0)
+
+    @cute.jit
+    def fill(self, job: Job, k: Int32) -> None:
+        if self._by_tma[0] != 0:
+            Loader.fill(self, job, k)
+        else:
+            self._fill_by_elements(job, k)
+
+    def _fill_by_elements(self, job: Job, k: Int32) -> None:
+        for feed in self.feeds:
+            feed.copy_elements(job, k, self.target(feed))
+        cute.arch.fence_proxy("async.shared", space="cta")  # the MMA reads through the async proxy
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(self.cursor.full)

@@ -1,0 +1,172 @@
+"""Groups that share nothing: each member has its own m, n and k, and its own matrices anywhere in memory.
+
+A table of Int64 words has a row for each member: m, n, k, a fault code, and then the address, the row
+stride and the column stride of each of its matrices.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import AddressSpace, Int32, Int64
+from cutlass.memory import SmemAllocator
+
+from ...schedulers import Block, Grouped, Sizes, Space, Tiling, Worker, block_of
+from ..assertions import Fault, fail_if
+from ..epilogue.store import Store
+from ..load.loader import Loader
+from ..load.smem_tile import Feed, Slab
+from ..memory import Mapped, Strided
+from ..params import Params
+from ..scheduling.queue import Job
+from ..spec import BLOCK, Axis, Spec
+from .forms import Scanned
+from .group_loads import DESCRIPTOR_BYTES, ElementLoader, MemberFeed
+from .group_store import MemberStore
+
+HEAD_WORDS, MATRIX_WORDS = 4, 3
+FAULT_WORD = 3
+UNORDERED = 1 << 30  # in a fault code, and no fault: the output starts before an earlier member's has ended
+
+
+class Role(NamedTuple):
+    """One of a member's matrices: the argument that it comes from, and its shape as keys of `extents`."""
+
+    name: str
+    rows: str
+    columns: str
+    or_blocks: bool = False  # whether a member with one block of K may have a value for each block of N
+
+
+def extents(m: Any, n: Any, k: Any, gated: bool) -> dict[str, Any]:
+    """What a member's matrices measure, on the host or on the device."""
+    blocks = {"k_blocks": (k + BLOCK - 1) // BLOCK, "n_blocks": (n + BLOCK - 1) // BLOCK}
+    return {"one": 1, "m": m, "n": n, "k": k, "out_n": n // 2 if gated else n, **blocks}
+
+
+class Table(NamedTuple):
+    address: Int64
+    groups: Int32
+    descriptors: Int64  # scratch memory for the TMA descriptors that the CTAs make
+
+
+@dataclass(frozen=True)
+class Members(Scanned):
+    """Members whose table the host wrote, and whose A and B are all ones that TMA can address."""
+
+    key = "members"
+    roles: tuple[Role, ...]
+    gated: bool
+
+    @property
+    def row_words(self) -> int:
+        return HEAD_WORDS + MATRIX_WORDS * len(self.roles)
+
+    def offset(self, name: str) -> int:
+        """Where a matrix is described, in bytes from the start of a row."""
+        return 8 * (HEAD_WORDS + MATRIX_WORDS * [role.name for role in self.roles].index(name))
+
+    def fake_sizes(self) -> Table:
+        return Table(Int64(0), Int32(0), Int64(0))
+
+    @property
+    def smem_bytes(self) -> int:
+        return super().smem_bytes + 3 * DESCRIPTOR_BYTES  # one for each feed, and their alignment
+
+    @property
+    def trims(self) -> bool:
+        return False
+
+    def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
+        # No kernel writes this table, so the scan need not wait for the launch before this one.
+        return Grouped(tiling, self.sizes(params), table, worker)
+
+    def typical(self, axis: Axis, extent: Int32, sizes: Any) -> Int32:
+        # The launch's tensors are only templates, so assume that operands are read again.
+        return Int32(2**31 - 1)
+
+    def sizes(self, params: Params) -> Sizes:
+        return _Rows(self, params)
+
+    def feed(self, smem: SmemAllocator, slab: Slab, source: Mapped, params: Params) -> Feed:
+        return MemberFeed(smem, slab, source, params, self)
+
+    @property
+    def store(self) -> type[Store]:
+        return MemberStore
+
+    def columns(self, spec: Spec, params: Params, job: Job) -> Int32:
+        return self.block(params, job.group).n.end
+
+    def matrix(self, argument: Strided, job: Job) -> Strided:
+        """Here an argument's address is that of the first row's words for it."""
+        return self._matrix_at(argument.address, job.group)
+
+    def named(self, name: str, params: Params, job: Job) -> Strided:
+        return self._matrix_at(params.sizes.address + self.offset(name), job.group)
+
+    def shape(self, params: Params, group: Int32) -> dict[str, Int32]:
+        return dict(zip("mnk", map(Int32, self._words(params.sizes.address, group)), strict=True))
+
+    def block(self, params: Params, group: Int32) -> Block:
+        """What a member's tiles cover: its output, and all of its K."""
+        m, n, k = self.shape(params, group).values()
+        return block_of(m, n >> int(self.gated), k)
+
+    def _matrix_at(self, first: Int64, group: Int32) -> Strided:
+        address, row, column = self._words(first, group)
+        return Strided(address, Int64(0), row, column)
+
+    def _words(self, first: Int64, group: Int32) -> list[Int64]:
+        """Three words of a group's row. They are plain loads, so those that nothing uses cost nothing."""
+        start = cute.make_ptr(Int64, first + Int64(group) * (8 * self.row_words), AddressSpace.gmem)
+        words = cute.make_tensor(start, cute.make_layout(3))
+        return [words[i] for i in range(3)]
+
+
+@dataclass(frozen=True)
+class DeviceMembers(Members):
+    """Members whose table a kernel wrote, so the host cannot vouch for their alignment."""
+
+    key = "devicemembers"
+
+    def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
+        cute.arch.griddepcontrol_wait()
+        return super().space(tiling, params, table, worker)
+
+    @property
+    def loader(self) -> type[Loader]:
+        return ElementLoader
+
+    @cute.jit
+    def check(self, spec: cutlass.Constexpr[Spec], params: Params) -> None:
+        report, groups = params.workspace.report, params.sizes.groups
+        for group in cutlass.range(cute.arch.block_idx()[0], groups, cute.arch.grid_dim()[0], unroll=1):
+            code = self._words(params.sizes.address + 8 * FAULT_WORD, group)[0]
+            fail_if((code & ~UNORDERED) != 0, report, Fault.MEMBER, group, code)
+            if code != 0:
+                begin, end = self._output(spec, params, group)
+                for earlier in cutlass.range(cute.arch.lane_idx(), group, 32, unroll=1):
+                    first, last = self._output(spec, params, earlier)
+                    shared = cutlass.max(begin, first) < cutlass.min(end, last)
+                    fail_if(shared, report, Fault.OVERLAP, group, earlier)
+                cute.arch.sync_warp()
+
+    def _output(self, spec: Spec, params: Params, group: Int32) -> tuple[Int64, Int64]:
+        """The addresses at which a member's output, which is contiguous, begins and ends."""
+        block, begin = (
+            self.block(params, group),
+            self._words(params.sizes.address + self.offset("out"), group)[0],
+        )
+        return begin, begin + Int64(block.m.end) * Int64(block.n.end) * spec.d.size
+
+
+class _Rows(Sizes):
+    def __init__(self, members: Members, params: Params) -> None:
+        self._members = members
+        self._params = params
+        self.groups = params.sizes.groups
+
+    def block(self, group: Int32, edge: Int32) -> Block:
+        return self._members.block(self._params, group)

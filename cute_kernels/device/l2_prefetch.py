@@ -1,0 +1,85 @@
+"""Keeps memory busy while the scheduler reads the groups' sizes, which takes about a microsecond.
+
+Before the previous launch has ended, a spare warp reads the sizes as they are then, and guesses a first tile
+from them. As soon as that launch ends, it starts the tile's first steps on their way to L2. Nothing else
+depends on the guess, so one from stale sizes costs only the traffic.
+"""
+
+import dataclasses
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Int64
+from cutlass.memory import SmemAllocator
+
+from ..schedulers import Grouped, Traced, Work
+from ..schedulers.spaces.tiling import least
+from . import ptx
+from .geometry.forms import Masked, Ragged
+from .load.loader import Loader
+from .params import Params
+from .scheduling.queue import Job, job_of
+from .scheduling.worker import WarpWorker
+from .spec import Spec
+
+_LARGEST_TILE = 64 * 128  # larger ones are for products that memory does not limit
+_MOST_GROUPS = 128
+_BYTES = 48 * 1024  # for each CTA
+
+
+def forecast_bytes(spec: Spec) -> int:
+    """The shared memory that a kernel's forecast takes, or zero if none suits it."""
+    geometry = spec.geometry
+    if not isinstance(geometry, Ragged | Masked) or geometry.loader or geometry.entries > _MOST_GROUPS:
+        return 0
+    if spec.splits or spec.layer_ctas > 1 or spec.tile[0] * spec.tile[1] > _LARGEST_TILE:
+        return 0
+    return geometry.smem_bytes + geometry.entries * geometry.dtype.width // 8
+
+
+class Forecast(Traced):
+    def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, loader: Loader) -> None:
+        assert isinstance(spec.geometry, Ragged | Masked)
+        self._spec = spec
+        self._geometry = spec.geometry
+        self._params = params
+        self._loader = loader
+        self._copy = smem.allocate_array(spec.geometry.dtype, spec.geometry.entries)
+        self._table = spec.geometry.allocate(smem)
+
+    @cute.jit
+    def run(self, chosen: Boolean) -> None:
+        """One warp is `chosen` to make it."""
+        spec, worker = self._spec, WarpWorker(ctas=self._spec.ctas)
+        if chosen & (cute.size(self._params.sizes) <= self._geometry.entries):
+            params = dataclasses.replace(self._params, sizes=self._copy_sizes())
+            space = Grouped(spec.tiling, self._geometry.sizes(params), self._table, worker)
+            if worker.index < space.tiles:
+                self._prefetch(job_of(spec, Work.whole(space.tile(worker.index))))
+
+    @cute.jit
+    def _copy_sizes(self) -> cute.Tensor:
+        """The loads bypass L1, where the scheduler would later find what they had left."""
+        sizes, dtype = self._params.sizes, self._geometry.dtype
+        copy = cute.make_tensor(self._copy, cute.make_layout(cute.size(sizes)))
+        groups = [
+            least(cute.arch.lane_idx() + i, cute.size(sizes) - 1)
+            for i in range(0, self._geometry.entries, 32)
+        ]
+        addresses = [Int64((sizes.iterator + group * sizes.stride[0]).toint()) for group in groups]
+        text = f"ld.relaxed.gpu.global.b{dtype.width} $0, [$1];"
+        values = [ptx.asm(text, address, returns=[dtype])[0] for address in addresses]
+        for i in cutlass.range_constexpr(len(values)):
+            copy[cute.arch.lane_idx() + 32 * i] = values[i]
+        cute.arch.sync_warp()
+        return copy
+
+    @cute.jit
+    def _prefetch(self, job: Job) -> None:
+        origin = self._spec.cut("k").origin(job.k)
+        steps = least(job.steps, _BYTES // self._loader.stages.bytes)
+        cute.arch.griddepcontrol_wait()  # any sooner, it would only take memory's time from that launch
+        for step in cutlass.range(steps, unroll=1):
+            with cute.arch.elect_one():
+                for feed in self._loader.feeds:
+                    feed.prefetch(job, origin + step * self._spec.tile[2])

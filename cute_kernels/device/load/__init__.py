@@ -1,0 +1,1 @@
+"""Brings A and B from global memory into the stages in shared memory."""

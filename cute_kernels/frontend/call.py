@@ -1,0 +1,109 @@
+"""The arguments of one public call."""
+
+import difflib
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..heuristics.config import Config
+from ..schedulers import Scheduler
+
+_NUMBERS = frozenset({float, int, np.float32, np.float64})
+
+
+class Call(NamedTuple):
+    a: Tensor
+    b: Tensor
+    grouped: bool = False
+    offs: Tensor | None = None
+    counts: Tensor | None = None
+    gather: Tensor | None = None
+    c: Tensor | None = None
+    alpha: float | Tensor = 1.0
+    beta: float | Tensor | None = None
+    bias: Tensor | None = None
+    activation: str | Callable[..., Any] | None = None
+    scale_a: Tensor | None = None
+    scale_b: Tensor | None = None
+    out: Tensor | None = None
+    out_dtype: torch.dtype | None = None
+    scheduler: Scheduler | None = None
+    config: Config | None = None
+
+    @property
+    def c_factor(self) -> float | Tensor:
+        """Beta. Left out, it is 1 where there is a C, as in `torch.addmm`."""
+        if self.beta is None:
+            return 0.0 if self.c is None else 1.0
+        return self.beta
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            name: x
+            for name, x in zip(self._fields, self, strict=True)
+            if x is not None and isinstance(x, Tensor)
+        }
+
+    def signature(self, rooms: list[int]) -> tuple[Any, ...]:
+        """All that a plan depends on: no tensor's values, and of alpha and beta only whether they matter.
+
+        See `signature_of` for `rooms`. Every call runs this, and a loop over the fields takes twice as long.
+        """
+        a, b, grouped, offs, counts, gather, c, alpha, beta, bias, activation, scale_a, scale_b, out = self[
+            :14
+        ]
+        return (
+            a is None or signature_of(a, rooms),
+            b is None or signature_of(b, rooms),
+            grouped,
+            offs is None or signature_of(offs, rooms),
+            counts is None or signature_of(counts, rooms),
+            gather is None or signature_of(gather, rooms),
+            c is None or signature_of(c, rooms),
+            _of_coefficient(alpha, rooms),
+            None if beta is None else _of_coefficient(beta, rooms),
+            bias is None or signature_of(bias, rooms),
+            activation,
+            scale_a is None or signature_of(scale_a, rooms),
+            scale_b is None or signature_of(scale_b, rooms),
+            out is None or signature_of(out, rooms),
+            self[14:],
+        )
+
+
+def _of_coefficient(value: Any, rooms: list[int]) -> Any:
+    if type(value) in _NUMBERS:
+        return value == 0, value == 1
+    return signature_of(value, rooms) if isinstance(value, Tensor) else value
+
+
+def signature_of(tensor: Tensor, rooms: list[int]) -> tuple[Any, ...]:
+    """Also adds to `rooms` the bytes that the tensor's storage has from its first element on.
+
+    Resizing a storage changes nothing else that a tensor shows. Planning checks that each room holds its
+    tensor's reach, and so a plan serves a later call only if that is still so.
+    """
+    storage = tensor.untyped_storage()
+    start, at = storage.data_ptr(), tensor.data_ptr()
+    rooms.append(storage.nbytes() if at == start else start + storage.nbytes() - at)
+    place = tensor.get_device() if start else tensor.device  # so one with no memory matches none that has
+    return tensor.shape, tensor.stride(), tensor.dtype, place, at & 15, tensor.is_neg(), type(tensor)
+
+
+def refuse_unknown(function: str, given: Iterable[str], accepted: Collection[str]) -> None:
+    """Raise for a keyword that a public function does not take, and name the one that was likely meant."""
+    name = next((name for name in given if name not in accepted), None)
+    if name is None:
+        return
+    if name in ("offs", "counts", "gather"):
+        advice = "that is for grouped_mm"
+    elif name in Config.__dataclass_fields__:
+        advice = f"pass config=Config({name}=...)"
+    elif name.lower().startswith("trans"):
+        advice = "a transpose is a view, so pass a.mT or b.mT"
+    else:
+        advice = f"the nearest is {difflib.get_close_matches(name.lower(), accepted, 1, 0)[0]!r}"
+    raise TypeError(f"{function} has no option {name!r}: {advice}. It takes {', '.join(accepted)}") from None

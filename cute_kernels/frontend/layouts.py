@@ -1,0 +1,107 @@
+"""Whether TMA can address a tensor where it lies, and the copy that it takes where not."""
+
+from collections.abc import Callable
+
+import cutlass
+import torch
+from torch import Tensor
+
+from ..device.spec import Axis, Matrix
+from .storage import reach
+
+DTYPES = {
+    torch.bfloat16: cutlass.BFloat16,
+    torch.float16: cutlass.Float16,
+    torch.float32: cutlass.Float32,
+    torch.float8_e4m3fn: cutlass.Float8E4M3FN,
+    torch.float8_e5m2: cutlass.Float8E5M2,
+    torch.int32: cutlass.Int32,
+    torch.int64: cutlass.Int64,
+}
+_MAX_STRIDE_BYTES = 2**34  # what a clipped descriptor allows; TMA's own limit is 2**40
+
+Copy = Callable[[Tensor], Tensor]
+
+
+def read_operand(
+    tensor: Tensor, axes: tuple[Axis, Axis], k_major: bool = False, k_strided: bool = False
+) -> tuple[Matrix, Copy | None]:
+    """How the kernel sees an operand whose last two axes are `axes`, and how to copy it if it must.
+
+    The tensor cores transpose only 16-bit elements, so the others are K-major in spite of `k_strided`.
+    """
+    dims = [axes.index("k") - 2, -1 - axes.index("k")]
+    if k_major or tensor.element_size() != 2:
+        del dims[1]
+    elif k_strided:
+        del dims[0]
+    dim = next((dim for dim in dims if addressable(tensor, dim)), None)
+    copy = None
+    if dim is None:
+        dim = dims[0] if tensor.stride(dims[0]) == 1 else min(dims, key=tensor.stride)
+        copy = copier(dim)
+    dtype = cutlass.TFloat32 if tensor.dtype == torch.float32 else DTYPES[tensor.dtype]
+    return Matrix(dtype, axes[dim], tensor.ndim == 3), copy
+
+
+def read_output(out: Tensor, ragged: Axis | None, operands: tuple[Matrix, Matrix]) -> Matrix:
+    """TMA stores whole 16-byte units along the minor axis, and clips a ragged axis only at a group's end.
+
+    So the minor axis must end on such a unit, and no tensor may be contiguous along a ragged M or N,
+    for tiles would then start before their groups.
+    """
+    dim = -2 if out.stride(-2) < out.stride(-1) and out.shape[-2] > 1 else -1
+    minor: Axis = "n" if dim == -1 else "m"
+    clippable = ragged == "k" or ragged not in (minor, *(x.minor for x in operands))
+    tma = addressable(out, dim) and out.shape[dim] * out.element_size() % 16 == 0 and clippable
+    return Matrix(DTYPES[out.dtype], minor, out.ndim == 3, tma)
+
+
+def addressable(tensor: Tensor, dim: int) -> bool:
+    """Whether `dim` is contiguous, and the address and the other strides are multiples of 16 bytes."""
+    size = tensor.element_size()
+    if tensor.numel() == 0:  # never read, but it has a descriptor too
+        return max(tensor.stride()) * size < _MAX_STRIDE_BYTES
+    strides = {i: tensor.stride(i) * size for i in range(-tensor.ndim, 0) if tensor.shape[i] > 1}
+    contiguous = strides.pop(dim, size) == size
+    return (
+        contiguous
+        and tensor.data_ptr() % 16 == 0
+        and all(s % 16 == 0 and s < _MAX_STRIDE_BYTES for s in strides.values())
+    )
+
+
+def copier(dim: int) -> Copy:
+    """Makes copies that TMA can address, with `dim` contiguous."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        source = tensor.mT if dim == -2 else tensor
+        extent, unit = source.shape[-1], 16 // tensor.element_size()
+        padded = source.new_empty(*source.shape[:-1], -(-extent // unit) * unit)[..., :extent].copy_(source)
+        return padded.mT if dim == -2 else padded
+
+    return copy
+
+
+def padded(tensor: Tensor) -> Tensor:
+    """A row-major copy whose rows are filled up to a multiple of 16 bytes with zeros."""
+    rows, columns = tensor.shape
+    copy = tensor.new_zeros(rows, columns + -columns % (16 // tensor.element_size()))
+    copy[:, :columns] = tensor
+    return copy
+
+
+def twin(tensor: Tensor) -> Tensor:
+    """A copy with the same strides."""
+    span = tensor.as_strided((reach(tensor) // tensor.element_size(),), (1,))
+    return span.clone().as_strided(tensor.shape, tensor.stride())
+
+
+def same(x: Tensor, y: Tensor) -> bool:
+    """Whether two tensors are the same elements."""
+    return x is y or (x.data_ptr(), x.shape, x.stride(), x.dtype) == (
+        y.data_ptr(),
+        y.shape,
+        y.stride(),
+        y.dtype,
+    )

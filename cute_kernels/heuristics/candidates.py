@@ -1,0 +1,169 @@
+"""Which kernels may serve a problem: those on the chip's menu, or whatever a config asks for and can work."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+
+from ..device.epilogue.layout import THREADS
+from ..device.spec import ROW_BYTES, Spec
+from ..runtime import chips
+from ..schedulers import Scheduler
+from .config import Config
+from .problem import Problem
+
+CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]
+_LARGEST_CLUSTER = 8  # that every CUDA device can run
+
+# The MMA's M, the Ns that go with it, and whether it runs in pingpong.
+_SHAPES = {
+    "sm_90a": [
+        (64, (16, 32, 48, 64, 80, 96, 112, 128), False),
+        (128, (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 256), False),
+        (128, (128, 192), True),
+        (256, (128, 144, 160, 176, 192), False),
+    ],
+    "sm_100a": [(64, (64,), False), (128, (16, 32, 64, 128, 192, 256), False)],
+}
+# The MMA's M, its Ns, and the CTAs along K, for products with too few tiles to fill the chip.
+_LAYERED = {
+    "sm_90a": [
+        (64, (16, 32, 48, 64), (2, 3)),
+        (64, (96, 128), (2,)),
+        (128, (16, 64), (2, 3)),
+        (128, (96, 128, 144), (2,)),
+    ]
+}
+_SHAPES["sm_103a"] = _SHAPES["sm_100a"]
+FORM = ("tile", "cluster", "pingpong", "swap_ab", "cluster_k")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Offer:
+    """Some kernels. It does not depend on a problem's shape, and is made once, so it hashes by identity."""
+
+    specs: list[Spec]
+
+
+def offer(problem: Problem, arch: str, sm_count: int, config: Config, scheduler: Scheduler) -> Offer:
+    """The kernels that a config allows. Raises if there are none, naming the nearest config that works."""
+    parts = problem.a, problem.b, problem.d, problem.geometry, problem.formula, problem.summation
+    blank = Spec(arch, *parts, (0, 0, 0), (1, 1), False, False, 2, scheduler, scheduler.slots(1024, 1024) > 0)
+    wishes = Config(stages=config.stages, **{name: getattr(config, name) for name in FORM})
+    return _offer(blank, wishes, min(sm_count, _LARGEST_CLUSTER))
+
+
+@functools.lru_cache(maxsize=1024)
+def _offer(blank: Spec, wishes: Config, most_ctas: int) -> Offer:
+    forms = list(_menu(blank))
+    found, _ = _fitting(blank, wishes, most_ctas, forms)
+    found = [spec for spec in found if not _spills(spec)] or found
+    if found:
+        return Offer(found)
+    tiles = [wishes.tile] if wishes.tile else list(dict.fromkeys(form.tile for form in forms))
+    clusters = [wishes.cluster] if wishes.cluster else CLUSTERS[:3]
+    found, objections = _fitting(
+        blank, wishes, most_ctas, _every_form(tiles, clusters, wishes.cluster_k or 1)
+    )
+    if found:
+        return Offer(found)
+    given = {name: getattr(wishes, name) for name in (*FORM, "stages") if getattr(wishes, name) is not None}
+    nearest = _nearest(blank, wishes, most_ctas)
+    raise ValueError(
+        f"config with {_show(given)} cannot work on {blank.arch}: {objections[0]}."
+        f" The nearest valid one has {_show({name: getattr(nearest, name) for name in ('tile', *given)})}"
+    )
+
+
+def _menu(blank: Spec) -> Iterator[Config]:
+    step = ROW_BYTES // blank.a.size
+    for rows, widths, pingpong in _SHAPES[blank.arch]:
+        for columns, swap_ab, cluster in itertools.product(widths, (False, True), CLUSTERS[:3]):
+            m, n = (columns, rows) if swap_ab else (rows, columns)
+            small = columns < 64 or (rows == 64 and blank.arch == "sm_90a")  # a multicast saves too little
+            if cluster == (1, 1) or not small:
+                yield Config((m, n, step), cluster, pingpong=pingpong, swap_ab=swap_ab, cluster_k=1)
+    if blank.summation == "block-scaled":  # layers have shown no gain with these
+        return
+    for rows, widths, depths in _LAYERED.get(blank.arch, []):
+        for columns, swap_ab, layers in itertools.product(widths, (False, True), depths):
+            m, n = (columns, rows) if swap_ab else (rows, columns)
+            yield Config((m, n, step), (1, 1), pingpong=False, swap_ab=swap_ab, cluster_k=layers)
+
+
+def _spills(spec: Spec) -> bool:
+    """Whether a Hopper kernel has so many sums, and so much else, that the fixup finds too few registers."""
+    if spec.arch != "sm_90a" or not spec.splits:
+        return False
+    sums = spec.tile[0] * spec.tile[1] // (THREADS if spec.pingpong else 2 * THREADS)
+    if spec.summation != "direct":
+        return sums >= 128
+    return sums >= 192 and (spec.formula.gated or spec.cut(spec.mma_axes[1]).granule > 0)
+
+
+def _every_form(
+    tiles: Iterable[tuple[int, int, int] | None], clusters: list[tuple[int, int]], layers: int = 1
+) -> list[Config]:
+    combinations = itertools.product(tiles, clusters, (False, True), (False, True))
+    return [
+        Config(tile, cluster, pingpong=p, swap_ab=s, cluster_k=layers) for tile, cluster, s, p in combinations
+    ]
+
+
+def _fitting(
+    blank: Spec, wishes: Config, most_ctas: int, forms: list[Config]
+) -> tuple[list[Spec], list[str]]:
+    """Of the forms that agree with the wishes: the kernels that work, and the rules that the others break."""
+    found, objections = [], []
+    for form in forms:
+        if all(getattr(wishes, name) in (None, getattr(form, name)) for name in FORM):
+            spec = dataclasses.replace(blank, **{name: getattr(form, name) for name in FORM})
+            if objection := _objection(spec, wishes.stages, most_ctas):
+                objections.append(objection)
+            else:
+                stages = wishes.stages or chips.kernel_for(spec).most_stages
+                found.append(dataclasses.replace(spec, stages=stages))
+    return found, objections
+
+
+def _objection(spec: Spec, stages: int | None, most_ctas: int) -> str | None:
+    kernel, step = chips.kernel_for(spec), ROW_BYTES // spec.a.size
+    if spec.tile[2] != step:
+        return f"a tile's k must span {ROW_BYTES} bytes, which is {step} elements"
+    if spec.cluster not in CLUSTERS:
+        return f"a cluster must be one of {CLUSTERS}"
+    if spec.ctas > _LARGEST_CLUSTER:
+        return f"a cluster may have {_LARGEST_CLUSTER} CTAs, counting those along k"
+    if spec.ctas > most_ctas:
+        return f"a cluster of {spec.ctas} does not fit on {most_ctas} SMs"
+    if objection := kernel.objection():
+        return objection
+    if spec.formula.gated and (spec.swap_ab or spec.tile[1] % 32):
+        return "'swiglu' needs the tile's n to be a multiple of 32, without swap_ab"
+    if any(slab.k_major and slab.rows % (8 * slab.sharers) for slab in (kernel.slab("m"), kernel.slab("n"))):
+        return "each CTA that shares an operand's tile must load a multiple of 8 of its rows"
+    if not 2 <= (stages or 2) <= kernel.most_stages:
+        return f"stages must be at least 2, and {kernel.most_stages} fit in shared memory"
+    return None
+
+
+def _nearest(blank: Spec, wishes: Config, most_ctas: int) -> Spec:
+    sides, step = range(16, 257, 16), ROW_BYTES // blank.a.size
+    tiles = [(m, n, step) for m in sides for n in sides]
+    tiles.sort(key=lambda tile: _distance(tile, wishes.tile or (128, 128, step)))
+    found = next(
+        filter(
+            None, (_fitting(blank, Config(), most_ctas, _every_form([tile], CLUSTERS))[0] for tile in tiles)
+        )
+    )
+    best = min(found, key=lambda spec: _distance(spec.cluster, wishes.cluster or (1, 1)))
+    return dataclasses.replace(best, stages=min(best.stages, max(2, wishes.stages or best.stages)))
+
+
+def _distance(one: tuple[int, ...], other: tuple[int, ...]) -> float:
+    return sum(abs(math.log(x / y)) for x, y in zip(one, other, strict=True))
+
+
+def _show(fields: dict[str, object]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in fields.items())

@@ -1,0 +1,80 @@
+"""What the host knows of a product before it chooses a kernel."""
+
+import statistics
+import zlib
+from dataclasses import dataclass
+from typing import Literal
+
+from ..device.epilogue import activations
+from ..device.epilogue.epilogue import Formula
+from ..device.geometry.forms import Geometry
+from ..device.geometry.gather import Gathered
+from ..device.spec import ROW_BYTES, Axis, Matrix
+from .config import Config
+
+
+@dataclass(frozen=True)
+class Shape:
+    """`groups` products within (m, k) @ (k, n). Offsets cut the `ragged` axis, or else they are a batch."""
+
+    m: int
+    n: int
+    k: int
+    groups: int
+    ragged: Axis | None
+    batched: bool  # whether the output has an axis of groups
+
+    def output(self, n: int) -> tuple[int, ...]:
+        return (self.groups, self.m, n) if self.batched else (self.m, n)
+
+
+@dataclass(frozen=True)
+class Problem:
+    shape: Shape
+    a: Matrix
+    b: Matrix
+    d: Matrix
+    geometry: Geometry
+    formula: Formula
+    summation: Literal["direct", "promoted", "block-scaled"]
+    members: tuple[tuple[int, int, int], ...] = ()
+    """Each group's (m, n, k), where groups differ in all three. Only a guess if `shape` is ragged."""
+
+    @property
+    def step(self) -> int:
+        """Elements of K in a tile."""
+        return ROW_BYTES // self.a.size
+
+    @property
+    def gathers(self) -> bool:
+        return isinstance(self.geometry, Gathered)
+
+    @property
+    def uneven(self) -> str | None:
+        """The axis whose groups have sizes that only the device knows."""
+        return self.shape.ragged if self.shape.groups > 1 and not self.members else None
+
+    def typical(self, axis: Axis, config: Config) -> float:
+        """A group's extent on an axis, on average."""
+        if self.members:
+            return statistics.fmean(member["mnk".index(axis)] for member in self.members)
+        extent = getattr(self.shape, axis)
+        if axis != self.geometry.ragged:
+            return extent
+        hint = getattr(config, f"avg_{axis}")
+        return min(hint, extent) if hint else extent / (max(self.shape.groups, 1) if self.shape.ragged else 1)
+
+    @property
+    def key(self) -> str:
+        """Its name in a tuning file. Stored files hold these texts, so none may change."""
+        shape = self.shape
+        form = f"ragged-{shape.ragged}" if shape.ragged else "masked" if self.geometry.ragged else "dense"
+        if self.members:
+            form = f"{self.geometry.key}-{zlib.crc32(repr(self.members).encode()):08x}"
+        matrices = [f"{x.dtype.__name__}:{x.minor}" for x in (self.a, self.b, self.d)]
+        extras = [term.key for term in self.formula.terms]
+        if self.formula.activation is not None:
+            extras.append("gated" if self.formula.gated else activations.key_of(self.formula.activation))
+        return " ".join(
+            [form, f"{shape.groups}x{shape.m}x{shape.n}x{shape.k}", *matrices, self.summation, *extras]
+        ).lower()

@@ -1,0 +1,129 @@
+"""The tuning file: the configs that `cute-bench tune` measured as fastest, per GPU and problem.
+
+{"version": 1, "gpus": {"NVIDIA H100 80GB HBM3": {"<problem key>": {
+    "config": {"tile": [128, 256, 64], "cluster": [2, 1]},
+    "scheduler": {"name": "StreamK", "deterministic": true}}}}}
+"""
+
+import dataclasses
+import fcntl
+import functools
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .. import schedulers
+from ..user_files import files, json_file
+from .config import Config
+
+VERSION = 1
+_SCHEDULERS: dict[str, type[schedulers.Scheduler]] = {  # by the names that stored files hold
+    "Dynamic": schedulers.Dynamic,
+    "Persistent": schedulers.Persistent,
+    "SplitK": schedulers.SplitK,
+    "StreamK": schedulers.StreamK,
+}
+
+Choice = tuple[Config, schedulers.Scheduler]
+Table = dict[str, dict[str, Choice]]  # GPU name -> problem key -> choice
+
+
+@dataclasses.dataclass
+class _Document:
+    gpus: dict[str, Any]
+
+
+@dataclasses.dataclass
+class _Entry:
+    config: dict[str, Any]
+    scheduler: dict[str, Any]
+
+
+def path() -> Path:
+    """Where the tuning file is, or would be."""
+    if named := os.environ.get("CUTE_KERNELS_TUNING_FILE"):
+        return Path(named).expanduser()
+    home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    return home / "cute-kernels" / "tuning.json"
+
+
+def lookup(gpu_name: str, key: str) -> Choice | None:
+    """The stored choice for a problem on a GPU. A process reads the file once."""
+    return _load_once(path()).get(gpu_name, {}).get(key)
+
+
+def load(file: Path) -> Table:
+    """Every choice in `file`: none if it does not exist, a ValueError if it is malformed."""
+    return _read(file)[1]
+
+
+_load_once = functools.cache(load)
+
+
+def store(gpu_name: str, choices: Mapping[str, Choice]) -> None:
+    """Merge `choices` into the tuning file, and keep all else in it. A malformed file raises and stays."""
+    file = files.destination(path())
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with open(_lock_file(), "a") as lock:  # keeps two tuners from dropping each other's entries
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        document, _ = _read(file)
+        entries = document["gpus"].setdefault(gpu_name, {})
+        for key, choice in choices.items():
+            entries.setdefault(key, {}).update(_encode(*choice))
+        files.write(file, json.dumps(document, indent=1) + "\n")
+    _load_once.cache_clear()
+
+
+def require_storable() -> None:
+    """Raise the OSError that `store` would, before the work of tuning."""
+    files.require_writable(path())
+    files.require_writable(_lock_file())
+
+
+def scheduler_class(name: Any) -> type[schedulers.Scheduler]:
+    """The built-in scheduler called `name`."""
+    if not isinstance(name, str) or name not in _SCHEDULERS:
+        raise ValueError(f"unknown scheduler {name!r}; the built-in ones are {', '.join(_SCHEDULERS)}")
+    return _SCHEDULERS[name]
+
+
+def _lock_file() -> Path:
+    return Path(f"{files.destination(path())}.lock")
+
+
+def _encode(config: Config, scheduler: Any) -> dict[str, Any]:
+    kind, arguments = type(scheduler), dataclasses.asdict(scheduler)
+    name = next((key for key, built_in in _SCHEDULERS.items() if built_in is kind), kind.__name__)
+    if scheduler_class(name) is not kind:
+        raise ValueError(f"a tuning file holds only built-in schedulers, and this {name} is not one")
+    return {
+        "config": {key: value for key, value in dataclasses.asdict(config).items() if value is not None},
+        "scheduler": {"name": name, **arguments},
+    }
+
+
+def _read(file: Path) -> tuple[dict[str, Any], Table]:
+    """The file's JSON, and the choices in it."""
+    if not file.exists():
+        return {"version": VERSION, "gpus": {}}, {}
+    try:
+        document = json_file.read_versioned(file, VERSION)
+        gpus = json_file.convert(document, _Document).gpus
+        return document, {gpu: _decode_choices(gpu, entries) for gpu, entries in gpus.items()}
+    except ValueError as error:
+        raise ValueError(f"tuning file {file}: {error}. Correct the file or delete it.") from None
+
+
+def _decode_choices(gpu: str, entries: Any) -> dict[str, Choice]:
+    with json_file.at(f'"{gpu}"'):
+        entries = json_file.convert(entries, dict[str, Any])
+    choices = {}
+    for key, value in entries.items():
+        with json_file.at(f'"{gpu}", "{key}"'):
+            entry = json_file.convert(value, _Entry)
+            kind = scheduler_class(entry.scheduler.get("name"))
+            arguments = {name: x for name, x in entry.scheduler.items() if name != "name"}
+            choices[key] = json_file.build(entry.config, Config), json_file.build(arguments, kind)
+    return choices

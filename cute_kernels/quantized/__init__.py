@@ -1,0 +1,1 @@
+"""Turns floating-point tensors into quantised operands and their scales."""

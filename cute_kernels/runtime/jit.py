@@ -1,0 +1,68 @@
+"""Compiles a kernel once, and finds it again: in this process, or on disk."""
+
+import logging
+import platform
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+import tvm_ffi
+
+from ..schedulers.dsl import compiler
+from . import cache, fingerprint, library_source
+from .cache import Binary
+
+SYMBOL = "launch"
+
+_log = logging.getLogger("cute_kernels")
+_binaries: dict[str, Binary] = {}
+
+
+def key_of(*parts: Any) -> str:
+    """A cache key for code that is made from `parts` and the library's device code."""
+    toolchain = cutlass.__version__, str(cutlass.CUDA_VERSION), tvm_ffi.__version__, platform.machine()
+    return cache.key_of(fingerprint.describe((toolchain, compiler.switches(), library_source.DIGEST, parts)))
+
+
+def build(
+    key: str, arch: str, function: Callable[..., None], arguments: Callable[[], tuple[Any, ...]]
+) -> Binary:
+    """The binary of a `@cute.jit` launcher. `arguments` makes its fake arguments, if it must be compiled."""
+    if key not in _binaries:
+        _binaries[key] = cache.read(key) or _compile_once(key, arch, function, arguments)
+    return _binaries[key]
+
+
+def link(binary: Binary, loader: Callable[[Path], Callable[..., None]]) -> Callable[..., None]:
+    """Hand a binary's object file to a loader that wants a path."""
+    with compiler.compiling(), tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "launcher.o")
+        path.write_bytes(binary.launcher)
+        return loader(path)
+
+
+def _compile_once(
+    key: str, arch: str, function: Callable[..., None], arguments: Callable[[], tuple[Any, ...]]
+) -> Binary:
+    with compiler.exclusive(), cache.building(key):
+        binary = _binaries.get(key) or cache.read(key)
+        if binary is None:
+            started = time.perf_counter()
+            with compiler.compiling():
+                binary = _binaries[key] = _compile(arch, function, arguments())
+                _log.info("compiled %s for %s in %.1f s", key, arch, time.perf_counter() - started)
+                cache.write(key, binary)
+        return binary
+
+
+def _compile(arch: str, function: Callable[..., None], arguments: tuple[Any, ...]) -> Binary:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        options = f"--enable-tvm-ffi --gpu-arch {arch} --keep-ptx --keep-cubin --dump-dir {folder}"
+        compiled = cute.compile(function, *arguments, options=options, no_jit_engine=True)
+        compiled.export_to_c(str(folder / "launcher.o"), SYMBOL)
+        return Binary(*(next(folder.glob(pattern)).read_bytes() for pattern in ("*.o", "*.ptx", "*.cubin")))

@@ -1,0 +1,221 @@
+"""Where a call runs: on a GPU, or nowhere at all. The simulator brings a target of its own."""
+
+import contextlib
+import contextvars
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import cutlass.cute as cute
+import torch
+from cuda.bindings import driver
+
+from ..schedulers.protocol import require_positive
+from . import chips, jit
+from .cache import Binary
+from .contexts import primary_context
+from .reports import Report
+from .workspace import Constants, Scratch, Zeros
+
+_MOST_PLANS = 4096  # for each target
+_empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+class Target(ABC):
+    """A chip, real or not, with the kernels and plans that belong to it."""
+
+    has_chip = True  # whether a config can be held against it
+
+    def __init__(self, name: str, arch: str, sm_count: int, device: torch.device) -> None:
+        chips.require_supported(arch, name if device.type == "cuda" else None)
+        self.name = name
+        self.arch = arch
+        self.sm_count = sm_count
+        self.device = device
+        self.plans: dict[Any, Any] = {}
+        self.choices: list[Any] | None = None  # the `Choice` of each product launched, if they are kept
+        self._kernels: dict[str, Callable[..., None]] = {}
+
+    def remember(self, signature: Any, plan: Any) -> None:
+        """Keep a plan. The oldest makes room."""
+        if len(self.plans) >= _MOST_PLANS:
+            self.plans.pop(next(iter(self.plans.copy())), None)
+        self.plans[signature] = plan
+
+    def kernel(
+        self, function: Callable[..., None], arguments: Callable[[], tuple[Any, ...]], *parts: Any
+    ) -> Callable[..., None]:
+        """A `@cute.jit` launcher, ready to call. `parts` are all that its fake `arguments` depend on."""
+        key = jit.key_of(self.arch, function, *parts)
+        if key not in self._kernels:
+            self._kernels[key] = self._load(functools.partial(jit.build, key, self.arch, function, arguments))
+        return self._kernels[key]
+
+    @abstractmethod
+    def _load(self, build: Callable[[], Binary]) -> Callable[..., None]: ...
+
+    def zeros(self, size: int) -> int:
+        """The address of `size` bytes that are zero, and that the next launch must leave so."""
+        return 0
+
+    def report(self) -> int:
+        """The address at which a kernel says why it failed an assert."""
+        return 0
+
+    def launched(self, zeros: int) -> None:  # noqa: B027
+        """Hear that the launch which took an address from `zeros` is over, as far as the host goes."""
+
+    def address(self, tensor: torch.Tensor) -> int:
+        """A tensor's address, for the next launch to reach it by."""
+        return tensor.data_ptr()
+
+    def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        """Makes contiguous outputs."""
+        return functools.partial(torch.empty, shape, dtype=dtype, device=self.device)
+
+    def scratch(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    @contextlib.contextmanager
+    def constant(self, values: torch.Tensor) -> Iterator[int]:
+        """The address of a CPU tensor's values, for a launch inside the block and any replay of it."""
+        yield self.address(values)
+
+
+class Gpu(Target):
+    def __init__(self, index: int) -> None:
+        card = torch.cuda.get_device_properties(index)
+        super().__init__(
+            card.name,
+            f"sm_{card.major}{card.minor}a",
+            card.multi_processor_count,
+            torch.device("cuda", index),
+        )
+        self._zeros = Zeros(index)
+        self._scratch = Scratch(index)
+        self._constants = Constants(index)
+        self._report: Report | None = None
+        self.zeros, self.launched = self._zeros.address, self._zeros.launched  # type: ignore[method-assign,assignment]
+
+    def _load(self, build: Callable[[], Binary]) -> Callable[..., None]:
+        launch = jit.link(
+            build(), lambda path: cute.runtime.load_module(str(path), enable_tvm_ffi=True)[jit.SYMBOL]
+        )
+
+        def launch_in_context(*arguments: Any) -> None:
+            # Making a TMA descriptor aborts in a thread that has not used CUDA yet, such as autograd's.
+            if int(driver.cuCtxGetCurrent()[1]):
+                launch(*arguments)
+            else:
+                with primary_context(self.device.index):
+                    launch(*arguments)
+
+        return launch_in_context
+
+    def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        """On the current device it skips the dispatcher, as torch's compiled code does."""
+        anywhere, index = super().allocator(shape, dtype), self.device.index
+        strides = torch.empty(shape, device="meta").stride()
+        current_device, empty = torch._C._cuda_getDevice, _empty_strided_cuda
+        return lambda: empty(shape, strides, dtype) if current_device() == index else anywhere()
+
+    def scratch(self, size: int) -> torch.Tensor:
+        if self._scratch.is_needed():
+            return self._scratch.tensor(size)
+        here = torch._C._cuda_getDevice() == self.device.index
+        return _empty_strided_cuda((size,), (1,), torch.uint8) if here else super().scratch(size)
+
+    def report(self) -> int:
+        self._report = self._report or Report(self.device.index)
+        return self._report.address
+
+    @contextlib.contextmanager
+    def constant(self, values: torch.Tensor) -> Iterator[int]:
+        if address := self._constants.capture(values):
+            yield address
+        else:
+            copy = (
+                self.scratch(values.nbytes).view(values.dtype).copy_(values.pin_memory(), non_blocking=True)
+            )
+            yield copy.data_ptr()
+
+
+class Dry(Target):
+    def __init__(self, arch: str, sm_count: int, compile: bool, gpu_name: str | None = None) -> None:
+        require_positive("sm_count", sm_count, example=132)
+        super().__init__(gpu_name or f"dry {arch}", arch, sm_count, torch.device("meta"))
+        self.choices = []
+        self._compile = compile
+
+    def _load(self, build: Callable[[], Binary]) -> Callable[..., None]:
+        if self._compile:
+            build()
+        return lambda *arguments: None
+
+
+class Meta(Dry):
+    """For meta tensors outside a dry run: calls are checked, and give results of the right shapes."""
+
+    has_chip = False
+
+    def __init__(self) -> None:
+        super().__init__("sm_90a", 132, compile=False)
+        self.choices = None
+
+
+_meta = Meta()
+_stand_in: contextvars.ContextVar[Target | None] = contextvars.ContextVar("stand_in", default=None)
+_gpus: dict[int, Gpu] = {}
+
+
+@contextlib.contextmanager
+def use(target: Target) -> Iterator[None]:
+    """Send this thread's calls to a stand-in for the GPU."""
+    token = _stand_in.set(target)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
+
+
+@contextlib.contextmanager
+def dry_run(
+    arch: str = "sm_90a", sm_count: int = 132, compile: bool = True, gpu_name: str | None = None
+) -> Iterator[list[Any]]:
+    """Let calls take meta tensors, compile their kernels and launch nothing. Yields each call's `Choice`.
+
+    With `gpu_name`, calls follow that GPU's entries in the tuning file, as they would on it.
+    """
+    target = Dry(arch, sm_count, compile, gpu_name)
+    with use(target):
+        yield target.choices  # type: ignore[misc]
+
+
+def target_of(tensor: torch.Tensor, name: str = "a") -> Target:
+    target = _stand_in.get()
+    if target is None and tensor.is_cuda:
+        index = tensor.get_device()
+        return _gpus.get(index) or _gpus.setdefault(index, Gpu(index))
+    if target is not None and tensor.device == target.device:
+        return target
+    if tensor.is_meta:
+        return _meta
+    if target is not None:
+        kind = "dry run" if isinstance(target, Dry) else target.name
+        raise ValueError(f"{name} is on {tensor.device}, but a {kind} takes tensors on {target.device}")
+    raise ValueError(
+        f"{name} is on {tensor.device}, and must be on a GPU: pass {name}.cuda(), or make the call inside"
+        " `with cute_kernels.sim.simulate('sm_90a'):` to run it on the CPU"
+    )
+
+
+def empty_beside(tensor: torch.Tensor) -> Callable[[Sequence[int], torch.dtype], torch.Tensor]:
+    """Makes vectors and row-major matrices where a tensor is. On the current GPU it skips the dispatcher."""
+    if type(tensor) is torch.Tensor and tensor.is_cuda and tensor.get_device() == torch._C._cuda_getDevice():
+        return _empty_here
+    return lambda shape, dtype: tensor.new_empty(shape, dtype=dtype)
+
+
+def _empty_here(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return _empty_strided_cuda(tuple(shape), (shape[1] or 1, 1) if len(shape) == 2 else (1,), dtype)

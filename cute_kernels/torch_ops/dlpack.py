@@ -1,0 +1,119 @@
+"""Arrays of other libraries, such as CuPy and JAX, seen as torch tensors for the length of one call."""
+
+import concurrent.futures
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..frontend.call import Call
+from ..runtime.capsules import open_capsule
+from ..runtime.contexts import outside_captures
+
+# An array's library knows nothing of our stream, and may reuse its memory as soon as we let go of it.
+_keeper = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="cute_kernels arrays")
+
+_READ_ONLY, _IS_COPIED = 1, 2  # DLPack's flags
+_READ_ONLY_OUT = "out is read-only: pass out.copy(), or leave it out"
+
+
+def is_foreign(x: object) -> bool:
+    return x is not None and not isinstance(x, Tensor | float | int | str) and hasattr(x, "__dlpack__")
+
+
+def borrowing(call: Call, product: Callable[[Call], Tensor]) -> Any:
+    """Launch on torch's current stream, after the work that made the arrays. `out` comes back as given."""
+    arrays = {name: x for name, x in call._asdict().items() if is_foreign(x)}
+    views: dict[str, Any] = {name: _view(name, x) for name, x in arrays.items()}
+    result = product(call._replace(**views))
+    if result.is_cuda:
+        _hand_back(arrays, list(views.values()), result.device)
+    return result if call.out is None else call.out
+
+
+def _library(array: object) -> str:
+    return type(array).__module__.partition(".")[0]
+
+
+def _view(name: str, array: Any) -> Tensor:
+    if name == "out" and _library(array) in ("jax", "jaxlib"):
+        raise TypeError(
+            "out is a JAX array, which must not change: leave it out,"
+            " and pass the result to jax.dlpack.from_dlpack"
+        )
+    try:  # `from_dlpack` makes our stream wait for the producer's
+        try:
+            return torch.from_dlpack(_Inspected(name, array))
+        except _OutOfPlace:
+            if name == "out":
+                raise
+        if hasattr(array, "copy"):
+            return torch.from_dlpack(_Inspected(name, array.copy()))
+        return torch.from_dlpack(_Inspected(name, array), copy=True)
+    except BufferError as error:
+        raise TypeError(f"{name} cannot be passed through DLPack, so pass a tensor: {error}") from None
+
+
+class _OutOfPlace(ValueError):
+    """An array that cannot be used where it lies."""
+
+
+class _Inspected:
+    """An array whose export is checked. torch ignores its flags, and aborts on a negative stride."""
+
+    def __init__(self, name: str, array: Any) -> None:
+        self._name = name
+        self._array = array
+
+    def __dlpack_device__(self) -> Any:
+        return self._array.__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        name, array = self._name, self._array
+        if name == "out" and not getattr(getattr(array, "flags", None), "writeable", True):
+            raise ValueError(_READ_ONLY_OUT)  # before DLPack 1.0, such an array has no export
+        if not options.get("copy"):  # a library may fail to export negative strides, or export them wrongly
+            self._check_strides(getattr(array, "strides", None) or ())
+        capsule = array.__dlpack__(**options)
+        flags, export = open_capsule(capsule)
+        if name == "out" and flags & _READ_ONLY:
+            raise ValueError(_READ_ONLY_OUT)
+        if name == "out" and flags & _IS_COPIED:
+            raise ValueError("out exports a copy of itself, which the result would not leave: leave it out")
+        self._check_strides(export.strides[: export.ndim] if export.strides else ())
+        if ((export.data or 0) + export.byte_offset) % (size := max(export.bits // 8, 1)):
+            raise _OutOfPlace(
+                f"{name} must start on a multiple of its elements' {size} bytes: pass a new array"
+            )
+        return capsule
+
+    def _check_strides(self, strides: Iterable[int]) -> None:
+        if any(stride < 0 for stride in strides):
+            raise _OutOfPlace(f"{self._name} has negative strides: pass a contiguous array")
+
+
+def _hand_back(arrays: dict[str, Any], views: list[Tensor], device: torch.device) -> None:
+    """Keep the arrays until the launch is over. CuPy's next work may write them, so it must wait."""
+    done = torch.cuda.Event(blocking=True)
+    done.record(torch.cuda.current_stream(device))
+    if "cupy" in map(_library, arrays.values()):
+        cuda = sys.modules["cupy"].cuda
+        with cuda.Device(device.index):
+            cuda.runtime.streamWaitEvent(cuda.get_current_stream().ptr, done.cuda_event)
+    if torch.cuda.is_current_stream_capturing():  # as with tensors, a graph's inputs are the caller's to keep
+        return
+    if "out" in arrays and _library(arrays["out"]) != "cupy":
+        done.synchronize()  # DLPack has no way to make the stream that reads it wait
+        return
+    try:
+        _keeper.submit(_keep_until, done, views)
+    except RuntimeError:  # the main thread has ended, and with it the keeper
+        done.synchronize()
+
+
+def _keep_until(done: torch.cuda.Event, views: list[Tensor]) -> None:
+    with outside_captures():
+        done.synchronize()
+        views.clear()

@@ -1,0 +1,95 @@
+"""`grouped_gemm` as a torch operator, for tracers and for tensors that need the dispatcher.
+
+A schema has no type for a `GroupedTensor`. So all tensors travel in two flat lists, and a JSON text says
+where each belongs.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..frontend.call import Call
+from ..frontend.grouped_gemm import flat, lists
+from ..frontend.grouped_gemm.run import run_grouped_gemm
+from ..frontend.grouped_gemm.tensor import GroupedTensor
+from . import static_options
+from .operators import define
+from .ops import refuse_jit_trace
+
+_FIELDS = ("out", "a", "b", "c", "bias", "scale_a", "scale_b", "alpha", "beta")  # the written one first
+_SCHEMA = (
+    "(Tensor(a!)[] out, Tensor[] others, str places, str? activation, ScalarType? out_dtype, str knobs) -> ()"
+)
+
+
+def _register(run: Callable[[Call], Any]) -> Callable[[Call], None]:
+    """Make an operator of a function that runs calls. The result sends a call with an `out` through it."""
+
+    def kernel(
+        out: list[Tensor], others: list[Tensor], places: str, activation: str | None, dtype: Any, name: str
+    ) -> None:
+        own, scheduler, config = static_options.named(name)
+        given = {field: _rebuild(place, [*out, *others]) for field, place in json.loads(places).items()}
+        run(
+            Call(
+                **given,
+                grouped=True,
+                out_dtype=dtype,
+                activation=own or activation,
+                scheduler=scheduler,
+                config=config,
+            )
+        )
+
+    operator = define(f"grouped_gemm_out{_SCHEMA}", kernel, lambda *arguments: None)
+
+    def call_operator(call: Call) -> None:
+        tensors: list[Tensor] = []
+        places = {field: _place(getattr(call, field), tensors) for field in _FIELDS}
+        written = 1 if isinstance(call.out, GroupedTensor) else len(places["out"])
+        own, built_in = (call.activation, None) if callable(call.activation) else (None, call.activation)
+        name = static_options.name_of(own, call.scheduler, call.config)
+        operator(tensors[:written], tensors[written:], json.dumps(places), built_in, call.out_dtype, name)
+
+    return call_operator
+
+
+def _place(value: Any, tensors: list[Tensor]) -> Any:
+    """A value with each of its tensors replaced by an index into `tensors`, to which it is added."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return len(tensors) - 1
+    if isinstance(value, GroupedTensor):
+        parts = {name: _place(x, tensors) for name, x in {"data": value.data, **value.arrays}.items()}
+        return {
+            "parts": parts,
+            "shape": value.shape,
+            "groups": int(value.groups),
+            "transposed": value.transposed,
+        }
+    if isinstance(value, list | tuple):
+        return [_place(x, tensors) for x in value]
+    return None if value is None else float(value)
+
+
+def _rebuild(place: Any, tensors: list[Tensor]) -> Any:
+    if isinstance(place, dict):
+        return GroupedTensor(**{name: tensors[index] for name, index in place.pop("parts").items()}, **place)
+    if isinstance(place, list):
+        return [tensors[index] for index in place]
+    return tensors[place] if isinstance(place, int) else place
+
+
+_call_operator = _register(run_grouped_gemm)
+
+
+def through_operator(call: Call) -> Any:
+    refuse_jit_trace("grouped_gemm")
+    form: Any = flat if isinstance(call.a, GroupedTensor) else lists
+    operands = form.read_operands(call)
+    out = operands["out"] if "out" in operands else form.new_output(call, operands)
+    if len(out):
+        _call_operator(call._replace(out=out))
+    return out

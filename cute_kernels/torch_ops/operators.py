@@ -1,0 +1,126 @@
+"""Defines torch operators that lose no derivative: each is either computed or refused.
+
+`torch.library.custom_op` drops forward-mode tangents, and the gradients of an operator that writes to an
+argument. It also counts a write before the operator has checked its arguments.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import _any_requires_grad
+from torch.autograd import forward_ad
+
+from ..frontend.storage import check_before_copy
+
+_library = torch.library.Library("cute_kernels", "FRAGMENT")
+
+
+class Gradient(NamedTuple):
+    """`save(ctx, inputs, output)` and `backward(ctx, *d_outputs)`, which may leave out trailing Nones.
+
+    The dispatcher leaves out the trailing inputs that have their default values.
+    """
+
+    save: Callable[[Any, tuple[Any, ...], Any], None]
+    backward: Callable[..., tuple[Any, ...]]
+
+
+def define(
+    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], gradient: Gradient | None = None
+) -> Callable[..., Any]:
+    """An operator that returns new tensors, or else nothing, and then writes to its first argument."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    operator = getattr(torch.ops.cute_kernels, name).default
+    gradient = gradient or refused(f"{operator} has no gradient: run its graph under torch.no_grad()")
+
+    def below_autograd(keys: Any, *arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    def new(keys: Any, *arguments: Any) -> Any:
+        refuse_tangents(*arguments)
+        if torch.is_grad_enabled() and _any_requires_grad(*arguments):
+            return recorded(*arguments, keys)
+        return below_autograd(keys, *arguments)
+
+    def into(keys: Any, *arguments: Any) -> None:
+        tensors = [x for each in arguments for x in _listed(each) if isinstance(x, Tensor)]
+        refuse_tangents(*tensors)
+        below_autograd(keys, *arguments)
+        torch._C._increment_version(outs := _listed(arguments[0]))
+        if torch.is_grad_enabled() and _any_requires_grad(*tensors):
+            for out in outs:
+                tie(out, *tensors)
+
+    recorded = differentiable(name, lambda *given: below_autograd(given[-1], *given[:-1]), gradient, extras=1)
+    tie = differentiable(name, lambda out, *_: out, gradient, writes=True)
+    _library.impl(name, torch._disable_dynamo(lambda *given: kernel(*given)), "CompositeExplicitAutograd")
+    _library.impl(name, new if operator._schema.returns else into, "Autograd", with_keyset=True)
+    torch.library.register_fake(operator, fake, lib=_library)
+    return operator
+
+
+def differentiable(
+    name: str, function: Callable[..., Any], gradient: Gradient, extras: int = 0, writes: bool = False
+) -> Callable[..., Any]:
+    """A function that autograd records. `gradient` does not hear of its last `extras` arguments."""
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = function(*arguments)
+        gradient.save(ctx, arguments[: len(arguments) - extras], output)
+        if writes:
+            ctx.mark_dirty(output)
+        return output
+
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Any, ...]:
+        found = gradient.backward(ctx, *d_outputs)
+        return (*found, *[None] * (len(ctx.needs_input_grad) - len(found)))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+
+
+def saved_tensors(ctx: Any) -> tuple[Any, ...]:
+    """Those of a context, whose storages may have been freed since the forward pass."""
+    tensors = ctx.saved_tensors
+    for x in tensors:
+        if x is not None:
+            check_before_copy("a tensor that was saved for the backward pass", x)
+    return tensors
+
+
+def refused(why: str) -> Gradient:
+    """A gradient that raises. It does so in an operator, so when it runs, and not when it is traced."""
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        pairs = zip(inputs, ctx.needs_input_grad, strict=False)
+        ctx.wanted = [(x.shape, x.dtype) if wanted else None for x, wanted in pairs]
+
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Any, ...]:
+        return tuple(each and _no_gradient(d_outputs[-1], *each, why) for each in ctx.wanted)
+
+    return Gradient(save, backward)
+
+
+def refuse_tangents(*values: Any) -> None:
+    if forward_ad._current_level < 0:
+        return
+    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values):
+        raise ValueError("forward-mode derivatives are not offered: use backward() or torch.autograd.grad")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _raise(d_out: Tensor, shape: list[int], dtype: torch.dtype, why: str) -> Tensor:
+    raise ValueError(why)
+
+
+_no_gradient = define(
+    "no_gradient(Tensor d_out, SymInt[] shape, ScalarType dtype, str why) -> Tensor",
+    _raise,
+    lambda d_out, shape, dtype, why: d_out.new_empty(shape, dtype=dtype),
+)

@@ -1,0 +1,1 @@
+"""Spaces, which say what tiles a product has."""
