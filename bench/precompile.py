@@ -17,7 +17,7 @@ from cute_kernels.bench.render.display import progress
 from cute_kernels.bench.render.text import explain
 from cute_kernels.bench.scheduler_specs import AUTO, parse_scheduler
 from cute_kernels.bench.suites.cases import Case
-from cute_kernels.bench.target import Target
+from cute_kernels.bench.target import CompileTarget
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Request:
     """One call of ours. The scheduler is a spec, which a worker can load even if it names a user's file."""
 
     case: Case
-    target: Target
+    target: CompileTarget
     scheduler: str = AUTO
     config: ck.Config | None = None
 
@@ -114,7 +114,7 @@ def _compile(request: Request) -> str | None:
 
 
 @contextlib.contextmanager
-def _workers(target: Target, count: int) -> Iterator[ProcessPoolExecutor]:
+def _workers(target: CompileTarget, count: int) -> Iterator[ProcessPoolExecutor]:
     """Processes that see no GPU, forked from a server that imports torch and the DSL once."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from cute_kernels.bench.suites.cases import Case
-from cute_kernels.bench.target import Target
+from cute_kernels.bench.target import CompileTarget
 from cute_kernels.bench.timing import Method
 from cute_kernels.heuristics import tuning
 from cute_kernels.user_files import files, json_file
@@ -154,7 +154,7 @@ class Run:
         return cls(document["setup"], results)
 
 
-def describe_setup(argv: Sequence[str], target: Target, method: Method) -> dict[str, Any]:
+def describe_setup(argv: Sequence[str], target: CompileTarget, method: Method) -> dict[str, Any]:
     """What a reader needs to repeat a run."""
     versions = {"torch": str(torch.__version__)}
     for package in ("cute-kernels", "nvidia-cutlass-dsl", "quack-kernels"):

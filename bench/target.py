@@ -16,14 +16,14 @@ def has_gpu() -> bool:
 
 
 @dataclass(frozen=True)
-class Target:
+class CompileTarget:
     arch: str
     sm_count: int
     name: str = ""  # its section of the tuning file
     memory: int | None = None  # bytes, if it is present
 
     @classmethod
-    def present(cls) -> "Target":
+    def present(cls) -> "CompileTarget":
         """The current GPU, or a ValueError if there is none that we have kernels for."""
         if not has_gpu():
             raise ValueError("this command needs a GPU, and torch finds none")

@@ -131,7 +131,7 @@ Matrices = Sequence[Tensor] | GroupedTensor
 
 
 class GroupedGemmOptions(TypedDict, total=False):
-    """Those of `gemm`. What has a matrix for each member is a list or a `GroupedTensor`, as `a` is."""
+    """Those of `gemm`. What has a matrix for each group is a list or a `GroupedTensor`, as `a` is."""
 
     c: Matrices | None
     alpha: float | Tensor
@@ -155,7 +155,7 @@ def grouped_gemm(
     a: GroupedTensor, b: GroupedTensor, **options: Unpack[GroupedGemmOptions]
 ) -> GroupedTensor: ...
 def grouped_gemm(a: Any, b: Any, **options: Any) -> Any:
-    """`a[i] @ b[i]` for members whose M, N and K may all differ, with no host synchronisation.
+    """`a[i] @ b[i]` for groups whose M, N and K may all differ, with no host synchronisation.
 
     `a` and `b` are two lists of matrices, which give a list, or two `GroupedTensor`s, which give a third.
     There is no gradient.

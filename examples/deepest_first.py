@@ -17,7 +17,7 @@ class DeepestFirst(Scheduler):
 
     @cute.jit
     def run(self, space: Space, worker: Worker, queue: Queue) -> None:
-        draws = space.tiles + worker.count  # every worker ends on a blank
+        draws = space.tiles + worker.count  # each worker's last ticket is past the end
         ticket = worker.ticket(draws)
         passed, depth = Int32(0), space.deepest
         while ticket < space.tiles:

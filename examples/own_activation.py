@@ -24,7 +24,7 @@ def main(device: str) -> None:
     results = ck.grouped_gemm(a, b, activation=squared_relu)  # gemm and grouped_mm take it too
     for x, w, result in zip(a, b, results, strict=True):
         assert torch.equal(result.double(), (x.double() @ w.double()).relu().square().clamp(max=CEILING))
-    print(f"On {device}, all {len(results)} members are exact.")
+    print(f"On {device}, all {len(results)} groups are exact.")
 
 
 if __name__ == "__main__":

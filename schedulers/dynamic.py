@@ -17,7 +17,7 @@ class Dynamic(Scheduler):
 
     @cute.jit
     def run(self, space: Space, worker: Worker, queue: Queue) -> None:
-        draws = space.tiles + worker.count  # every worker ends on a blank
+        draws = space.tiles + worker.count  # each worker's last ticket is past the end
         index = worker.ticket(draws)
         while index < space.tiles:
             queue.push(Work.whole(space.tile(index)))

@@ -60,9 +60,9 @@ class Group(NamedTuple):
 class Work(NamedTuple):
     """The K steps `[k_begin, k_begin + k_count)` of a tile.
 
-    A tile cut into `peers` fragments ranks them in K order and owns the slots `[slot, slot + peers)`.
+    A tile with `peers` splits along K ranks them in K order and owns the slots `[slot, slot + peers)`.
     `final` is a hint that the worker has nothing to do afterwards, so it may stay and share the summing.
-    It is 2 rather than 1 where the worker of the tile's last fragment has more to do, and takes no share.
+    It is 2 rather than 1 where the worker of the tile's last split has more to do, and takes no share.
     """
 
     tile: Tile

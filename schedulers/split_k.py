@@ -1,4 +1,4 @@
-"""Every tile cut into the same number of fragments."""
+"""Every tile's K cut into the same number of parts."""
 
 from dataclasses import dataclass
 

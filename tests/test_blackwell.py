@@ -8,7 +8,7 @@ import pytest
 import torch
 from cutlass import Boolean
 from support import Case, Chip, Size, check
-from support.groups import PLAIN, check_members, operands
+from support.groups import PLAIN, check_groups, operands
 
 import cute_kernels as ck
 from cute_kernels.blackwell import consumer
@@ -105,10 +105,10 @@ def test_a_pair_multiplies_each_type(blackwell, tf32, left, right):
         (form(256, 32, (2, 1), swap_ab=True, k=128), Persistent()),
         (form(192, 48, k=128), SplitK(2)),
     ],
-    ids=["pair", "swapped", "two-crews", "three-bands"],
+    ids=["pair", "swapped", "two-warpgroups", "three-bands"],
 )
 def test_block_scales_apply_to_each_step(blackwell, config, scheduler):
-    """Six steps go round the ring of accumulators."""
+    """Six steps go round the pipeline of accumulators."""
     a, b = (
         blackwell.integers(300, 720, dtype=E4M3),
         blackwell.integers(3, 720, 272, dtype=E4M3, layout="column"),
@@ -243,6 +243,6 @@ def test_small_operands_are_never_overfetched(simulated, monkeypatch):
         simulated, Size(24, 24, 24, (3, 20))
     )  # whose window spans far more than its memory
     monkeypatch.setattr(tensor_map, "encode", careless)
-    check_members(*operands(simulated, [(24, 16, 32)]), **PLAIN)
+    check_groups(*operands(simulated, [(24, 16, 32)]), **PLAIN)
     with pytest.raises(ck.sim.MemoryAccessError, match="tensor map's base"):
         Case().check(simulated, Size(24, 24, 24))

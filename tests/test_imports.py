@@ -1,14 +1,33 @@
-"""Imports run from bench to cute_kernels to schedulers, and device code knows no concrete scheduler."""
+"""Imports run one way, those for type checking included, and device code knows no concrete scheduler."""
 
 import ast
+import collections
+import graphlib
 import importlib.util
 import sys
 from pathlib import Path
 
 from cute_kernels import schedulers
+from cute_kernels.runtime import library_source
 
 PACKAGE = Path(schedulers.__file__).parents[1]
 DEVICE_CODE = ("device", "hopper", "blackwell")
+# From the top down. Each part may import those on later lines, and not the others on its own.
+LAYERS = [
+    ("bench",),
+    ("__init__",),
+    ("integrations",),
+    ("moe",),
+    ("api", "quantized"),
+    ("torch_ops",),
+    ("frontend",),
+    ("sim",),
+    ("heuristics",),
+    ("runtime",),
+    ("hopper", "blackwell"),
+    ("device",),
+    ("schedulers", "user_files"),
+]
 
 
 def sources(*folders):
@@ -28,6 +47,24 @@ def imports(file):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
+MODULES = sorted(set(sources(".", "bench", "schedulers")))  # a search does not follow links
+
+
+def imported_modules(file):
+    """The package's files that define or export what a file imports."""
+    names = (name.split(".") for name in imports(file))
+    return {module_of(PACKAGE.joinpath(*parts[1:])) for parts in names if parts[0] == PACKAGE.name}
+
+
+def module_of(path):
+    found = (file for file in (path / "__init__.py", path.with_suffix(".py")) if file in MODULES)
+    return next(found, None) or module_of(path.parent)
+
+
+def part_of(file):
+    return file.relative_to(PACKAGE).with_suffix("").parts[0]
+
+
 def offences(files, forbidden):
     return [f"{file.name} imports {name}" for file in files for name in imports(file) if forbidden(name)]
 
@@ -41,9 +78,33 @@ def test_schedulers_import_only_the_dsl():
     assert offences(sources("schedulers"), foreign) == []
 
 
-def test_the_library_does_not_import_the_benchmark():
-    library = set(sources(".")) - set(sources("bench"))
-    assert offences(library, lambda name: "bench" in name.split(".")[:2]) == []
+def test_each_part_imports_only_those_below_it():
+    depth = {name: index for index, names in enumerate(LAYERS) for name in names}
+    assert {part_of(file) for file in MODULES} == set(depth)
+    upward = [
+        f"{file} imports {other}"
+        for file in MODULES
+        for other in imported_modules(file)
+        if part_of(other) != part_of(file) and depth[part_of(other)] <= depth[part_of(file)]
+    ]
+    assert upward == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graphlib.TopologicalSorter({file: imported_modules(file) for file in MODULES}).prepare()
+
+
+def test_no_two_public_classes_share_a_name():
+    homes = collections.defaultdict(list)
+    for file in MODULES:
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+                homes[node.name].append(file)
+    assert {name: files for name, files in homes.items() if len(files) > 1} == {}
+
+
+def test_the_cache_key_covers_all_device_code():
+    assert set(map(str, sources("schedulers", *DEVICE_CODE))) <= set(library_source.texts())
 
 
 def test_device_code_knows_no_concrete_scheduler():
@@ -59,8 +120,3 @@ def test_device_code_knows_no_concrete_scheduler():
 
 def test_device_code_knows_neither_torch_nor_the_simulator():
     assert offences(sources(*DEVICE_CODE), lambda name: name.startswith(("torch", "cute_kernels.sim"))) == []
-
-
-def test_shared_device_code_knows_no_chip():
-    chips = "cute_kernels.hopper", "cute_kernels.blackwell"
-    assert offences(sources("device"), lambda name: name.startswith(chips)) == []

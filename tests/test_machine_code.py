@@ -11,7 +11,7 @@ from pathlib import Path
 import cutlass
 import pytest
 from support import ARCHES, Case, multiply
-from support.candidates import MENU_CASES, menu, meta_arguments, share_of_menu
+from support.candidates import CANDIDATE_CASES, candidates_of, meta_arguments, share_of_candidates
 
 import cute_kernels as ck
 from cute_kernels.runtime import targets
@@ -73,19 +73,21 @@ def complaints(case, arch, options, cubin):
     return [f"{complaint}: {kernel}" for complaint in found]
 
 
-@pytest.mark.parametrize("case", MENU_CASES, ids=str)
+@pytest.mark.parametrize("case", CANDIDATE_CASES, ids=str)
 @pytest.mark.parametrize("arch", ARCHES)
-def test_each_tile_and_form_on_the_menu(arch, case, tmp_path):
-    found = [complaints(case, arch, options, tmp_path / "cubin") for options in share_of_menu(case, arch)]
+def test_each_tile_and_form_among_the_candidates(arch, case, tmp_path):
+    found = [
+        complaints(case, arch, options, tmp_path / "cubin") for options in share_of_candidates(case, arch)
+    ]
     assert not any(found), "\n".join(itertools.chain(*found))
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("case", MENU_CASES, ids=str)
+@pytest.mark.parametrize("case", CANDIDATE_CASES, ids=str)
 @pytest.mark.parametrize("arch", ARCHES)
-def test_the_whole_menu(arch, case, tmp_path):
-    found = [complaints(case, arch, options, tmp_path / "cubin") for options in menu(case, arch)]
+def test_every_candidate(arch, case, tmp_path):
+    found = [complaints(case, arch, options, tmp_path / "cubin") for options in candidates_of(case, arch)]
     assert not any(found), "\n".join(itertools.chain(*found))
 
 

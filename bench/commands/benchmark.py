@@ -15,7 +15,7 @@ from cute_kernels.bench.render import tables
 from cute_kernels.bench.render.display import Table, figure, progress, say
 from cute_kernels.bench.results import CaseResult, Run, describe_setup
 from cute_kernels.bench.suites.cases import Case
-from cute_kernels.bench.target import Target, has_gpu
+from cute_kernels.bench.target import CompileTarget, has_gpu
 
 SHORT_SELECTION = (
     "bf16-4096x4096x4096",
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
             )
         return without_gpu.check(options.selected_schedulers(args, without_gpu.SCHEDULERS), config)
 
-    target, schedulers = Target.present(), options.selected_schedulers(args)
+    target, schedulers = CompileTarget.present(), options.selected_schedulers(args)
     target.require_room_for(cases)
     method = timing.Method.sustained(args.sustain) if args.sustain else timing.STANDARD
     record = Run(describe_setup(args.argv, target, method))

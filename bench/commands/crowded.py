@@ -16,7 +16,7 @@ from cute_kernels.bench.operands import TOLERANCE, Output, Reference, call_libra
 from cute_kernels.bench.render.display import Table, figure, say
 from cute_kernels.bench.scheduler_specs import blaming
 from cute_kernels.bench.suites.cases import Case
-from cute_kernels.bench.target import Target
+from cute_kernels.bench.target import CompileTarget
 from cute_kernels.device import ptx
 
 CASE = "bf16-8192x8192x8192"
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     cases, schedulers = options.selected_cases(args, [CASE]), options.selected_schedulers(args, SCHEDULERS)
-    config, target = options.selected_config(args), Target.present()
+    config, target = options.selected_config(args), CompileTarget.present()
     held = args.held or target.sm_count // 8 * 2
     if held % 2 or held > target.sm_count - 4:
         raise ValueError(f"--held must be even and at most {target.sm_count - 4}, not {held}")

@@ -11,7 +11,7 @@ import cute_kernels as ck
 from cute_kernels.bench.operands import make_operands
 from cute_kernels.bench.render.display import Table, figure, say
 from cute_kernels.bench.suites.cases import Case
-from cute_kernels.bench.target import Target
+from cute_kernels.bench.target import CompileTarget
 from cute_kernels.bench.timing import Call
 
 DENSE = Case("gemm", "host", "dense", "bf16", m=256, n=256, k=256)
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    Target.present()
+    CompileTarget.present()
     dense, grouped = make_operands(DENSE, "cuda"), make_operands(GROUPED, "cuda")
     pairs: dict[str, list[Call]] = {
         "gemm": [lambda: ck.gemm(dense.a, dense.b), lambda: torch.mm(dense.a, dense.b)],

@@ -16,7 +16,7 @@ from torch import Tensor
 import cute_kernels as ck
 from cute_kernels.bench.commands import options
 from cute_kernels.bench.render.display import Table, figure
-from cute_kernels.bench.target import Target
+from cute_kernels.bench.target import CompileTarget
 from cute_kernels.frontend.shapes import MOST_EXTENT, MOST_GROUPS
 
 IMPLEMENTATIONS = (ck.integrations.transformers.NAME, "grouped_mm")
@@ -26,7 +26,7 @@ TOLERANCE = 2 * torch.finfo(torch.bfloat16).eps  # each side rounds its intermed
 
 
 @dataclasses.dataclass(frozen=True)
-class Sizes:
+class LayerSizes:
     """By default, those of Qwen3-30B-A3B."""
 
     hidden: int = 2048
@@ -44,7 +44,7 @@ class Sizes:
         return 4 * self.experts * (weights + tokens) + 2 * rows
 
 
-class Workload:
+class LayerPass:
     """One pass of a layer over fixed inputs, with routing drawn at random."""
 
     def __init__(self, layer: Any, top_k: int, tokens: int, backward: bool, burst: int) -> None:
@@ -78,7 +78,7 @@ class Workload:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for field in dataclasses.fields(Sizes):
+    for field in dataclasses.fields(LayerSizes):
         option = "--" + field.name.replace("_", "-")
         kind = options.up_to(MOST_GROUPS) if field.name == "experts" else options.positive
         parser.add_argument(option, type=kind, default=field.default, metavar="N", help="default %(default)s")
@@ -86,14 +86,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    sizes = Sizes(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Sizes)})
+    sizes = LayerSizes(**{field.name: getattr(args, field.name) for field in dataclasses.fields(LayerSizes)})
     if sizes.top_k > sizes.experts:
         raise ValueError("a token cannot take an expert twice: give --top-k at most --experts")
     if (choices := max(sizes.tokens, sizes.decode_tokens) * sizes.top_k) > MOST_EXTENT:
         raise ValueError(f"the tokens times --top-k are {choices}, and the limit is {MOST_EXTENT}")
     if importlib.util.find_spec("transformers") is None:
         raise ValueError("this command needs transformers: pip install 'cute-kernels[transformers]'")
-    target = Target.present()
+    target = CompileTarget.present()
     target.require_room("the layer", sizes.memory)
     workloads = make_workloads(sizes, "cuda")
     errors = [(each.name, *error) for each in workloads for error in differences(each).items()]
@@ -109,7 +109,7 @@ def run(args: argparse.Namespace) -> int:
     return 1
 
 
-def make_workloads(sizes: Sizes, device: str) -> list[Workload]:
+def make_workloads(sizes: LayerSizes, device: str) -> list[LayerPass]:
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
 
     ck.integrations.transformers.register()
@@ -122,20 +122,20 @@ def make_workloads(sizes: Sizes, device: str) -> list[Workload]:
     for weight in layer.parameters():
         torch.nn.init.normal_(weight, std=weight.shape[-1] ** -0.5)
     return [
-        Workload(layer, sizes.top_k, sizes.tokens, backward=True, burst=4),
-        Workload(layer, sizes.top_k, sizes.tokens, backward=False, burst=8),
-        Workload(layer, sizes.top_k, sizes.decode_tokens, backward=False, burst=20),
+        LayerPass(layer, sizes.top_k, sizes.tokens, backward=True, burst=4),
+        LayerPass(layer, sizes.top_k, sizes.tokens, backward=False, burst=8),
+        LayerPass(layer, sizes.top_k, sizes.decode_tokens, backward=False, burst=20),
     ]
 
 
-def differences(workload: Workload) -> dict[str, float]:
+def differences(workload: LayerPass) -> dict[str, float]:
     """For each result, the norm of the two implementations' difference over the norm of theirs."""
     ours, theirs = (workload.run(name) for name in IMPLEMENTATIONS)
     norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
     return {name: (norm(ours[name] - x) / norm(x).clamp(min=1e-30)).item() for name, x in theirs.items()}
 
 
-def _row(workload: Workload) -> list[str]:
+def _row(workload: LayerPass) -> list[str]:
     bursts = [functools.partial(workload.run, name, workload.burst) for name in IMPLEMENTATIONS]
     ours, theirs = (1e3 * seconds / workload.burst for seconds in _median_seconds(bursts))
     peaks = [_peak_bytes(functools.partial(workload.run, name)) / 2**20 for name in IMPLEMENTATIONS]
@@ -165,7 +165,7 @@ def _peak_bytes(call: Callable[[], object]) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def _profile(workload: Workload) -> Table:
+def _profile(workload: LayerPass) -> Table:
     """Our kernels in launch order, in the last of three passes.
 
     A kernel may start early and wait for the one before it, so each is charged from that one's end.

@@ -14,7 +14,7 @@ from typing import Any
 from cute_kernels.bench.scheduler_specs import AUTO, parse_scheduler
 from cute_kernels.bench.suites.cases import DTYPES, Case, load_suite
 from cute_kernels.bench.suites.draw import draw_cases
-from cute_kernels.bench.target import TYPICAL_SM_COUNTS, Target
+from cute_kernels.bench.target import TYPICAL_SM_COUNTS, CompileTarget
 from cute_kernels.frontend.shapes import MOST_EXTENT, MOST_GROUPS
 from cute_kernels.heuristics.config import Config
 from cute_kernels.schedulers.checker.limits import MOST_WORKERS
@@ -99,14 +99,14 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu-name", metavar="NAME", help="its name in the tuning file")
 
 
-def selected_target(args: argparse.Namespace) -> Target:
+def selected_target(args: argparse.Namespace) -> CompileTarget:
     try:
-        target = Target.present()
+        target = CompileTarget.present()
     except ValueError:
-        target = Target("sm_90a", TYPICAL_SM_COUNTS["sm_90a"])
+        target = CompileTarget("sm_90a", TYPICAL_SM_COUNTS["sm_90a"])
     if args.arch and args.arch != target.arch:
-        target = Target(args.arch, TYPICAL_SM_COUNTS[args.arch])
-    return Target(target.arch, args.gpu_sms or target.sm_count, args.gpu_name or target.name)
+        target = CompileTarget(args.arch, TYPICAL_SM_COUNTS[args.arch])
+    return CompileTarget(target.arch, args.gpu_sms or target.sm_count, args.gpu_name or target.name)
 
 
 def add_jobs(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from cute_kernels.bench.render import tables
 from cute_kernels.bench.render.display import Table, figure, progress, say
 from cute_kernels.bench.results import CaseResult, Run, describe_setup
 from cute_kernels.bench.suites.cases import Case
-from cute_kernels.bench.target import Target
+from cute_kernels.bench.target import CompileTarget
 from cute_kernels.heuristics import choice, tuning
 
 MOST_ROUNDS = 1000
@@ -26,12 +26,12 @@ class Search:
     """The choices to try on one case, by description. The first is what a call gets today."""
 
     case: Case
-    target: Target
+    target: CompileTarget
     key: str
-    choices: dict[str, tuning.Choice]
+    choices: dict[str, tuning.TunedChoice]
 
     @classmethod
-    def plan(cls, case: Case, target: Target, count: int) -> "Search":
+    def plan(cls, case: Case, target: CompileTarget, count: int) -> "Search":
         launch = Request(case, target).launches()[0]
         candidates = choice.candidates(launch.problem, target.arch, target.sm_count)[:count]
         choices = {describe(*each): each for each in [(launch.config, launch.scheduler), *candidates]}
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     tuning.load(tuning.path())  # a malformed file stops the command before the work, not after
     if not args.no_store:
         tuning.require_storable()
-    target, method = Target.present(), timing.Method(rounds=args.rounds)
+    target, method = CompileTarget.present(), timing.Method(rounds=args.rounds)
     target.require_room_for(cases)
     record = Run(describe_setup(args.argv, target, method))
     searches = [Search.plan(case, target, args.candidates) for case in cases]

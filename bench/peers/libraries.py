@@ -9,10 +9,10 @@ from cute_kernels.bench.contender import Contender, Unsupported, Variants
 from cute_kernels.bench.operands import Operands, Output, empty_output, split_products
 from cute_kernels.bench.peers import quack_peer
 from cute_kernels.bench.suites.cases import Case
-from cute_kernels.bench.target import Target
+from cute_kernels.bench.target import CompileTarget
 
 
-def torch_variants(case: Case, target: Target) -> Variants:
+def torch_variants(case: Case, target: CompileTarget) -> Variants:
     """torch's own call for the case."""
     if case.op == "list":
         raise Unsupported("torch has no product of lists")
@@ -27,7 +27,7 @@ def torch_variants(case: Case, target: Target) -> Variants:
     return {"grouped_mm": lambda x: torch.nn.functional.grouped_mm(x.a, x.b, offs=x.offs)}
 
 
-def loop_variants(case: Case, target: Target) -> Variants:
+def loop_variants(case: Case, target: CompileTarget) -> Variants:
     """One cuBLAS call a group, with the sizes known on the host."""
     if case.op == "dense":
         raise Unsupported("a loop of one product is torch's call")
@@ -36,14 +36,14 @@ def loop_variants(case: Case, target: Target) -> Variants:
     return {"mm": functools.partial(_loop, case)}
 
 
-PEERS: dict[str, Callable[[Case, Target], Variants]] = {
+PEERS: dict[str, Callable[[Case, CompileTarget], Variants]] = {
     "torch": torch_variants,
     "loop": loop_variants,
     "quack": quack_peer.variants,
 }
 
 
-def peer(name: str, case: Case, target: Target) -> Contender:
+def peer(name: str, case: Case, target: CompileTarget) -> Contender:
     try:
         return Contender(name, PEERS[name](case, target))
     except Unsupported as reason:

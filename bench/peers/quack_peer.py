@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from cute_kernels.bench.contender import Unsupported, Variants
 from cute_kernels.bench.operands import Operands, Output, empty_output, make_operands
 from cute_kernels.bench.suites.cases import Case
-from cute_kernels.bench.target import Target
+from cute_kernels.bench.target import CompileTarget
 
 TILE_K = 64
 
@@ -46,11 +46,11 @@ def is_installed() -> bool:
     return importlib.util.find_spec("quack") is not None
 
 
-def variants(case: Case, target: Target) -> Variants:
+def variants(case: Case, target: CompileTarget) -> Variants:
     return {str(setting): functools.partial(_call, case, setting) for setting in settings(case, target)}
 
 
-def settings(case: Case, target: Target) -> list[Setting]:
+def settings(case: Case, target: CompileTarget) -> list[Setting]:
     """Every config to try on a case. Raises Unsupported if there is none."""
     if not is_installed():
         raise Unsupported("not installed: pip install 'cute-kernels[quack]'")
@@ -71,7 +71,7 @@ def compile_only(case: Case, setting: Setting) -> None:
         _call(case, setting, make_operands(case, "meta"))
 
 
-def _splits(case: Case, setting: Setting, target: Target) -> list[int]:
+def _splits(case: Case, setting: Setting, target: CompileTarget) -> list[int]:
     """The factors that quack's own tuner would try: only for a dense product that leaves SMs idle."""
     tiles = math.ceil(case.m / setting.tile[0]) * math.ceil(case.n / setting.tile[1])
     if case.op != "dense" or tiles >= target.sm_count:

@@ -9,7 +9,7 @@ from cute_kernels.schedulers import TILE_CHARGE, Plan
 PANEL, GAP, LEFT, TOP, BOTTOM = 390, 34, 62, 104, 50
 HEIGHT = 330  # of all SMs together
 IDLE = "#f1f3f5"
-# For each group in turn: the colour of a whole tile, and the paler one of a fragment.
+# For each group in turn: the colour of a whole tile, and the paler one of a split.
 COLOURS = [
     ("#2f6fbf", "#86b3e8"),
     ("#d9730d", "#f3b678"),

@@ -5,11 +5,11 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32
 
 from ..device.epilogue.epilogue import Epilogue
-from ..device.epilogue.layout import Crew, Frame, Subtile
+from ..device.epilogue.layout import EpilogueWarpgroup, OutputCoords, Subtile
 from ..device.epilogue.terms import Values
 from ..device.params import Params
-from ..device.pipeline import Cursor
-from ..device.scheduling.queue import Job, JobQueue
+from ..device.pipeline import PipelineState
+from ..device.scheduling.queue import WorkTile, WorkTileQueue
 from ..schedulers import Traced
 from . import tcgen05
 from .scales import ScaleStream
@@ -17,15 +17,15 @@ from .tcgen05 import Mma
 from .tmem import LANE, Tmem
 
 
-class Reader(Traced):
-    """A crew's place in the ring of accumulators."""
+class TmemReader(Traced):
+    """An epilogue warpgroup's state in the pipeline of accumulators."""
 
-    def __init__(self, mma: Mma, tmem: Tmem, crew: Crew) -> None:
-        self.crew = crew
+    def __init__(self, mma: Mma, tmem: Tmem, warpgroup: EpilogueWarpgroup) -> None:
+        self.warpgroup = warpgroup
         self._mma = mma
         self._tmem = tmem
-        self._start = tmem.locate() + crew.warp * 32 * LANE  # a warp can reach only its own 32 lanes
-        self._buffer = Cursor(tmem.ring)
+        self._start = tmem.locate() + warpgroup.warp * 32 * LANE  # a warp can reach only its own 32 lanes
+        self._buffer = PipelineState(tmem.pipeline)
 
     def acquire(self) -> None:
         self._buffer.wait_full()
@@ -33,8 +33,8 @@ class Reader(Traced):
 
     def read(self, subtile: Subtile) -> list[Float32]:
         """A band of 128 rows has two strips in the warp's lanes. One of 64 has one, in the first 16."""
-        shape = self.crew.shape
-        band = self.crew.part + subtile.row // shape.height
+        shape = self.warpgroup.shape
+        band = self.warpgroup.part + subtile.row // shape.height
         first = self._start + self._tmem.offset(self._buffer.slot, band) + subtile.column
         return tcgen05.load([first + 16 * strip * LANE for strip in range(shape.strips)], shape.width)
 
@@ -47,53 +47,55 @@ class Reader(Traced):
 
 
 class TmemSums(Traced):
-    """A job's sums where the MMA left them. One without steps has none, and TMEM holds some other job's."""
+    """A work tile's sums, where the MMA left them. If it has no K steps, TMEM holds another tile's sums."""
 
-    def __init__(self, reader: Reader, written: Boolean) -> None:
+    def __init__(self, reader: TmemReader, written: Boolean) -> None:
         self._reader = reader
         self._written = written
 
     @cute.jit
     def read(self, subtile: cutlass.Constexpr[Subtile]) -> list[Float32]:
-        values = [Float32(0)] * len(self._reader.crew.shape.elements)
+        values = [Float32(0)] * len(self._reader.warpgroup.shape.elements)
         if self._written:
             values = self._reader.read(subtile)
         return values
 
 
-class Consumer(Traced):
+class BlackwellConsumer(Traced):
     """Runs the epilogue straight from TMEM, while the MMA warp fills the next accumulator."""
 
-    def __init__(self, params: Params, reader: Reader, epilogue: Epilogue) -> None:
+    def __init__(self, params: Params, reader: TmemReader, epilogue: Epilogue) -> None:
         self.params = params
         self.reader = reader
         self.epilogue = epilogue
 
     @cute.jit
-    def run(self, queue: JobQueue) -> None:
+    def run(self, queue: WorkTileQueue) -> None:
         cute.arch.griddepcontrol_wait()
-        job = queue.pop()
-        while job.peers > 0:
-            self.consume(job)
-            job = queue.pop()
+        work_tile = queue.pop()
+        while work_tile.peers > 0:
+            self.consume(work_tile)
+            work_tile = queue.pop()
         self.epilogue.close()
 
     @cute.jit
-    def consume(self, job: Job) -> None:
-        written = job.steps > 0
+    def consume(self, work_tile: WorkTile) -> None:
+        written = work_tile.steps > 0
         if written:
             self.reader.acquire()
-        self.epilogue.run(job, TmemSums(self.reader, written))
+        self.epilogue.run(work_tile, TmemSums(self.reader, written))
         if written:
             self.reader.release()
 
 
 class RegisterSums(Traced):
-    """A crew's sums in its registers, which start at zero."""
+    """A warpgroup's sums in its registers, which start at zero."""
 
-    def __init__(self, crew: Crew) -> None:
-        count = len(crew.shape.elements)
-        self._values = {subtile: cute.make_rmem_tensor(count, Float32) for subtile in crew.shape.subtiles}
+    def __init__(self, warpgroup: EpilogueWarpgroup) -> None:
+        count = len(warpgroup.shape.elements)
+        self._values = {
+            subtile: cute.make_rmem_tensor(count, Float32) for subtile in warpgroup.shape.subtiles
+        }
         for values in self._values.values():
             values.fill(0.0)
 
@@ -106,22 +108,22 @@ class RegisterSums(Traced):
         return [values[i] for i in range(cute.size(values))]
 
 
-class ScalingConsumer(Consumer):
+class ScalingConsumer(BlackwellConsumer):
     """For fp32 block scales, which the tensor cores cannot apply: it scales and adds each step's product."""
 
     @cute.jit
-    def consume(self, job: Job) -> None:
-        sums = RegisterSums(self.reader.crew)
-        frame = self.epilogue.frame(job)
-        scales = ScaleStream(frame, self.params.block_scales)
-        for step in cutlass.range(job.steps, unroll=1):
-            self._add_step(frame, sums, scales.take(step))
-        self.epilogue.run(job, sums)
+    def consume(self, work_tile: WorkTile) -> None:
+        sums = RegisterSums(self.reader.warpgroup)
+        coords = self.epilogue.coords(work_tile)
+        scales = ScaleStream(coords, self.params.block_scales)
+        for step in cutlass.range(work_tile.steps, unroll=1):
+            self._add_step(coords, sums, scales.take(step))
+        self.epilogue.run(work_tile, sums)
 
     @cute.jit
-    def _add_step(self, frame: Frame, sums: RegisterSums, factors: cutlass.Constexpr[Values]) -> None:
+    def _add_step(self, coords: OutputCoords, sums: RegisterSums, factors: cutlass.Constexpr[Values]) -> None:
         self.reader.acquire()
-        for subtile in frame.crew.shape.subtiles:
-            if frame.live(subtile):  # the branch also keeps ptxas from loading all at once, which spills
+        for subtile in coords.warpgroup.shape.subtiles:
+            if coords.live(subtile):  # the branch also keeps ptxas from loading all at once, which spills
                 sums.add(subtile, self.reader.read(subtile), factors(subtile))
         self.reader.release()

@@ -8,19 +8,19 @@ from cutlass.memory import SmemAllocator
 
 from ..device import ptx
 from ..device.epilogue.epilogue import Epilogue
-from ..device.epilogue.layout import THREADS, Crew, Shape
+from ..device.epilogue.layout import THREADS, AccumulatorShape, EpilogueWarpgroup
 from ..device.epilogue.store import Staging, store_for
 from ..device.launcher import SMEM_BYTES, Kernel
 from ..device.load.loader import Loader, Stages, loader_for
-from ..device.load.smem_tile import Slab
+from ..device.load.smem_tile import SmemTile
 from ..device.params import Params
 from ..device.pipeline import publish_barriers
 from ..device.producer import Producer
 from ..device.spec import Axis
 from . import tcgen05
-from .consumer import Consumer, Reader, ScalingConsumer
-from .mainloop import Mainloop, StepwiseMainloop
-from .pair import PairLoader, half_slab
+from .consumer import BlackwellConsumer, ScalingConsumer, TmemReader
+from .mainloop import BlackwellMainloop, StepwiseMainloop
+from .pair import PairLoader, half_smem_tile
 from .tcgen05 import Mma
 from .tmem import COLUMNS, Tmem
 
@@ -48,13 +48,13 @@ class Blackwell(Kernel):
     def staging(self) -> Staging:
         rows, columns = self.spec.mma_tile
         width = math.gcd(self.spec.cut(self.spec.mma_axes[1]).size, 32)
-        return Staging(self.spec, Shape(rows // self.consumers, columns, self.mma.height, width))
+        return Staging(self.spec, AccumulatorShape(rows // self.consumers, columns, self.mma.height, width))
 
-    def slab(self, axis: Axis) -> Slab:
+    def smem_tile(self, axis: Axis) -> SmemTile:
         halved = self.mma.paired and axis == self.spec.mma_axes[1]
-        return half_slab(self.spec) if halved else super().slab(axis)
+        return half_smem_tile(self.spec) if halved else super().smem_tile(axis)
 
-    def objection(self) -> str | None:
+    def cannot_implement(self) -> str | None:
         rows, columns = self.spec.mma_tile
         if rows not in _ROWS or columns % 16 or columns > 256:
             return f"one side must be among {_ROWS}, and the other a multiple of 16 up to 256"
@@ -69,13 +69,13 @@ class Blackwell(Kernel):
     @cute.jit
     def body(self, params: Params) -> None:
         smem, spec, mma = SmemAllocator(), self.spec, self.mma
-        stages = Stages(smem, self.slab("m"), self.slab("n"))
+        stages = Stages(smem, self.smem_tile("m"), self.smem_tile("n"))
         buffers = smem.allocate_array(Uint8, self._staging_bytes, byte_alignment=1024)
         loader = self._loader(smem, spec, params, stages, drains=spec.ctas // mma.ctas)
         producer = Producer(
-            smem, spec, params, loader, readers=1 + 4 * self.consumers, forecasts=self.forecasts
+            smem, spec, params, loader, readers=1 + 4 * self.consumers, prefetches=self.prefetches
         )
-        tmem = Tmem(smem, mma, buffers=self._accumulators, crews=self.consumers)
+        tmem = Tmem(smem, mma, buffers=self._accumulators, warpgroups=self.consumers)
         publish_barriers(spec.ctas)
 
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
@@ -127,17 +127,21 @@ class Blackwell(Kernel):
             else:
                 cute.arch.setmaxregister_increase(224)
 
-    def _mainloop(self, loader: Loader, tmem: Tmem) -> Mainloop:
-        return (StepwiseMainloop if self._scaled else Mainloop)(self.mma, loader, tmem)
+    def _mainloop(self, loader: Loader, tmem: Tmem) -> BlackwellMainloop:
+        return (StepwiseMainloop if self._scaled else BlackwellMainloop)(self.mma, loader, tmem)
 
-    def _consumer(self, params: Params, tmem: Tmem, buffers: Int32, index: Int32) -> Consumer:
+    def _consumer(self, params: Params, tmem: Tmem, buffers: Int32, index: Int32) -> BlackwellConsumer:
         spec, staging = self.spec, self.staging
-        crew = Crew(staging.shape, part=index if self.consumers > 1 else 0, barrier=1 + index)
-        store = store_for(spec)(
-            staging, params, crew, buffers + index * self._buffers * staging.bytes, self._buffers
+        warpgroup = EpilogueWarpgroup(
+            staging.shape, part=index if self.consumers > 1 else 0, barrier=1 + index
         )
-        consumer = ScalingConsumer if self._scaled else Consumer
-        return consumer(params, Reader(self.mma, tmem, crew), Epilogue(spec, params, crew, store))
+        store = store_for(spec)(
+            staging, params, warpgroup, buffers + index * self._buffers * staging.bytes, self._buffers
+        )
+        consumer = ScalingConsumer if self._scaled else BlackwellConsumer
+        return consumer(
+            params, TmemReader(self.mma, tmem, warpgroup), Epilogue(spec, params, warpgroup, store)
+        )
 
     def _meet(self) -> None:
         """Wait until nobody in the cluster uses TMEM, or signals a partner."""

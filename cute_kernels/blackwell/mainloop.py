@@ -5,8 +5,8 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
 from ..device.load.loader import Loader
-from ..device.pipeline import Cursor
-from ..device.scheduling.queue import Job, JobQueue
+from ..device.pipeline import PipelineState
+from ..device.scheduling.queue import WorkTile, WorkTileQueue
 from ..device.spec import ROW_BYTES
 from ..schedulers import Traced
 from . import tcgen05
@@ -14,34 +14,34 @@ from .tcgen05 import Mma
 from .tmem import Tmem
 
 
-class Mainloop(Traced):
-    """Sums each job in one accumulator. A job without steps takes none."""
+class BlackwellMainloop(Traced):
+    """Sums each work tile in one accumulator. A work tile without steps takes none."""
 
     def __init__(self, mma: Mma, loader: Loader, tmem: Tmem) -> None:
         self._mma = mma
         self._loader = loader
-        self._stage = Cursor(loader.ring)
+        self._stage = PipelineState(loader.pipeline)
         self._tmem = tmem
         self._start = tmem.locate()
-        self._buffer = Cursor(tmem.ring)
+        self._buffer = PipelineState(tmem.pipeline)
 
     @cute.jit
-    def run(self, queue: JobQueue) -> None:
+    def run(self, queue: WorkTileQueue) -> None:
         leads = self._mma.leader == cute.arch.block_idx_in_cluster()
-        job = queue.pop()
-        while job.peers > 0:
-            if leads & (job.steps > 0):
-                self.multiply(job)
-            job = queue.pop()
+        work_tile = queue.pop()
+        while work_tile.peers > 0:
+            if leads & (work_tile.steps > 0):
+                self.multiply(work_tile)
+            work_tile = queue.pop()
 
     @cute.jit
-    def multiply(self, job: Job) -> None:
+    def multiply(self, work_tile: WorkTile) -> None:
         self._buffer.wait_empty()
-        for step in cutlass.range(job.steps, unroll=1):
-            self._step(job, adds=step > 0)
+        for step in cutlass.range(work_tile.steps, unroll=1):
+            self._step(work_tile, adds=step > 0)
         self._hand_over()
 
-    def _step(self, job: Job, adds: Boolean) -> None:
+    def _step(self, work_tile: WorkTile, adds: Boolean) -> None:
         mma, stages, slot = self._mma, self._loader.stages, self._stage.slot
         (rows, columns), ctas = mma.spec.mma_axes, mma.spec.ctas
         self._loader.wait(self._stage)
@@ -51,7 +51,15 @@ class Mainloop(Traced):
                 sums = self._start + self._tmem.offset(self._buffer.slot, band)
                 a = stages.address(rows, slot) + band * mma.height * ROW_BYTES
                 b = stages.address(columns, slot)
-                mma.step(sums, stages.slabs[rows], a, stages.slabs[columns], b, mma.width(job), adds)
+                mma.step(
+                    sums,
+                    stages.smem_tiles[rows],
+                    a,
+                    stages.smem_tiles[columns],
+                    b,
+                    mma.width(work_tile),
+                    adds,
+                )
             mma.commit(self._stage.empty, 2**ctas - 1 if ctas > 1 else None)
         self._stage.advance()
 
@@ -61,12 +69,12 @@ class Mainloop(Traced):
         self._buffer.advance()
 
 
-class StepwiseMainloop(Mainloop):
+class StepwiseMainloop(BlackwellMainloop):
     """For scales that change with every step: each step's product goes to an accumulator of its own."""
 
     @cute.jit
-    def multiply(self, job: Job) -> None:
-        for _ in cutlass.range(job.steps, unroll=1):
+    def multiply(self, work_tile: WorkTile) -> None:
+        for _ in cutlass.range(work_tile.steps, unroll=1):
             self._buffer.wait_empty()
-            self._step(job, adds=Boolean(False))
+            self._step(work_tile, adds=Boolean(False))
             self._hand_over()

@@ -5,16 +5,16 @@ from cutlass import Int32
 
 from ..device import ptx
 from ..device.load.loader import Loader
-from ..device.load.smem_tile import Feed, Slab
-from ..device.scheduling.queue import Job
+from ..device.load.smem_tile import SmemTile, TmaCopy
+from ..device.scheduling.queue import WorkTile
 from ..device.spec import Spec
 from .tcgen05 import Mma
 
 
-def half_slab(spec: Spec) -> Slab:
+def half_smem_tile(spec: Spec) -> SmemTile:
     """A CTA's half of the columns' operand, shared with its like in the other pair along the rows."""
     rows, columns = spec.mma_axes
-    return Slab(spec, columns, spec.extent(columns) // 2, spec.partners(rows) // 2)
+    return SmemTile(spec, columns, spec.extent(columns) // 2, spec.partners(rows) // 2)
 
 
 class PairLoader(Loader):
@@ -25,27 +25,27 @@ class PairLoader(Loader):
         return Mma(self.spec, ctas=2)
 
     @cute.jit
-    def fill(self, job: Job, k: Int32) -> None:
+    def fill(self, work_tile: WorkTile, k: Int32) -> None:
         # The other CTA's bytes may come first. The phase cannot end before the leader has arrived.
         with cute.arch.elect_one():
             if cute.arch.block_idx_in_cluster() == self._mma.leader:
-                cute.arch.mbarrier_arrive_and_expect_tx(self.cursor.full, 2 * self.stages.bytes)
-            for feed in self.feeds:
-                self._load(feed, job, k)
+                cute.arch.mbarrier_arrive_and_expect_tx(self.state.full, 2 * self.stages.bytes)
+            for tma_copy in self.tma_copies:
+                self._load(tma_copy, work_tile, k)
 
-    def _load(self, feed: Feed, job: Job, k: Int32) -> None:
+    def _load(self, tma_copy: TmaCopy, work_tile: WorkTile, k: Int32) -> None:
         """A multicast signals the leader of each pair that it reaches."""
-        barrier = ptx.in_peer(ptx.address_of(self.cursor.full), self._mma.leader)
-        first_row, part, mask = self._share(feed, job)
-        for box, offset in feed.boxes(job, k, part, first_row):
-            box.load(self.target(feed) + offset, barrier, mask, qualifier=".cta_group::2")
+        barrier = ptx.in_peer(ptx.address_of(self.state.full), self._mma.leader)
+        first_row, part, mask = self._share(tma_copy, work_tile)
+        for box, offset in tma_copy.boxes(work_tile, k, part, first_row):
+            box.load(self.target(tma_copy) + offset, barrier, mask, qualifier=".cta_group::2")
 
-    def _share(self, feed: Feed, job: Job) -> tuple[Int32 | int, Int32 | int, Int32 | None]:
-        """Where this CTA's slab starts in the tile, which part of it to load, and for which CTAs."""
-        if feed.slab.axis == self.spec.mma_axes[0]:
-            return 0, *feed.sharing()
+    def _share(self, tma_copy: TmaCopy, work_tile: WorkTile) -> tuple[Int32 | int, Int32 | int, Int32 | None]:
+        """Where this CTA's rows of the operand start in the tile, which part to load, and for which CTAs."""
+        if tma_copy.smem_tile.axis == self.spec.mma_axes[0]:
+            return 0, *tma_copy.sharing()
         rank = cute.arch.block_idx_in_cluster()
-        first_row = (rank & 1) * (self._mma.width(job) >> 1)  # a ragged tile narrows both halves
-        if feed.slab.sharers == 1:
+        first_row = (rank & 1) * (self._mma.width(work_tile) >> 1)  # a ragged tile narrows both halves
+        if tma_copy.smem_tile.sharers == 1:
             return first_row, 0, None
         return first_row, rank >> 1, Int32(0b0101) << (rank & 1)  # two pairs along the rows fill a cluster

@@ -6,7 +6,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..device import ptx
-from ..device.epilogue.layout import Frame, Subtile
+from ..device.epilogue.layout import OutputCoords, Subtile
 from ..device.epilogue.terms import Values
 from ..device.memory import Strided
 from ..device.spec import BLOCK, Axis
@@ -14,32 +14,35 @@ from ..schedulers import Traced
 
 
 class ScaleStream(Traced):
-    """A job's scales. To spare registers, each lane of a warp loads a different one, and they trade."""
+    """A work tile's scales. To spare registers, each lane of a warp loads a different one, and they trade."""
 
-    def __init__(self, frame: Frame, scales: tuple[Strided, ...]) -> None:
-        spec, crew, group = frame.spec, frame.crew, frame.job.group
-        a, b = (spec.geometry.matrix(scale, frame.job) for scale in scales)
-        self._frame = frame
+    def __init__(self, coords: OutputCoords, scales: tuple[Strided, ...]) -> None:
+        spec, warpgroup, group = coords.spec, coords.warpgroup, coords.work_tile.group
+        a, b = (spec.geometry.matrix(scale, coords.work_tile) for scale in scales)
+        self._coords = coords
         # Tiles start at multiples of their size, so this many neighbours along n are sure to share a block.
-        self._run = math.gcd(BLOCK, crew.shape.rows if spec.swap_ab else spec.cut("n").size)
+        self._run = math.gcd(BLOCK, warpgroup.shape.rows if spec.swap_ab else spec.cut("n").size)
         # How much of each axis one load serves, and which lane has the scale of a thread's first row of A.
-        self._reach = {"m": 32 if spec.swap_ab else crew.shape.height, "n": spec.cut("n").size}
-        first_row = 0 if spec.swap_ab else crew.warp_row
-        self._first_lane = frame.corner("m") - first_row
+        self._reach = {"m": 32 if spec.swap_ab else warpgroup.shape.height, "n": spec.cut("n").size}
+        first_row = 0 if spec.swap_ab else warpgroup.warp_row
+        self._first_lane = coords.corner("m") - first_row
 
-        extent = dict(zip(spec.mma_axes, (crew.shape.rows, crew.shape.columns), strict=True))
-        self._sources: dict[tuple[Axis, int], tuple[Int64, Boolean]] = {}  # bytes past the axis's cursor
+        extent = dict(zip(spec.mma_axes, (warpgroup.shape.rows, warpgroup.shape.columns), strict=True))
+        self._sources: dict[tuple[Axis, int], tuple[Int64, Boolean]] = {}  # bytes past the axis's address
         for offset in range(0, extent["m"], self._reach["m"]):
-            self._sources["m", offset] = offset * a.row, frame.locate("m", offset, first_row + crew.lane)[1]
+            self._sources["m", offset] = (
+                offset * a.row,
+                coords.locate("m", offset, first_row + warpgroup.lane)[1],
+            )
         for offset in range(0, extent["n"], self._reach["n"]):
-            index, inside = frame.locate("n", offset, crew.lane * self._run)
+            index, inside = coords.locate("n", offset, warpgroup.lane * self._run)
             self._sources["n", offset] = Int64(index >> 7) * b.column, inside
 
-        block = frame.job.k.begin >> 7
+        block = coords.work_tile.k.begin >> 7
         self._strides = a.column, b.row
-        self._cursors = cute.make_rmem_tensor(2, Int64)
-        self._cursors[0] = a.at(group, frame.origin("m") + first_row + crew.lane, block)
-        self._cursors[1] = b.at(group, block)
+        self._addresses = cute.make_rmem_tensor(2, Int64)
+        self._addresses[0] = a.at(group, coords.origin("m") + first_row + warpgroup.lane, block)
+        self._addresses[1] = b.at(group, block)
         self._fetched = cute.make_rmem_tensor(len(self._sources), Float32)
         self._fetch(Int32(0))
 
@@ -54,8 +57,8 @@ class ScaleStream(Traced):
             return cute.arch.shuffle_sync(held[axis, offset - place], lane)
 
         def factors(subtile: Subtile) -> list[Float32]:
-            ms = self._frame.offsets(subtile, "m")
-            ns = [n - n % self._run for n in self._frame.offsets(subtile, "n")]
+            ms = self._coords.offsets(subtile, "m")
+            ns = [n - n % self._run for n in self._coords.offsets(subtile, "n")]
             a = {m: trade("m", m) for m in sorted(set(ms))}
             b = {n: trade("n", n) for n in sorted(set(ns))}
             return [a[m] * b[n] for m, n in zip(ms, ns, strict=True)]
@@ -64,7 +67,9 @@ class ScaleStream(Traced):
 
     def _fetch(self, step: Int32) -> None:
         for i, ((axis, _), (distance, inside)) in enumerate(self._sources.items()):
-            address = self._cursors["mn".index(axis)] + distance
-            self._fetched[i] = ptx.load_float(address, Float32, inside & (step < self._frame.job.steps))
+            address = self._addresses["mn".index(axis)] + distance
+            self._fetched[i] = ptx.load_float(
+                address, Float32, inside & (step < self._coords.work_tile.steps)
+            )
         for i, stride in enumerate(self._strides):
-            self._cursors[i] += stride
+            self._addresses[i] += stride

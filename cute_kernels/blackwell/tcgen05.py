@@ -7,8 +7,8 @@ from cutlass import BFloat16, Boolean, Float8E4M3FN, Float8E5M2, Float16, Float3
 from cutlass.cute.nvgpu import tcgen05
 
 from ..device import ptx
-from ..device.load.smem_tile import Slab
-from ..device.scheduling.queue import Job
+from ..device.load.smem_tile import SmemTile
+from ..device.scheduling.queue import WorkTile
 from ..device.spec import GRANULE, Spec
 from ..schedulers import Traced
 from ..schedulers.spaces.tiling import most
@@ -47,16 +47,23 @@ class Mma(Traced):
         """The rank of the CTA that issues this CTA's MMAs."""
         return cute.arch.block_idx_in_cluster() & -self.ctas
 
-    def width(self, job: Job) -> Int32:
+    def width(self, work_tile: WorkTile) -> Int32:
         """The instruction's N, which follows the size of a ragged tile."""
         axis = self.spec.mma_axes[1]
         if not self.spec.cut(axis).granule:
             return Int32(self.spec.extent(axis))
-        span = getattr(job, axis)
+        span = getattr(work_tile, axis)
         return (most(span.end - span.begin, 1) + (GRANULE - 1)) & -GRANULE
 
     def step(
-        self, sums: Int32, a: Slab, a_start: Int32, b: Slab, b_start: Int32, width: Int32, adds: Boolean
+        self,
+        sums: Int32,
+        a: SmemTile,
+        a_start: Int32,
+        b: SmemTile,
+        b_start: Int32,
+        width: Int32,
+        adds: Boolean,
     ) -> None:
         """Start one K step of one band, adding to the TMEM at `sums` or overwriting it. One thread calls."""
         name = f"tcgen05.mma.cta_group::{self.ctas}.kind::{_KINDS[a.size]}"
@@ -69,18 +76,18 @@ class Mma(Traced):
         """Arrive once this thread's MMAs are done: in each CTA of the mask `ctas`, or else in this one."""
         tcgen05.commit(barrier, ctas, tcgen05.CtaGroup.TWO if self.paired else tcgen05.CtaGroup.ONE)
 
-    def _instruction_descriptor(self, a: Slab, b: Slab) -> int:
+    def _instruction_descriptor(self, a: SmemTile, b: SmemTile) -> int:
         """All of it but N."""
-        a_format, b_format = (_FORMATS[self.spec.operand(slab.axis).dtype] for slab in (a, b))
+        a_format, b_format = (_FORMATS[self.spec.operand(smem_tile.axis).dtype] for smem_tile in (a, b))
         transposes = (not a.k_major) << 15 | (not b.k_major) << 16
         return _FP32_SUMS | a_format << 7 | b_format << 10 | transposes | self.ctas * self.height >> 4 << 24
 
 
-def _matrix_descriptor(slab: Slab, start: Int32, k: int) -> Int64:
-    """Describes the `k`-th quarter of a slab. A K-major one has no leading stride, and puts 1 there."""
-    leading, stride, quarter = (field >> 4 for field in slab.strides)
+def _matrix_descriptor(smem_tile: SmemTile, start: Int32, k: int) -> Int64:
+    """Describes the `k`-th quarter of a shared-memory tile. If K-major, its unused leading stride is 1."""
+    leading, stride, quarter = (field >> 4 for field in smem_tile.strides)
     low = ((start >> 4) & 0x3FFF) + (k * quarter | max(leading, 1) << 16)
-    high = stride | _DESCRIPTOR_VERSION | _SWIZZLE_MODES[slab.line * slab.size] << 29
+    high = stride | _DESCRIPTOR_VERSION | _SWIZZLE_MODES[smem_tile.line * smem_tile.size] << 29
     return ptx.asm(f"mov.b64 $0, {{$1, {high}}};", low, returns=[Int64], pure=True)[0]
 
 

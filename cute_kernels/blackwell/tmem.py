@@ -1,10 +1,10 @@
-"""Tensor memory (TMEM): a ring of accumulators that the MMA warp fills and the epilogue warps drain."""
+"""Tensor memory (TMEM): a pipeline of accumulators that the MMA warp fills and the epilogue warps drain."""
 
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
 
-from ..device.pipeline import Cursor, Ring
+from ..device.pipeline import Pipeline, PipelineState
 from ..schedulers import Traced
 from . import tcgen05
 from .tcgen05 import Mma
@@ -14,19 +14,21 @@ LANE = 1 << 16  # an address holds its lane above its column
 
 
 class Tmem(Traced):
-    """Up to `buffers` accumulators, each a tile's bands side by side, which `crews` warpgroups read.
+    """Up to `buffers` accumulators, each a tile's bands side by side, which the epilogue `warpgroups` read.
 
     In a pair, only the leader's empty barriers are used, and the warps of both CTAs arrive at them.
     """
 
-    def __init__(self, smem: SmemAllocator, mma: Mma, buffers: int, crews: int) -> None:
+    def __init__(self, smem: SmemAllocator, mma: Mma, buffers: int, warpgroups: int) -> None:
         self._mma = mma
         self._band_columns = mma.spec.mma_tile[1]
         each = mma.bands * self._band_columns
-        self.ring = Ring(smem, min(buffers, COLUMNS // each), fills=1, drains=4 * crews * mma.ctas)
-        self._columns = max(32, 1 << (self.ring.depth * each - 1).bit_length())
+        self.pipeline = Pipeline(
+            smem, min(buffers, COLUMNS // each), fills=1, drains=4 * warpgroups * mma.ctas
+        )
+        self._columns = max(32, 1 << (self.pipeline.depth * each - 1).bit_length())
         self._holder = smem.allocate_array(Int32, 1)
-        self._allocated = Ring(smem, 1, fills=mma.ctas, drains=1)
+        self._allocated = Pipeline(smem, 1, fills=mma.ctas, drains=1)
 
     def allocate(self) -> None:
         """One warp of each CTA calls it, once the whole cluster is running."""
@@ -41,7 +43,7 @@ class Tmem(Traced):
 
     def locate(self) -> Int32:
         """Wait until each CTA of the MMA has its TMEM, and return this one's address."""
-        Cursor(self._allocated).wait_full()
+        PipelineState(self._allocated).wait_full()
         tcgen05.fence_after_sync()
         return cute.arch.make_warp_uniform(Int32(self._pointer().toint()))
 

@@ -12,13 +12,13 @@ from . import ptx
 
 REPORT_WORDS = 2
 
-MEMBER_NAMES = ("a", "b", "out", "c", "bias", "scale_a", "scale_b")
-MEMBER_RULES = (
-    "its dimensions must not be negative, and those of all members must add up to at most the shape",
+OPERAND_NAMES = ("a", "b", "out", "c", "bias", "scale_a", "scale_b")
+GROUP_RULES = (
+    "its dimensions must not be negative, and those of all groups must add up to at most the shape",
     "it must lie inside the data",
     "its shape must fit the product of a and b",
 )
-"""A member's fault code has a bit for each operand and each rule: bit `len(MEMBER_RULES) * name + rule`."""
+"""A group's fault code has a bit for each operand and each rule: bit `len(GROUP_RULES) * name + rule`."""
 
 
 class Fault(enum.IntEnum):
@@ -26,13 +26,13 @@ class Fault(enum.IntEnum):
     LONG_OFFSET = enum.auto()
     COUNT = enum.auto()
     GATHER = enum.auto()
-    MEMBER = enum.auto()
+    GROUP = enum.auto()
     OVERLAP = enum.auto()
 
     def explain(self, index: int, value: int) -> str:
-        if self is Fault.MEMBER:
-            name, rule = divmod((value & -value).bit_length() - 1, len(MEMBER_RULES))
-            return f"member {index} of {MEMBER_NAMES[name]} is not valid: {MEMBER_RULES[rule]}"
+        if self is Fault.GROUP:
+            name, rule = divmod((value & -value).bit_length() - 1, len(GROUP_RULES))
+            return f"group {index} of {OPERAND_NAMES[name]} is not valid: {GROUP_RULES[rule]}"
         return _MESSAGES[self].format(index=index, value=value)
 
 
@@ -42,7 +42,7 @@ _MESSAGES = {
     Fault.LONG_OFFSET: "offs[{index}] is {value}, which is past the end of the axis that it cuts",
     Fault.COUNT: "counts[{index}] is {value}, and must be from 0 to M",
     Fault.GATHER: "gather[{index}] is {value}, which is past the last row of a: pad with negative indices",
-    Fault.OVERLAP: "members {value} and {index} of out overlap: give each its own stretch of the data",
+    Fault.OVERLAP: "groups {value} and {index} of out overlap: give each its own stretch of the data",
 }
 
 

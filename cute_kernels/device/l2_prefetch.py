@@ -18,7 +18,7 @@ from . import ptx
 from .geometry.forms import Masked, Ragged
 from .load.loader import Loader
 from .params import Params
-from .scheduling.queue import Job, job_of
+from .scheduling.queue import WorkTile, work_tile_of
 from .scheduling.worker import WarpWorker
 from .spec import Spec
 
@@ -27,17 +27,17 @@ _MOST_GROUPS = 128
 _BYTES = 48 * 1024  # for each CTA
 
 
-def forecast_bytes(spec: Spec) -> int:
-    """The shared memory that a kernel's forecast takes, or zero if none suits it."""
+def prefetch_bytes(spec: Spec) -> int:
+    """The shared memory that the L2 prefetch takes, or zero if it does not suit the kernel."""
     geometry = spec.geometry
     if not isinstance(geometry, Ragged | Masked) or geometry.loader or geometry.entries > _MOST_GROUPS:
         return 0
-    if spec.splits or spec.layer_ctas > 1 or spec.tile[0] * spec.tile[1] > _LARGEST_TILE:
+    if spec.splits or spec.slice_ctas > 1 or spec.tile[0] * spec.tile[1] > _LARGEST_TILE:
         return 0
     return geometry.smem_bytes + geometry.entries * geometry.dtype.width // 8
 
 
-class Forecast(Traced):
+class L2Prefetch(Traced):
     def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, loader: Loader) -> None:
         assert isinstance(spec.geometry, Ragged | Masked)
         self._spec = spec
@@ -55,7 +55,7 @@ class Forecast(Traced):
             params = dataclasses.replace(self._params, sizes=self._copy_sizes())
             space = Grouped(spec.tiling, self._geometry.sizes(params), self._table, worker)
             if worker.index < space.tiles:
-                self._prefetch(job_of(spec, Work.whole(space.tile(worker.index))))
+                self._prefetch(work_tile_of(spec, Work.whole(space.tile(worker.index))))
 
     @cute.jit
     def _copy_sizes(self) -> cute.Tensor:
@@ -75,11 +75,11 @@ class Forecast(Traced):
         return copy
 
     @cute.jit
-    def _prefetch(self, job: Job) -> None:
-        origin = self._spec.cut("k").origin(job.k)
-        steps = least(job.steps, _BYTES // self._loader.stages.bytes)
+    def _prefetch(self, work_tile: WorkTile) -> None:
+        origin = self._spec.cut("k").origin(work_tile.k)
+        steps = least(work_tile.steps, _BYTES // self._loader.stages.bytes)
         cute.arch.griddepcontrol_wait()  # any sooner, it would only take memory's time from that launch
         for step in cutlass.range(steps, unroll=1):
             with cute.arch.elect_one():
-                for feed in self._loader.feeds:
-                    feed.prefetch(job, origin + step * self._spec.tile[2])
+                for tma_copy in self._loader.tma_copies:
+                    tma_copy.prefetch(work_tile, origin + step * self._spec.tile[2])

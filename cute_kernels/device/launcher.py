@@ -12,14 +12,14 @@ from ..schedulers import Traced
 from .epilogue.layout import THREADS
 from .epilogue.store import Staging
 from .epilogue.terms import FAKE_STRIDED
-from .l2_prefetch import forecast_bytes
-from .load.smem_tile import Slab
+from .l2_prefetch import prefetch_bytes
+from .load.smem_tile import SmemTile
 from .memory import Mapped, Strided, fake_tensor
 from .params import Grid, Params, Workspace
 from .spec import Axis, Spec
 
 SMEM_BYTES = 227 * 1024
-_BOOKKEEPING_BYTES = 1024  # barriers and the job queue
+_BOOKKEEPING_BYTES = 1024  # barriers and the work tile queue
 _NEIGHBOURS = 4  # so few lone CTAs in a row keep in step, and read an operand as if once
 _MOST_STAGES = 12  # more would only share memory's bandwidth out less evenly
 
@@ -31,8 +31,8 @@ class Kernel(Traced, ABC):
         self.spec = spec
 
     @abstractmethod
-    def objection(self) -> str | None:
-        """The rule that the spec's tile, cluster or form breaks, if any."""
+    def cannot_implement(self) -> str | None:
+        """The rule that the spec's tile, cluster or form breaks, or None if the chip can run it."""
 
     @property
     @abstractmethod
@@ -43,8 +43,8 @@ class Kernel(Traced, ABC):
     @abstractmethod
     def staging(self) -> Staging: ...
 
-    def slab(self, axis: Axis) -> Slab:
-        return Slab.multicast(self.spec, axis)
+    def smem_tile(self, axis: Axis) -> SmemTile:
+        return SmemTile.multicast(self.spec, axis)
 
     @abstractmethod
     def body(self, params: Params) -> None:
@@ -55,8 +55,8 @@ class Kernel(Traced, ABC):
         return THREADS * (1 + self.consumers)
 
     @property
-    def rider_bytes(self) -> int:
-        """Shared memory for what the loader's rider brings with each stage."""
+    def side_load_bytes(self) -> int:
+        """Shared memory for what a `SideLoad` copies with each stage."""
         return 0
 
     @property
@@ -67,16 +67,16 @@ class Kernel(Traced, ABC):
     @property
     def most_stages(self) -> int:
         """How many stages fit in shared memory."""
-        return min(_MOST_STAGES, self._free_bytes // (self.stage_bytes + self.rider_bytes))
+        return min(_MOST_STAGES, self._free_bytes // (self.stage_bytes + self.side_load_bytes))
 
     @property
-    def forecasts(self) -> bool:
-        """Whether a forecast suits the kernel, and its stages leave room for one."""
-        return 0 < forecast_bytes(self.spec) <= self._spare_bytes
+    def prefetches(self) -> bool:
+        """Whether the L2 prefetch suits the kernel, and the stages leave room for it."""
+        return 0 < prefetch_bytes(self.spec) <= self._spare_bytes
 
     @property
     def stage_bytes(self) -> int:
-        return self.slab("m").bytes + self.slab("n").bytes
+        return self.smem_tile("m").bytes + self.smem_tile("n").bytes
 
     @property
     def _free_bytes(self) -> int:
@@ -86,12 +86,12 @@ class Kernel(Traced, ABC):
 
     @property
     def _spare_bytes(self) -> int:
-        return self._free_bytes - self.spec.stages * (self.stage_bytes + self.rider_bytes)
+        return self._free_bytes - self.spec.stages * (self.stage_bytes + self.side_load_bytes)
 
     @property
     def _buffers(self) -> int:
         """Staging buffers of each consumer: what all else leaves, up to one for each subtile."""
-        left = self._spare_bytes - self.forecasts * forecast_bytes(self.spec)
+        left = self._spare_bytes - self.prefetches * prefetch_bytes(self.spec)
         return max(2, min(len(self.staging.shape.subtiles), 2 + left // self.consumers // self.staging.bytes))
 
 
@@ -125,11 +125,11 @@ def launch(
     ctas: Int32,
     workers: Int32,
     quota: Int32,
-    zero_blanks: Int32,
+    zero_ungrouped: Int32,
     stream: Any,
 ) -> None:
     grid = Grid(workers, quota)
-    params = _describe(kernel, a, b, d, sizes, terms, block_scales, workspace, grid, zero_blanks)
+    params = _describe(kernel, a, b, d, sizes, terms, block_scales, workspace, grid, zero_ungrouped)
     gemm(kernel, params).launch(
         grid=(ctas, 1, 1),
         block=(kernel.threads, 1, 1),
@@ -155,16 +155,24 @@ def _describe(
     block_scales: tuple[Strided, ...] | None,
     workspace: Workspace,
     grid: Grid,
-    zero_blanks: Int32,
+    zero_ungrouped: Int32,
 ) -> Params:
     spec, ragged = kernel.spec, kernel.spec.geometry.ragged
 
     def operand(tensor: cute.Tensor, axes: str, axis: Axis, other: Axis) -> Mapped:
         extent = spec.geometry.typical(other, Int32(d.shape["mn".index(other) - 2]), sizes)
-        readers = _NEIGHBOURS if spec.geometry.even and spec.layer_ctas == 1 else 1
+        readers = _NEIGHBOURS if spec.geometry.even and spec.slice_ctas == 1 else 1
         streamed = extent <= readers * getattr(spec.tiling, other).size
-        slab = kernel.slab(axis)
-        return Mapped.of(tensor, axes, spec.operand(axis), slab.box, ragged, streamed, slab.rows * slab.trims)
+        smem_tile = kernel.smem_tile(axis)
+        return Mapped.of(
+            tensor,
+            axes,
+            spec.operand(axis),
+            smem_tile.box,
+            ragged,
+            streamed,
+            smem_tile.rows * smem_tile.trims,
+        )
 
     params = Params(
         m=Int32(d.shape[-2]),
@@ -176,7 +184,7 @@ def _describe(
         d=Mapped.of(d, "mn", spec.d, kernel.staging.box, ragged) if spec.d.tma else None,
         out=Strided.of(d),
         sizes=sizes,
-        zero_blanks=zero_blanks,
+        zero_ungrouped=zero_ungrouped,
         terms=terms or (),
         block_scales=block_scales or (),
         workspace=workspace,

@@ -35,7 +35,7 @@ class Params:
     d: Mapped | None
     out: Strided
     sizes: Any  # what the geometry reads its groups from
-    zero_blanks: Int32  # whether to zero the output that belongs to no group
+    zero_ungrouped: Int32  # whether to zero the output that belongs to no group
     terms: tuple[Any, ...]  # the argument of each of the formula's terms
     block_scales: tuple[Strided, ...]
     workspace: Workspace

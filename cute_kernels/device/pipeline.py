@@ -1,4 +1,4 @@
-"""A ring of shared-memory slots between a producer and its consumers, guarded by mbarriers."""
+"""A circular buffer of shared-memory slots between a producer and its consumers, guarded by mbarriers."""
 
 import copy
 
@@ -12,7 +12,7 @@ from ..schedulers.spaces.tiling import choose, div
 from . import ptx
 
 
-class Ring(Traced):
+class Pipeline(Traced):
     """A full and an empty barrier for each slot, which complete after `fills` and `drains` arrivals."""
 
     def __init__(self, smem: SmemAllocator, depth: int, fills: int, drains: int) -> None:
@@ -21,8 +21,8 @@ class Ring(Traced):
         self.empty = smem.allocate_array(Int64, depth)
         self._initialise(fills, drains)
 
-    def part(self, slot: Int32) -> "Ring":
-        """One slot, as a ring of its own."""
+    def part(self, slot: Int32) -> "Pipeline":
+        """One slot, as a pipeline of its own."""
         part = copy.copy(self)
         part.depth, part.full, part.empty = 1, self.full + slot, self.empty + slot
         return part
@@ -36,13 +36,13 @@ class Ring(Traced):
                 cute.arch.mbarrier_init(self.empty + slot, drains)
 
 
-class Cursor(Traced):
-    """One warp's place in a ring."""
+class PipelineState(Traced):
+    """One warp's position in a pipeline: a slot, and the phase of its barriers."""
 
-    def __init__(self, ring: Ring) -> None:
-        self.ring = ring
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
         self._state = cute.make_rmem_tensor(2, Int32)
-        # Were it to see this zero, the compiler would unroll a ring of two, and lose that a warp is uniform.
+        # If it saw this zero, the compiler would unroll a two-slot pipeline, and lose warp uniformity.
         self._state[0] = self._state[1] = ptx.asm("mov.b32 $0, 0;", returns=[Int32], pure=True)[0]
 
     @property
@@ -55,38 +55,38 @@ class Cursor(Traced):
 
     @property
     def full(self) -> cute.Pointer:
-        return self.ring.full + self.slot
+        return self.pipeline.full + self.slot
 
     @property
     def empty(self) -> cute.Pointer:
-        return self.ring.empty + self.slot
+        return self.pipeline.empty + self.slot
 
     def wait_full(self) -> None:
         cute.arch.mbarrier_wait(self.full, self.phase)
 
     def wait_empty(self) -> None:
-        cute.arch.mbarrier_wait(self.empty, self.phase ^ 1)  # a new barrier passes: the ring starts empty
+        cute.arch.mbarrier_wait(self.empty, self.phase ^ 1)  # a new barrier passes: the pipeline starts empty
 
     def advance(self) -> None:
-        wraps = self.slot == self.ring.depth - 1
+        wraps = self.slot == self.pipeline.depth - 1
         self._state[1] = choose(wraps, self.phase ^ 1, self.phase)
         self._state[0] = choose(wraps, 0, self.slot + 1)
 
     @cute.jit
     def await_drains(self) -> None:
         """Wait, as the producer, until every slot is empty. No arrival is then on its way to this CTA."""
-        for _ in cutlass.range(self.ring.depth, unroll=1):
+        for _ in cutlass.range(self.pipeline.depth, unroll=1):
             self.wait_empty()
             self.advance()
 
     def skip(self, slots: Int32) -> None:
         ahead = self.slot + slots
-        laps = div(ahead, self.ring.depth)
+        laps = div(ahead, self.pipeline.depth)
         self._state[1] = self.phase ^ (laps & 1)
-        self._state[0] = ahead - laps * self.ring.depth
+        self._state[0] = ahead - laps * self.pipeline.depth
 
 
-class ClusterCursor(Cursor):
+class ClusterPipelineState(PipelineState):
     """For slots that threads of other CTAs fill with `st.async`, which takes ordering at cluster scope.
 
     The fences are those for shared memory alone: a full one would wait for the stores to the output.
@@ -120,7 +120,7 @@ def _acquire(barrier: cute.Pointer, phase: Int32) -> None:
 
 
 def publish_barriers(ctas: int) -> None:
-    """Wait until every ring of the cluster is initialised. Every thread calls it."""
+    """Wait until every pipeline of the cluster is initialised. Every thread calls it."""
     cute.arch.mbarrier_init_fence()
     if ctas > 1:
         cute.arch.cluster_arrive_relaxed()

@@ -5,11 +5,11 @@ from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from ..schedulers import Traced
-from .l2_prefetch import Forecast
+from .l2_prefetch import L2Prefetch
 from .load.loader import Loader
 from .params import Params
-from .scheduling.gpc_remap import Seats
-from .scheduling.queue import JobQueue
+from .scheduling.gpc_remap import GpcRemap
+from .scheduling.queue import WorkTileQueue
 from .scheduling.worker import Mailbox, WarpWorker
 from .spec import Spec
 
@@ -26,47 +26,47 @@ class Producer(Traced):
         params: Params,
         loader: Loader,
         readers: int,
-        forecasts: bool,
-        seats: Seats | None = None,
+        prefetches: bool,
+        remap: GpcRemap | None = None,
     ) -> None:
-        self.queue = JobQueue(smem, spec, readers + 1 + loader.assistants)
+        self.queue = WorkTileQueue(smem, spec, readers + 1 + loader.assistants)
         self._spec = spec
         self._params = params
         self._loader = loader
-        self._seats = seats
+        self._remap = remap
         self._mailbox = Mailbox(smem, spec.ctas) if spec.ctas > 1 else None
         self._table = spec.geometry.allocate(smem)
-        self._forecast = Forecast(smem, spec, params, loader) if forecasts else None
+        self._prefetch = L2Prefetch(smem, spec, params, loader) if prefetches else None
 
     @cute.jit
     def run(self, warp: Int32) -> None:
         if warp == LOAD_WARP:
             self._loader.run(self.queue)
-            self._loader.cursor.await_drains()  # a CTA must outlive the signals that others send it
+            self._loader.state.await_drains()  # a CTA must outlive the signals that others send it
         elif warp == SCHEDULE_WARP:
             self._schedule()
         else:
-            self._foresee(warp)
+            self._start_prefetch(warp)
             cute.arch.griddepcontrol_wait()
             if warp == SPARE_WARP:
                 self._spec.geometry.check(self._spec, self._params)
             if warp - SPARE_WARP < self._loader.assistants:
                 self._loader.assist(self.queue, warp - SPARE_WARP)
-            if (warp == SPARE_WARP) & (self._params.zero_blanks != 0):
-                self._spec.geometry.zero_blanks(self._spec, self._params)
+            if (warp == SPARE_WARP) & (self._params.zero_ungrouped != 0):
+                self._spec.geometry.zero_ungrouped(self._spec, self._params)
 
-    def _foresee(self, warp: Int32) -> None:
-        if self._forecast is not None:
-            self._forecast.run(warp == SPARE_WARP)
+    def _start_prefetch(self, warp: Int32) -> None:
+        if self._prefetch is not None:
+            self._prefetch.run(warp == SPARE_WARP)
 
     def _schedule(self) -> None:
         worker = WarpWorker(self._params.workspace.tickets, self._mailbox, self._spec.ctas)
-        if self._seats is not None:
-            worker.index, worker.count = self._seats.take(self._mailbox), self._params.grid.workers
+        if self._remap is not None:
+            worker.index, worker.count = self._remap.take(self._mailbox), self._params.grid.workers
         self._deal(worker)
         self.queue.close()
-        if self._seats is not None:
-            self._seats.close()
+        if self._remap is not None:
+            self._remap.close()
         if self._mailbox is not None:
             self._mailbox.close()
 

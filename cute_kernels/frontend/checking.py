@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..device.assertions import Fault
-from ..device.geometry.group_table import FAULT_WORD, UNORDERED, Members
+from ..device.geometry.group_table import FAULT_WORD, UNORDERED, GroupTable
 from ..heuristics.problem import Shape
 from .call import Call
 
@@ -40,15 +40,18 @@ def check_groups(call: Call, shape: Shape) -> None:
         raise ValueError(Fault.GATHER.explain(index := int(wrong[0]), int(call.gather[index])))
 
 
-def check_members(table: Tensor, members: Members, out_size: int) -> None:
-    """Of a table that `device.member_table` has written. An element of the output has `out_size` bytes."""
+def check_group_table(table: Tensor, group_table: GroupTable, out_size: int) -> None:
+    """Of a table that `TableWriter` has written. An element of the output has `out_size` bytes."""
     if table.is_meta:
         return
-    rows = table.view(-1, members.row_words).cpu()
+    rows = table.view(-1, group_table.row_words).cpu()
     for index, code in enumerate((rows[:, FAULT_WORD] & ~UNORDERED).tolist()):
         if code:
-            raise ValueError(Fault.MEMBER.explain(index, code))
-    begins, sizes = rows[:, members.offset("out") // 8], rows[:, 0] * (rows[:, 1] >> members.gated) * out_size
+            raise ValueError(Fault.GROUP.explain(index, code))
+    begins, sizes = (
+        rows[:, group_table.offset("out") // 8],
+        rows[:, 0] * (rows[:, 1] >> group_table.gated) * out_size,
+    )
     order = torch.argsort(begins, stable=True)
     order = order[sizes[order] > 0]
     if len(wrong := (begins[order[1:]] < (begins + sizes)[order[:-1]]).nonzero()):

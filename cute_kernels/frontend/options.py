@@ -27,7 +27,7 @@ ACTIVATIONS = {
 }
 
 
-class Options(NamedTuple):
+class EpilogueOptions(NamedTuple):
     formula: Formula
     arguments: list[Argument]  # one for each term
     block_scales: list[Argument]
@@ -48,7 +48,7 @@ class _Form(NamedTuple):
     axes: str
 
 
-def read_options(call: Call, shape: Shape) -> Options:
+def read_options(call: Call, shape: Shape) -> EpilogueOptions:
     terms, block_scales = _read_scales(call, shape)
     if isinstance(call.alpha, Tensor) or _number("alpha", call.alpha) != 1:
         alpha, argument = _read_coefficient(call, "alpha", shape)
@@ -60,7 +60,7 @@ def read_options(call: Call, shape: Shape) -> Options:
         terms.append((Bias(Coefficient("n", DTYPES[call.bias.dtype])), _strided("bias", call.bias, form)))
     gated = call.activation == "swiglu"
     formula = Formula(tuple(term for term, _ in terms), _read_activation(call, shape), gated)
-    return Options(formula, [argument for _, argument in terms], block_scales)
+    return EpilogueOptions(formula, [argument for _, argument in terms], block_scales)
 
 
 def _read_activation(call: Call, shape: Shape) -> activations.Activation | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._C import _increment_version
 
 from ..device import launcher
-from ..device.epilogue.fixup import TALLY_BYTES
+from ..device.epilogue.fixup import COUNTER_BYTES
 from ..device.geometry.forms import Geometry, Masked, Ragged, Uniform, table_entries
 from ..device.geometry.gather import Gathered
 from ..device.spec import Matrix
@@ -22,7 +22,7 @@ from ..schedulers import Dense, Persistent
 from ..schedulers.dsl.watch import Watch
 from . import checking, layouts, realign
 from .call import Call, signature_of
-from .options import Options, read_options, refuse_ambiguous_scales
+from .options import EpilogueOptions, read_options, refuse_ambiguous_scales
 from .shapes import FP8, MOST_EXTENT, read_output_type, read_shape, tf32_allowed
 from .storage import reach
 
@@ -41,7 +41,7 @@ def product(call: Call) -> Tensor:
     except (AttributeError, TypeError, RuntimeError):  # an argument of a wrong kind, which planning will name
         plan = None
     if plan is None or (plan.outdated and plan.outdated()) or any(map(lt, rooms, plan.reaches)):
-        plan = Plan(call, target)
+        plan = CallPlan(call, target)
         target.remember(call.signature(rooms), plan)
     return plan.run(call)
 
@@ -60,12 +60,12 @@ def bare_product(a: Tensor, b: Tensor) -> Tensor:
         or rooms[0] < plan.reaches[0]
         or rooms[1] < plan.reaches[1]
     ):
-        plan = Plan(Call(a, b), target)
+        plan = CallPlan(Call(a, b), target)
         target.remember(signature, plan)
     return plan.run_bare(a, b)
 
 
-class Kernel:
+class LoadedKernel:
     """A chosen kernel on a target, with the workspace that its scheduler needs."""
 
     def __init__(self, choice: Choice, target: targets.Target) -> None:
@@ -77,16 +77,16 @@ class Kernel:
         self._launch = target.kernel(
             launcher.launch, lambda: (chips.kernel_for(spec), *launcher.fake_arguments(spec)), spec
         )
-        counters = -(-choice.slots * spec.ctas * TALLY_BYTES // 256) * 256
+        counters = -(-choice.slots * spec.ctas * COUNTER_BYTES // 256) * 256
         partials = choice.partial_bytes
         self._partials_at = _TICKET_BYTES + counters
         self._zero_bytes = self._partials_at + partials * spec.scheduler.atomic
-        if type(spec.scheduler) is Persistent and not choice.seated:  # any other may draw tickets
+        if type(spec.scheduler) is Persistent and not choice.remapped:  # any other may draw tickets
             self._zero_bytes = 0
         self._scratch_bytes = partials * (not spec.scheduler.atomic)
 
     def launch(
-        self, a: Tensor, b: Tensor, d: Tensor, sizes: Any, terms: Any, scales: Any, zero_blanks: int
+        self, a: Tensor, b: Tensor, d: Tensor, sizes: Any, terms: Any, scales: Any, zero_ungrouped: int
     ) -> None:
         """The arguments are those of `launcher.launch`."""
         target, (ctas, workers, quota) = self._target, self._grid
@@ -98,13 +98,13 @@ class Kernel:
         partials = zeros + self._partials_at if scratch is None else target.address(scratch)
         workspace = zeros, zeros + _TICKET_BYTES, partials, self._report
         try:
-            self._launch(a, b, d, sizes, terms, scales, workspace, ctas, workers, quota, zero_blanks)
+            self._launch(a, b, d, sizes, terms, scales, workspace, ctas, workers, quota, zero_ungrouped)
         finally:
             if zeros:
                 target.launched(zeros)
 
 
-class Plan:
+class CallPlan:
     def __init__(self, call: Call, target: targets.Target) -> None:
         config = read_config(call.config)
         shape = read_shape(call)
@@ -127,7 +127,7 @@ class Plan:
         d = layouts.read_output(out, geometry.ragged, (a, b))
         problem = Problem(shape, a, b, d, geometry, options.formula, summation(call.a.dtype, options, config))
         choice = choose(problem, target, config, call.scheduler)
-        self._kernel = Kernel(choice, target) if out.numel() and shape.groups else None
+        self._kernel = LoadedKernel(choice, target) if out.numel() and shape.groups else None
         self._allocate = target.allocator(self._out_shape, self._out_dtype)
         self._clears = self._kernel is None or config.space is not None  # as a space may skip tiles
         self.reaches = [reach(x) for x in call.tensors().values()]
@@ -224,7 +224,7 @@ def read_config(config: object) -> Config:
 
 
 def summation(
-    dtype: torch.dtype, options: Options, config: Config
+    dtype: torch.dtype, options: EpilogueOptions, config: Config
 ) -> Literal["direct", "promoted", "block-scaled"]:
     if options.block_scales:
         return "block-scaled"

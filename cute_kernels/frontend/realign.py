@@ -29,10 +29,10 @@ def aligned(call: Call, depth: int) -> Call:
     new_ends, places = filled.cumsum(0), torch.arange(depth, device=ends.device)
     groups = torch.searchsorted(new_ends, places, right=True).clamp(max=len(ends) - 1)
     sources = places + (ends - sizes - (new_ends - filled))[groups]
-    blank, sources = sources >= ends[groups], sources.clamp(0, k - 1)
+    padding, sources = sources >= ends[groups], sources.clamp(0, k - 1)
 
     def move(x: Tensor) -> Tensor:
         bits = x.detach().view({1: torch.int8, 2: torch.int16, 4: torch.int32}[x.itemsize])
-        return bits.index_select(1, sources).masked_fill_(blank, 0).view(x.dtype)
+        return bits.index_select(1, sources).masked_fill_(padding, 0).view(x.dtype)
 
     return call._replace(a=move(call.a), b=move(call.b.mT).mT, offs=new_ends.to(call.offs.dtype))

@@ -1,4 +1,4 @@
-"""Which kernels may serve a problem: those on the chip's menu, or whatever a config asks for and can work."""
+"""Which kernels may serve a problem: the chip's candidates, or any valid one that a config asks for."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ _SHAPES = {
     "sm_100a": [(64, (64,), False), (128, (16, 32, 64, 128, 192, 256), False)],
 }
 # The MMA's M, its Ns, and the CTAs along K, for products with too few tiles to fill the chip.
-_LAYERED = {
+_CLUSTER_SPLIT_K = {
     "sm_90a": [
         (64, (16, 32, 48, 64), (2, 3)),
         (64, (96, 128), (2,)),
@@ -40,56 +40,60 @@ FORM = ("tile", "cluster", "pingpong", "swap_ab", "cluster_k")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Offer:
+class CandidateSet:
     """Some kernels. It does not depend on a problem's shape, and is made once, so it hashes by identity."""
 
     specs: list[Spec]
 
 
-def offer(problem: Problem, arch: str, sm_count: int, config: Config, scheduler: Scheduler) -> Offer:
+def allowed_by(
+    problem: Problem, arch: str, sm_count: int, config: Config, scheduler: Scheduler
+) -> CandidateSet:
     """The kernels that a config allows. Raises if there are none, naming the nearest config that works."""
     parts = problem.a, problem.b, problem.d, problem.geometry, problem.formula, problem.summation
-    blank = Spec(arch, *parts, (0, 0, 0), (1, 1), False, False, 2, scheduler, scheduler.slots(1024, 1024) > 0)
+    template = Spec(
+        arch, *parts, (0, 0, 0), (1, 1), False, False, 2, scheduler, scheduler.slots(1024, 1024) > 0
+    )
     wishes = Config(stages=config.stages, **{name: getattr(config, name) for name in FORM})
-    return _offer(blank, wishes, min(sm_count, _LARGEST_CLUSTER))
+    return _allowed_by(template, wishes, min(sm_count, _LARGEST_CLUSTER))
 
 
 @functools.lru_cache(maxsize=1024)
-def _offer(blank: Spec, wishes: Config, most_ctas: int) -> Offer:
-    forms = list(_menu(blank))
-    found, _ = _fitting(blank, wishes, most_ctas, forms)
+def _allowed_by(template: Spec, wishes: Config, most_ctas: int) -> CandidateSet:
+    forms = list(_default_forms(template))
+    found, _ = _fitting(template, wishes, most_ctas, forms)
     found = [spec for spec in found if not _spills(spec)] or found
     if found:
-        return Offer(found)
+        return CandidateSet(found)
     tiles = [wishes.tile] if wishes.tile else list(dict.fromkeys(form.tile for form in forms))
     clusters = [wishes.cluster] if wishes.cluster else CLUSTERS[:3]
-    found, objections = _fitting(
-        blank, wishes, most_ctas, _every_form(tiles, clusters, wishes.cluster_k or 1)
+    found, reasons = _fitting(
+        template, wishes, most_ctas, _every_form(tiles, clusters, wishes.cluster_k or 1)
     )
     if found:
-        return Offer(found)
+        return CandidateSet(found)
     given = {name: getattr(wishes, name) for name in (*FORM, "stages") if getattr(wishes, name) is not None}
-    nearest = _nearest(blank, wishes, most_ctas)
+    nearest = _nearest(template, wishes, most_ctas)
     raise ValueError(
-        f"config with {_show(given)} cannot work on {blank.arch}: {objections[0]}."
+        f"config with {_show(given)} cannot work on {template.arch}: {reasons[0]}."
         f" The nearest valid one has {_show({name: getattr(nearest, name) for name in ('tile', *given)})}"
     )
 
 
-def _menu(blank: Spec) -> Iterator[Config]:
-    step = ROW_BYTES // blank.a.size
-    for rows, widths, pingpong in _SHAPES[blank.arch]:
+def _default_forms(template: Spec) -> Iterator[Config]:
+    step = ROW_BYTES // template.a.size
+    for rows, widths, pingpong in _SHAPES[template.arch]:
         for columns, swap_ab, cluster in itertools.product(widths, (False, True), CLUSTERS[:3]):
             m, n = (columns, rows) if swap_ab else (rows, columns)
-            small = columns < 64 or (rows == 64 and blank.arch == "sm_90a")  # a multicast saves too little
+            small = columns < 64 or (rows == 64 and template.arch == "sm_90a")  # a multicast saves too little
             if cluster == (1, 1) or not small:
                 yield Config((m, n, step), cluster, pingpong=pingpong, swap_ab=swap_ab, cluster_k=1)
-    if blank.summation == "block-scaled":  # layers have shown no gain with these
+    if template.summation == "block-scaled":  # cluster split-K has shown no gain with these
         return
-    for rows, widths, depths in _LAYERED.get(blank.arch, []):
-        for columns, swap_ab, layers in itertools.product(widths, (False, True), depths):
+    for rows, widths, depths in _CLUSTER_SPLIT_K.get(template.arch, []):
+        for columns, swap_ab, k_slices in itertools.product(widths, (False, True), depths):
             m, n = (columns, rows) if swap_ab else (rows, columns)
-            yield Config((m, n, step), (1, 1), pingpong=False, swap_ab=swap_ab, cluster_k=layers)
+            yield Config((m, n, step), (1, 1), pingpong=False, swap_ab=swap_ab, cluster_k=k_slices)
 
 
 def _spills(spec: Spec) -> bool:
@@ -103,31 +107,32 @@ def _spills(spec: Spec) -> bool:
 
 
 def _every_form(
-    tiles: Iterable[tuple[int, int, int] | None], clusters: list[tuple[int, int]], layers: int = 1
+    tiles: Iterable[tuple[int, int, int] | None], clusters: list[tuple[int, int]], k_slices: int = 1
 ) -> list[Config]:
     combinations = itertools.product(tiles, clusters, (False, True), (False, True))
     return [
-        Config(tile, cluster, pingpong=p, swap_ab=s, cluster_k=layers) for tile, cluster, s, p in combinations
+        Config(tile, cluster, pingpong=p, swap_ab=s, cluster_k=k_slices)
+        for tile, cluster, s, p in combinations
     ]
 
 
 def _fitting(
-    blank: Spec, wishes: Config, most_ctas: int, forms: list[Config]
+    template: Spec, wishes: Config, most_ctas: int, forms: list[Config]
 ) -> tuple[list[Spec], list[str]]:
     """Of the forms that agree with the wishes: the kernels that work, and the rules that the others break."""
-    found, objections = [], []
+    found, reasons = [], []
     for form in forms:
         if all(getattr(wishes, name) in (None, getattr(form, name)) for name in FORM):
-            spec = dataclasses.replace(blank, **{name: getattr(form, name) for name in FORM})
-            if objection := _objection(spec, wishes.stages, most_ctas):
-                objections.append(objection)
+            spec = dataclasses.replace(template, **{name: getattr(form, name) for name in FORM})
+            if reason := _cannot_implement(spec, wishes.stages, most_ctas):
+                reasons.append(reason)
             else:
                 stages = wishes.stages or chips.kernel_for(spec).most_stages
                 found.append(dataclasses.replace(spec, stages=stages))
-    return found, objections
+    return found, reasons
 
 
-def _objection(spec: Spec, stages: int | None, most_ctas: int) -> str | None:
+def _cannot_implement(spec: Spec, stages: int | None, most_ctas: int) -> str | None:
     kernel, step = chips.kernel_for(spec), ROW_BYTES // spec.a.size
     if spec.tile[2] != step:
         return f"a tile's k must span {ROW_BYTES} bytes, which is {step} elements"
@@ -137,24 +142,28 @@ def _objection(spec: Spec, stages: int | None, most_ctas: int) -> str | None:
         return f"a cluster may have {_LARGEST_CLUSTER} CTAs, counting those along k"
     if spec.ctas > most_ctas:
         return f"a cluster of {spec.ctas} does not fit on {most_ctas} SMs"
-    if objection := kernel.objection():
-        return objection
+    if reason := kernel.cannot_implement():
+        return reason
     if spec.formula.gated and (spec.swap_ab or spec.tile[1] % 32):
         return "'swiglu' needs the tile's n to be a multiple of 32, without swap_ab"
-    if any(slab.k_major and slab.rows % (8 * slab.sharers) for slab in (kernel.slab("m"), kernel.slab("n"))):
+    if any(
+        smem_tile.k_major and smem_tile.rows % (8 * smem_tile.sharers)
+        for smem_tile in (kernel.smem_tile("m"), kernel.smem_tile("n"))
+    ):
         return "each CTA that shares an operand's tile must load a multiple of 8 of its rows"
     if not 2 <= (stages or 2) <= kernel.most_stages:
         return f"stages must be at least 2, and {kernel.most_stages} fit in shared memory"
     return None
 
 
-def _nearest(blank: Spec, wishes: Config, most_ctas: int) -> Spec:
-    sides, step = range(16, 257, 16), ROW_BYTES // blank.a.size
+def _nearest(template: Spec, wishes: Config, most_ctas: int) -> Spec:
+    sides, step = range(16, 257, 16), ROW_BYTES // template.a.size
     tiles = [(m, n, step) for m in sides for n in sides]
     tiles.sort(key=lambda tile: _distance(tile, wishes.tile or (128, 128, step)))
     found = next(
         filter(
-            None, (_fitting(blank, Config(), most_ctas, _every_form([tile], CLUSTERS))[0] for tile in tiles)
+            None,
+            (_fitting(template, Config(), most_ctas, _every_form([tile], CLUSTERS))[0] for tile in tiles),
         )
     )
     best = min(found, key=lambda spec: _distance(spec.cluster, wishes.cluster or (1, 1)))

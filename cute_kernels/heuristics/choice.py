@@ -8,19 +8,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..device.scheduling.gpc_remap import SEATED_SMS
+from ..device.scheduling.gpc_remap import REMAP_SMS
 from ..device.spec import Axis, Spec
 from ..runtime.targets import Target
 from ..schedulers import TILE_CHARGE, Dynamic, Persistent, Scheduler, SplitK, StreamK
 from ..schedulers.checker.limits import MOST_BAND, MOST_COST
 from ..schedulers.protocol import checked
 from . import cost_model, tuning
-from .candidates import FORM, Offer, offer
+from .candidates import FORM, CandidateSet, allowed_by
 from .config import Config
 from .problem import Problem
 
-_MAX_PARTIAL_BYTES = 2**34  # which also keeps slots within Int32, and a tile's fragments within its tally
-_HANDFUL = 10
+_MAX_PARTIAL_BYTES = 2**34  # also keeps slots within Int32, and a tile's splits within its arrival counter
+_SHORTLIST_LENGTH = 10
 # Rows that a batch may have, and again those that it most often has.
 _USUAL_ROWS = [48, 96, 192, *range(128, 2560, 128), *range(2560, 4096, 512), 6144, 16384, 32768]
 _USUAL_ROWS += [1, 8, 16, 32, *[64, 128, 256, 384] * 2, 512, 1024, 1536, 2048, 4096, 4096, 8192]
@@ -34,7 +34,7 @@ class Choice:
     workers: int
     slots: int
     reason: str
-    seated: bool = False  # whether the workers are numbered by where they run
+    remapped: bool = False  # whether the workers are numbered by where they run
 
     @property
     def scheduler(self) -> Scheduler:
@@ -42,13 +42,13 @@ class Choice:
 
     @property
     def ctas(self) -> int:
-        """Of the launch. To seat its workers, it fills the chip."""
-        return SEATED_SMS if self.seated else self.workers * self.spec.ctas
+        """Of the launch. With the GPC-aware CTA remap, it fills the chip."""
+        return REMAP_SMS if self.remapped else self.workers * self.spec.ctas
 
     @property
     def quota(self) -> int:
-        """The workers that each GPC seats. Zero without seats."""
-        return int(cost_model.gpc_quota(self.workers, self.spec.ctas)) if self.seated else 0
+        """The workers that the remap gives each GPC. Zero without the remap."""
+        return int(cost_model.gpc_quota(self.workers, self.spec.ctas)) if self.remapped else 0
 
     @property
     def partial_bytes(self) -> int:
@@ -91,12 +91,16 @@ def _ranked(
     everything: bool = False,
 ) -> Iterator[Choice]:
     sm_count = min(sm_count, config.sm_count or sm_count)
-    offers = (offer(problem, arch, sm_count, *each) for each in _freedoms(config, scheduler))
-    kernels = _kernels(tuple(offers))
+    sets = (allowed_by(problem, arch, sm_count, *each) for each in _freedoms(config, scheduler))
+    kernels = _kernels(tuple(sets))
     estimate = cost_model.estimate(problem, config, kernels, sm_count)
     order = np.argsort(estimate.time, kind="stable")
-    if len(order) > _HANDFUL and problem.shape.ragged in (None, "m") and not (problem.members or everything):
-        order = order[np.isin(order, _handful(_whatever_m(problem), kernels, sm_count))]
+    if (
+        len(order) > _SHORTLIST_LENGTH
+        and problem.shape.ragged in (None, "m")
+        and not (problem.group_shapes or everything)
+    ):
+        order = order[np.isin(order, _shortlist(_whatever_m(problem), kernels, sm_count))]
     for index in order:
         spec = kernels.specs[index]
         tiles, workers = _most_tiles(problem, spec), int(cost_model.resident(spec.ctas, sm_count))
@@ -105,8 +109,8 @@ def _ranked(
         fields = {name: getattr(spec, name) for name in FORM}
         slots = spec.scheduler.slots(workers, tiles)
         complete = dataclasses.replace(config, stages=spec.stages, **fields)
-        seated = bool(estimate.seated[index])
-        yield Choice(problem, spec, complete, workers, slots, estimate.explain(index), seated)
+        remapped = bool(estimate.remapped[index])
+        yield Choice(problem, spec, complete, workers, slots, estimate.explain(index), remapped)
 
 
 def _without_idle_splits(scheduler: SplitK, problem: Problem) -> SplitK:
@@ -123,7 +127,7 @@ def _whatever_m(problem: Problem) -> Problem:
 
 
 @functools.lru_cache(maxsize=4096)
-def _handful(problem: Problem, kernels: cost_model.Kernels, sm_count: int) -> list[int]:
+def _shortlist(problem: Problem, kernels: cost_model.Kernels, sm_count: int) -> list[int]:
     """The few kernels that together serve every M best, so that a changing batch soon stops compiling."""
     shape = problem.shape
     sizes = [2, 8, *(max(1, m * shape.groups // 4) for m in _USUAL_ROWS)] if shape.ragged else _USUAL_ROWS
@@ -131,8 +135,8 @@ def _handful(problem: Problem, kernels: cost_model.Kernels, sm_count: int) -> li
     times = np.array([cost_model.estimate(each, Config(), kernels, sm_count).time for each in problems])
     losses = np.log(times / times.min(axis=1, keepdims=True)) ** 2  # one large loss is worse than two small
     chosen: list[int] = []
-    for turn in range(5 * _HANDFUL):  # greedily, and then over again with each given the others
-        if turn >= _HANDFUL:
+    for turn in range(5 * _SHORTLIST_LENGTH):  # greedily, and then over again with each given the others
+        if turn >= _SHORTLIST_LENGTH:
             chosen.pop(0)
         best = losses[:, chosen].min(axis=1, initial=np.inf, keepdims=True)
         chosen.append(int(np.minimum(losses, best).sum(axis=0).argmin()))
@@ -150,15 +154,15 @@ def _freedoms(config: Config, scheduler: Scheduler | None) -> list[tuple[Config,
 
 
 @functools.lru_cache(maxsize=256)
-def _kernels(offers: tuple[Offer, ...]) -> cost_model.Kernels:
-    return cost_model.Kernels([spec for offer in offers for spec in offer.specs])
+def _kernels(sets: tuple[CandidateSet, ...]) -> cost_model.Kernels:
+    return cost_model.Kernels([spec for allowed_by in sets for spec in allowed_by.specs])
 
 
 def _most_tiles(problem: Problem, spec: Spec) -> int:
     """An upper bound, whatever the sizes on the device."""
     shape, tiling = problem.shape, spec.tiling
     if _listed(problem):
-        return sum(_member_tiles(problem, spec))
+        return sum(_group_tiles(problem, spec))
 
     def count(axis: Axis) -> int:
         extent, cut = getattr(shape, axis) // spec.halves(axis), getattr(tiling, axis)
@@ -170,13 +174,13 @@ def _most_tiles(problem: Problem, spec: Spec) -> int:
 
 
 def _listed(problem: Problem) -> bool:
-    """Whether the host knows each member's shape."""
-    return bool(problem.members) and problem.shape.ragged is None
+    """Whether the host knows each group's shape."""
+    return bool(problem.group_shapes) and problem.shape.ragged is None
 
 
-def _member_tiles(problem: Problem, spec: Spec) -> list[int]:
+def _group_tiles(problem: Problem, spec: Spec) -> list[int]:
     rows, columns = spec.tiling.m.size, spec.tiling.n.size * spec.halves("n")
-    return [-(-m // rows) * -(-n // columns) for m, n, _ in problem.members]
+    return [-(-m // rows) * -(-n // columns) for m, n, _ in problem.group_shapes]
 
 
 def _check_size(problem: Problem, spec: Spec) -> None:
@@ -185,8 +189,8 @@ def _check_size(problem: Problem, spec: Spec) -> None:
 
     shape = problem.shape
     if _listed(problem):
-        members = zip(_member_tiles(problem, spec), problem.members, strict=True)
-        cost = sum(tiles * each(k) for tiles, (_, _, k) in members)
+        group_shapes = zip(_group_tiles(problem, spec), problem.group_shapes, strict=True)
+        cost = sum(tiles * each(k) for tiles, (_, _, k) in group_shapes)
     else:
         k = shape.k // max(shape.groups, 1) + 3 * problem.step if shape.ragged == "k" else shape.k
         cost = _most_tiles(problem, spec) * each(k)

@@ -1,4 +1,4 @@
-"""The expert's knobs."""
+"""What a caller may fix about the kernel, instead of leaving it to the heuristics."""
 
 from dataclasses import dataclass
 

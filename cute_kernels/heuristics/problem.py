@@ -37,7 +37,7 @@ class Problem:
     geometry: Geometry
     formula: Formula
     summation: Literal["direct", "promoted", "block-scaled"]
-    members: tuple[tuple[int, int, int], ...] = ()
+    group_shapes: tuple[tuple[int, int, int], ...] = ()
     """Each group's (m, n, k), where groups differ in all three. Only a guess if `shape` is ragged."""
 
     @property
@@ -52,12 +52,12 @@ class Problem:
     @property
     def uneven(self) -> str | None:
         """The axis whose groups have sizes that only the device knows."""
-        return self.shape.ragged if self.shape.groups > 1 and not self.members else None
+        return self.shape.ragged if self.shape.groups > 1 and not self.group_shapes else None
 
     def typical(self, axis: Axis, config: Config) -> float:
         """A group's extent on an axis, on average."""
-        if self.members:
-            return statistics.fmean(member["mnk".index(axis)] for member in self.members)
+        if self.group_shapes:
+            return statistics.fmean(group["mnk".index(axis)] for group in self.group_shapes)
         extent = getattr(self.shape, axis)
         if axis != self.geometry.ragged:
             return extent
@@ -69,8 +69,8 @@ class Problem:
         """Its name in a tuning file. Stored files hold these texts, so none may change."""
         shape = self.shape
         form = f"ragged-{shape.ragged}" if shape.ragged else "masked" if self.geometry.ragged else "dense"
-        if self.members:
-            form = f"{self.geometry.key}-{zlib.crc32(repr(self.members).encode()):08x}"
+        if self.group_shapes:
+            form = f"{self.geometry.key}-{zlib.crc32(repr(self.group_shapes).encode()):08x}"
         matrices = [f"{x.dtype.__name__}:{x.minor}" for x in (self.a, self.b, self.d)]
         extras = [term.key for term in self.formula.terms]
         if self.formula.activation is not None:

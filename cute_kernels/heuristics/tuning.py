@@ -26,8 +26,8 @@ _SCHEDULERS: dict[str, type[schedulers.Scheduler]] = {  # by the names that stor
     "StreamK": schedulers.StreamK,
 }
 
-Choice = tuple[Config, schedulers.Scheduler]
-Table = dict[str, dict[str, Choice]]  # GPU name -> problem key -> choice
+TunedChoice = tuple[Config, schedulers.Scheduler]
+TuningTable = dict[str, dict[str, TunedChoice]]  # GPU name -> problem key -> choice
 
 
 @dataclasses.dataclass
@@ -49,12 +49,12 @@ def path() -> Path:
     return home / "cute-kernels" / "tuning.json"
 
 
-def lookup(gpu_name: str, key: str) -> Choice | None:
+def lookup(gpu_name: str, key: str) -> TunedChoice | None:
     """The stored choice for a problem on a GPU. A process reads the file once."""
     return _load_once(path()).get(gpu_name, {}).get(key)
 
 
-def load(file: Path) -> Table:
+def load(file: Path) -> TuningTable:
     """Every choice in `file`: none if it does not exist, a ValueError if it is malformed."""
     return _read(file)[1]
 
@@ -62,7 +62,7 @@ def load(file: Path) -> Table:
 _load_once = functools.cache(load)
 
 
-def store(gpu_name: str, choices: Mapping[str, Choice]) -> None:
+def store(gpu_name: str, choices: Mapping[str, TunedChoice]) -> None:
     """Merge `choices` into the tuning file, and keep all else in it. A malformed file raises and stays."""
     file = files.destination(path())
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -104,7 +104,7 @@ def _encode(config: Config, scheduler: Any) -> dict[str, Any]:
     }
 
 
-def _read(file: Path) -> tuple[dict[str, Any], Table]:
+def _read(file: Path) -> tuple[dict[str, Any], TuningTable]:
     """The file's JSON, and the choices in it."""
     if not file.exists():
         return {"version": VERSION, "gpus": {}}, {}
@@ -116,7 +116,7 @@ def _read(file: Path) -> tuple[dict[str, Any], Table]:
         raise ValueError(f"tuning file {file}: {error}. Correct the file or delete it.") from None
 
 
-def _decode_choices(gpu: str, entries: Any) -> dict[str, Choice]:
+def _decode_choices(gpu: str, entries: Any) -> dict[str, TunedChoice]:
     with json_file.at(f'"{gpu}"'):
         entries = json_file.convert(entries, dict[str, Any])
     choices = {}

@@ -8,11 +8,11 @@ from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu.warpgroup import commit_group, fence, wait_group
 
 from ..device import ptx
-from ..device.epilogue.layout import Crew, Frame, Shape, Subtile
+from ..device.epilogue.layout import AccumulatorShape, EpilogueWarpgroup, OutputCoords, Subtile
 from ..device.load.loader import Loader
-from ..device.load.smem_tile import Slab
-from ..device.pipeline import Cursor
-from ..device.scheduling.queue import layer_in_cluster
+from ..device.load.smem_tile import SmemTile
+from ..device.pipeline import PipelineState
+from ..device.scheduling.queue import k_slice_in_cluster
 from ..device.spec import GRANULE, ROW_BYTES, Spec
 from ..schedulers import Traced
 from ..schedulers.spaces.tiling import ceil_div, most
@@ -20,10 +20,10 @@ from . import wgmma
 from .scales import StagedScales
 
 
-class Registers(Traced):
+class RegisterAccumulator(Traced):
     """A warpgroup's fp32 accumulators, in bands of 64 rows."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: AccumulatorShape) -> None:
         self.bands = shape.rows // wgmma.ROWS
         self._width = shape.width
         self._count = shape.columns // 2
@@ -46,27 +46,27 @@ class Registers(Traced):
         return self.get(subtile.row // wgmma.ROWS, self._width, subtile.column)
 
 
-class Mainloop(Traced):
+class HopperMainloop(Traced):
     """Sums in the tensor cores' accumulators, with one step in flight while the next is issued."""
 
-    def __init__(self, spec: Spec, loader: Loader, crew: Crew) -> None:
+    def __init__(self, spec: Spec, loader: Loader, warpgroup: EpilogueWarpgroup) -> None:
         self.spec = spec
-        self.crew = crew
-        self.cursor = Cursor(loader.ring)
-        self.sums = Registers(crew.shape)
+        self.warpgroup = warpgroup
+        self.state = PipelineState(loader.pipeline)
+        self.sums = RegisterAccumulator(warpgroup.shape)
         self.loader = loader
 
-    def run(self, frame: Frame, issued: Callable[[], None]) -> None:
-        """Add a job's steps to the sums. `issued` is called once the tensor cores have the last."""
-        axis, columns = self.spec.mma_axes[1], self.crew.shape.columns
-        span = getattr(frame.job, axis)
+    def run(self, coords: OutputCoords, issued: Callable[[], None]) -> None:
+        """Add a work tile's steps to the sums. `issued` is called once the tensor cores have the last."""
+        axis, columns = self.spec.mma_axes[1], self.warpgroup.shape.columns
+        span = getattr(coords.work_tile, axis)
         widths = _widths(columns) if self.spec.cut(axis).granule else (columns,)
-        self._dispatch(frame, issued, span.end - span.begin, widths)
+        self._dispatch(coords, issued, span.end - span.begin, widths)
 
     @cute.jit
     def _dispatch(
         self,
-        frame: Frame,
+        coords: OutputCoords,
         issued: cutlass.Constexpr[Callable[[], None]],
         needed: Int32,
         widths: cutlass.Constexpr[tuple[int, ...]],
@@ -74,50 +74,54 @@ class Mainloop(Traced):
         """WGMMA's N is part of the instruction, so each width has a loop. Run the narrowest that will do."""
         half = len(widths) // 2
         if cutlass.const_expr(half == 0):
-            self.steps(frame, issued, widths[0])
+            self.steps(coords, issued, widths[0])
         elif needed <= widths[half - 1]:
-            self._dispatch(frame, issued, needed, widths[:half])
+            self._dispatch(coords, issued, needed, widths[:half])
         else:
-            self._dispatch(frame, issued, needed, widths[half:])
+            self._dispatch(coords, issued, needed, widths[half:])
 
     @cute.jit
     def steps(
-        self, frame: Frame, issued: cutlass.Constexpr[Callable[[], None]], width: cutlass.Constexpr[int]
+        self,
+        coords: OutputCoords,
+        issued: cutlass.Constexpr[Callable[[], None]],
+        width: cutlass.Constexpr[int],
     ) -> None:
-        previous = self.whole_steps(frame.job.steps, width)
+        previous = self.whole_steps(coords.work_tile.steps, width)
         issued()
         wait_group(0)
-        self.release(previous, frame.job.steps > 0)
+        self.release(previous, coords.work_tile.steps > 0)
 
     @cute.jit
     def whole_steps(self, count: Int32, width: cutlass.Constexpr[int]) -> Int32:
         """Returns the stage of the last, which is still in flight."""
         previous = Int32(0)
         for step in cutlass.range(count, unroll=1):
-            self.loader.wait(self.cursor)
+            self.loader.wait(self.state)
             self.accumulate(width)
             wait_group(1)
             self.release(previous, step > 0)
-            previous = self.cursor.slot
-            self.cursor.advance()
+            previous = self.state.slot
+            self.state.advance()
         return previous
 
-    def operands(self, band: int, quarter: Int32 | int = 0) -> tuple[Slab, Int32, Slab, Int32]:
-        """The slabs for `wgmma.step`, and where one band of rows finds a quarter of the cursor's stage."""
+    def operands(self, band: int, quarter: Int32 | int = 0) -> tuple[SmemTile, Int32, SmemTile, Int32]:
+        """The operands' tiles for `wgmma.step`, and where a band of rows finds a quarter of this stage."""
         stages = self.loader.stages
-        a, b = (stages.slabs[axis] for axis in self.spec.mma_axes)
+        a, b = (stages.smem_tiles[axis] for axis in self.spec.mma_axes)
         a_start, b_start = (
-            stages.address(slab.axis, self.cursor.slot) + quarter * slab.strides[2] for slab in (a, b)
+            stages.address(smem_tile.axis, self.state.slot) + quarter * smem_tile.strides[2]
+            for smem_tile in (a, b)
         )
         return (
             a,
-            a_start + (self.crew.part * self.crew.shape.rows + band * wgmma.ROWS) * ROW_BYTES,
+            a_start + (self.warpgroup.part * self.warpgroup.shape.rows + band * wgmma.ROWS) * ROW_BYTES,
             b,
             b_start,
         )
 
     def accumulate(self, width: int, first: Int32 | int = 0, quarters: int = wgmma.QUARTERS) -> None:
-        """Issue some quarters of the cursor's stage."""
+        """Issue some quarters of the current stage."""
         sums = [self.sums.get(band, width) for band in range(self.sums.bands)]
         fence()
         sums = [
@@ -131,55 +135,61 @@ class Mainloop(Traced):
     @cute.jit
     def release(self, stage: Int32, ready: Boolean) -> None:
         """Tell every CTA that loads into a stage that this warp has read it."""
-        if ready & (self.crew.lane < self.spec.layer_ctas):
-            first = layer_in_cluster(self.spec) * self.spec.layer_ctas
-            peer = first + self.crew.lane if cutlass.const_expr(self.spec.layer_ctas > 1) else None
-            cute.arch.mbarrier_arrive(self.cursor.ring.empty + stage, peer)
+        if ready & (self.warpgroup.lane < self.spec.slice_ctas):
+            first = k_slice_in_cluster(self.spec) * self.spec.slice_ctas
+            peer = first + self.warpgroup.lane if cutlass.const_expr(self.spec.slice_ctas > 1) else None
+            cute.arch.mbarrier_arrive(self.state.pipeline.empty + stage, peer)
 
 
-class TaperingMainloop(Mainloop):
+class TaperingMainloop(HopperMainloop):
     """For ragged K, where groups may be only a few steps deep: the last step stops at the group's end."""
 
     @cute.jit
     def steps(
-        self, frame: Frame, issued: cutlass.Constexpr[Callable[[], None]], width: cutlass.Constexpr[int]
+        self,
+        coords: OutputCoords,
+        issued: cutlass.Constexpr[Callable[[], None]],
+        width: cutlass.Constexpr[int],
     ) -> None:
-        job, step = frame.job, self.spec.tile[2]
-        whole = most(job.steps - 1, 0)
+        work_tile, step = coords.work_tile, self.spec.tile[2]
+        whole = most(work_tile.steps - 1, 0)
         previous = self.whole_steps(whole, width)
-        last = self.cursor.slot
-        if job.steps > 0:
-            self.loader.wait(self.cursor)
-            depth = job.k.end - self.spec.cut("k").origin(job.k) - whole * step
+        last = self.state.slot
+        if work_tile.steps > 0:
+            self.loader.wait(self.state)
+            depth = work_tile.k.end - self.spec.cut("k").origin(work_tile.k) - whole * step
             for quarter in cutlass.range(ceil_div(depth, step // wgmma.QUARTERS), unroll=1):
                 self.accumulate(width, quarter, 1)
                 wait_group(1)
                 self.release(previous, (quarter == 0) & (whole > 0))
-            self.cursor.advance()
+            self.state.advance()
         issued()
         wait_group(0)
-        self.release(last, job.steps > 0)
+        self.release(last, work_tile.steps > 0)
 
 
-class PromotingMainloop(Mainloop):
+class PromotingMainloop(HopperMainloop):
     """For FP8, which the tensor cores sum in too few bits: each step is added to the sums in fp32."""
 
     @cute.jit
     def steps(
-        self, frame: Frame, issued: cutlass.Constexpr[Callable[[], None]], width: cutlass.Constexpr[int]
+        self,
+        coords: OutputCoords,
+        issued: cutlass.Constexpr[Callable[[], None]],
+        width: cutlass.Constexpr[int],
     ) -> None:
-        self._wait_if(frame.job.steps > 0)
-        for step in cutlass.range(frame.job.steps, unroll=1):
-            self._step(frame, width, more=step + 1 < frame.job.steps)
+        self._wait_if(coords.work_tile.steps > 0)
+        for step in cutlass.range(coords.work_tile.steps, unroll=1):
+            self._step(coords, width, more=step + 1 < coords.work_tile.steps)
         issued()
 
-    def _step(self, frame: Frame, width: int, more: Boolean) -> None:
+    def _step(self, coords: OutputCoords, width: int, more: Boolean) -> None:
         spent = None
         for band in range(self.sums.bands):
             fence()
-            product = wgmma.step(*self.operands(band), width, spent, keep=frame.job.group < 0)
+            product = wgmma.step(*self.operands(band), width, spent, keep=coords.work_tile.group < 0)
             commit_group()
-            factors = self._factors(frame, band, width)
+            factors = self._factors(coords, band, width)
             terms = (
                 self._finish_stage(product, more) if band == self.sums.bands - 1 else wgmma.finish(product)
             )
@@ -191,8 +201,8 @@ class PromotingMainloop(Mainloop):
 
     def _finish_stage(self, product: list[Float32], more: Boolean) -> list[Float32]:
         """A warpgroup has only its twin's MMA to add up in. So it awaits the next stage during its own."""
-        stage = self.cursor.slot
-        self.cursor.advance()
+        stage = self.state.slot
+        self.state.advance()
         self._wait_if(more)
         product = wgmma.finish(product)
         self.release(stage, Boolean(True))
@@ -201,12 +211,12 @@ class PromotingMainloop(Mainloop):
     @cute.jit
     def _wait_if(self, wanted: Boolean) -> None:
         if wanted:
-            self.loader.wait(self.cursor)
+            self.loader.wait(self.state)
 
-    def _factors(self, frame: Frame, band: int, width: int) -> list[Float32]:
-        scales = self.loader.stages.rider
+    def _factors(self, coords: OutputCoords, band: int, width: int) -> list[Float32]:
+        scales = self.loader.stages.side_load
         if isinstance(scales, StagedScales):
-            return scales.factors(frame, self.cursor, band * wgmma.ROWS, width)
+            return scales.factors(coords, self.state, band * wgmma.ROWS, width)
         return []
 
 
@@ -215,7 +225,7 @@ def _widths(columns: int) -> tuple[int, ...]:
     return tuple(n for n in range(GRANULE, columns + 1, GRANULE) if 2 * n >= columns or n % 64 == 0)
 
 
-def mainloop_for(spec: Spec) -> type[Mainloop]:
+def mainloop_for(spec: Spec) -> type[HopperMainloop]:
     if spec.summation != "direct":
         return PromotingMainloop
-    return TaperingMainloop if spec.geometry.ragged == "k" else Mainloop
+    return TaperingMainloop if spec.geometry.ragged == "k" else HopperMainloop

@@ -7,11 +7,11 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint8
 from cutlass.memory import SmemAllocator
 
 from ..device import ptx
-from ..device.epilogue.layout import Frame
-from ..device.load.loader import Rider
+from ..device.epilogue.layout import OutputCoords
+from ..device.load.loader import SideLoad
 from ..device.params import Params
-from ..device.pipeline import Cursor
-from ..device.scheduling.queue import Job
+from ..device.pipeline import PipelineState
+from ..device.scheduling.queue import WorkTile
 from ..device.spec import BLOCK, GRANULE, Spec
 from ..schedulers.spaces.tiling import choose, div, least
 
@@ -23,7 +23,7 @@ def scale_bytes(spec: Spec) -> int:
     return 4 * (spec.tile[0] + 256 // GRANULE) if spec.summation == "block-scaled" else 0
 
 
-class StagedScales(Rider):
+class StagedScales(SideLoad):
     """Each lane of the load warp copies the scales of every 32nd row, and that of one granule."""
 
     arrivals = 32
@@ -36,21 +36,21 @@ class StagedScales(Rider):
         self._sources = cute.make_rmem_tensor(2, Int64)  # this lane's first scale of A, and its scale of B
         self._strides = cute.make_rmem_tensor(3, Int64)  # of those for each step, and of A's for 32 rows
 
-    def begin(self, job: Job) -> None:
-        spec, lane, block = self._spec, cute.arch.lane_idx(), div(job.k.begin, BLOCK)
-        a, b = (spec.geometry.matrix(scale, job) for scale in self._params.block_scales)
-        half, column = self._granule(job)
-        column += half * spec.geometry.columns(spec, self._params, job)
-        self._sources[0] = a.at(job.group, spec.cut("m").origin(job.m) + lane, block)
-        self._sources[1] = b.at(job.group, block, div(column, BLOCK))
+    def begin(self, work_tile: WorkTile) -> None:
+        spec, lane, block = self._spec, cute.arch.lane_idx(), div(work_tile.k.begin, BLOCK)
+        a, b = (spec.geometry.matrix(scale, work_tile) for scale in self._params.block_scales)
+        half, column = self._granule(work_tile)
+        column += half * spec.geometry.columns(spec, self._params, work_tile)
+        self._sources[0] = a.at(work_tile.group, spec.cut("m").origin(work_tile.m) + lane, block)
+        self._sources[1] = b.at(work_tile.group, block, div(column, BLOCK))
         for i, stride in enumerate((a.column, b.row, 32 * a.row)):
             self._strides[i] = stride
 
-    def load(self, job: Job, cursor: Cursor) -> None:
+    def load(self, work_tile: WorkTile, state: PipelineState) -> None:
         spec, lane = self._spec, cute.arch.lane_idx()
-        target = self._stage(cursor) + 4 * lane
-        rows = least(job.m.end - spec.cut("m").origin(job.m), spec.tile[0]) - lane
-        granule = (lane < spec.tile[1] // GRANULE) & (self._granule(job)[1] < job.n.end)
+        target = self._stage(state) + 4 * lane
+        rows = least(work_tile.m.end - spec.cut("m").origin(work_tile.m), spec.tile[0]) - lane
+        granule = (lane < spec.tile[1] // GRANULE) & (self._granule(work_tile)[1] < work_tile.n.end)
         # As PTX, lest the compiler work out each address anew: this warp has few cycles to spare.
         lines = [".reg .b64 a; .reg .pred p; mov.b64 a, $0; add.u64 $0, $0, $2;"]
         for row in range(0, spec.tile[0], 32):
@@ -63,33 +63,33 @@ class StagedScales(Rider):
             returns=[Int64] * 2,
             updates=[self._sources[0], self._sources[1]],
         )
-        cute.arch.cp_async_mbarrier_arrive_noinc(cursor.full)
+        cute.arch.cp_async_mbarrier_arrive_noinc(state.full)
 
-    def factors(self, frame: Frame, cursor: Cursor, row: int, width: int) -> list[Float32]:
+    def factors(self, coords: OutputCoords, state: PipelineState, row: int, width: int) -> list[Float32]:
         """The factor of each of a thread's first `width` columns of sums, in the band at `row`."""
-        spec, crew = self._spec, frame.crew
+        spec, warpgroup = self._spec, coords.warpgroup
         # Tiles start at multiples of their size, so this many neighbours along n are sure to share a block.
-        run = math.gcd(BLOCK, crew.shape.rows if spec.swap_ab else spec.cut("n").size)
+        run = math.gcd(BLOCK, warpgroup.shape.rows if spec.swap_ab else spec.cut("n").size)
         keys = [
             (m, n - n % run)
-            for subtile in crew.shape.subtiles
+            for subtile in warpgroup.shape.subtiles
             if subtile.row == row
-            for m, n in zip(frame.offsets(subtile, "m"), frame.offsets(subtile, "n"), strict=True)
+            for m, n in zip(coords.offsets(subtile, "m"), coords.offsets(subtile, "n"), strict=True)
         ][: width // 2]
-        first = dict(zip(spec.mma_axes, (crew.part * crew.shape.rows, Int32(0)), strict=True))
-        a_start = self._stage(cursor) + 4 * (first["m"] + frame.corner("m"))
-        b_start = self._stage(cursor) + 4 * (spec.tile[0] + div(first["n"], GRANULE))
+        first = dict(zip(spec.mma_axes, (warpgroup.part * warpgroup.shape.rows, Int32(0)), strict=True))
+        a_start = self._stage(state) + 4 * (first["m"] + coords.corner("m"))
+        b_start = self._stage(state) + 4 * (spec.tile[0] + div(first["n"], GRANULE))
         a = {m: ptx.load(a_start + 4 * m, Float32)[0] for m in sorted({m for m, _ in keys})}
         b = {n: ptx.load(b_start + 4 * n // GRANULE, Float32)[0] for n in sorted({n for _, n in keys})}
         cute.arch.sync_warp()  # one lane releases the stage for all
         products = {(m, n): a[m] * b[n] for m, n in sorted(set(keys))}
         return [products[key] for key in keys]
 
-    def _stage(self, cursor: Cursor) -> Int32:
-        return self._start + cursor.slot * scale_bytes(self._spec)
+    def _stage(self, state: PipelineState) -> Int32:
+        return self._start + state.slot * scale_bytes(self._spec)
 
-    def _granule(self, job: Job) -> tuple[Int32, Int32]:
+    def _granule(self, work_tile: WorkTile) -> tuple[Int32, Int32]:
         """The half of a gated tile that this lane's granule lies in, and its first column of the output."""
         cut, offset = self._spec.cut("n"), GRANULE * cute.arch.lane_idx()
         half = choose(offset >= cut.size, 1, 0) if self._spec.formula.gated else Int32(0)
-        return half, cut.origin(job.n) + offset - half * cut.size
+        return half, cut.origin(work_tile.n) + offset - half * cut.size

@@ -3,7 +3,7 @@
 from cutlass import BFloat16, Boolean, Float8E4M3FN, Float8E5M2, Float16, Float32, Int32, TFloat32
 
 from ..device import ptx
-from ..device.load.smem_tile import Slab
+from ..device.load.smem_tile import SmemTile
 
 ROWS = 64
 QUARTERS = 4  # instructions in a K step
@@ -13,9 +13,9 @@ _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
 def step(
-    a: Slab,
+    a: SmemTile,
     a_start: Int32,
-    b: Slab,
+    b: SmemTile,
     b_start: Int32,
     width: int,
     sums: list[Float32] | None,
@@ -27,13 +27,13 @@ def step(
     It adds to `sums` if it has them and is to `keep` them. The caller fences, commits and waits.
     """
     count = width // 2
-    types = ".".join(_TYPES[slab.spec.operand(slab.axis).dtype] for slab in (a, b))
+    types = ".".join(_TYPES[smem_tile.spec.operand(smem_tile.axis).dtype] for smem_tile in (a, b))
     name = f"wgmma.mma_async.sync.aligned.m{ROWS}n{width}k{32 // a.size}.f32.{types}"
     transposes = f", {int(not a.k_major)}, {int(not b.k_major)}" if a.size == 2 else ""
     lines = [".reg .b32 low; .reg .b64 a, b; .reg .pred add;", f"setp.ne.b32 add, ${count + 2}, 0;"]
     for k in range(quarters):
-        for register, slab, operand in (("a", a, count), ("b", b, count + 1)):
-            low, high = _descriptor(slab, k)
+        for register, smem_tile, operand in (("a", a, count), ("b", b, count + 1)):
+            low, high = _descriptor(smem_tile, k)
             lines.append(f"add.u32 low, ${operand}, {low}; mov.b64 {register}, {{low, {high}}};")
         lines.append(f"{name} {ptx.registers(0, count)}, a, b, add, 1, 1{transposes}; setp.eq.b32 add, 0, 0;")
     starts = [(start >> 4) & 0x3FFF for start in (a_start, b_start)]
@@ -46,8 +46,8 @@ def finish(values: list[Float32]) -> list[Float32]:
     return ptx.asm("wgmma.wait_group.sync.aligned 0;", returns=[Float32] * len(values), updates=values)
 
 
-def _descriptor(slab: Slab, k: int) -> tuple[int, int]:
-    """The two words of a matrix descriptor for the `k`-th quarter of a slab at address zero."""
-    leading, stride, quarter = slab.strides
-    swizzle = _SWIZZLE_MODES[slab.line * slab.size]
+def _descriptor(smem_tile: SmemTile, k: int) -> tuple[int, int]:
+    """The two words of a matrix descriptor for the `k`-th quarter of a shared-memory tile at address zero."""
+    leading, stride, quarter = smem_tile.strides
+    swizzle = _SWIZZLE_MODES[smem_tile.line * smem_tile.size]
     return (k * quarter >> 4) | (leading >> 4 << 16), (stride >> 4) | (swizzle << 30)

@@ -1,6 +1,7 @@
 """The differentiable steps of a layer. They are apart so that autograd frees each one's tensors in turn.
 
-`knobs` is the name of a config. A step saves only the tensors that the wanted gradients read.
+`knobs` is a config's name from `static_options`. Exported programs store the argument under that word.
+A step saves only the tensors that the wanted gradients read.
 """
 
 from typing import Any

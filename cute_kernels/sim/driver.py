@@ -22,7 +22,7 @@ import tvm_ffi
 from ..runtime.capsules import open_capsule
 from . import tensor_map
 from .errors import LaunchError, SimulationError, UnsupportedError
-from .ptx import Kernel
+from .ptx import PtxKernel
 
 _MAX_SHARED = 227 * 1024
 _CLUSTER_DIMENSION = 4  # A cudaLaunchAttributeID.
@@ -51,7 +51,7 @@ class Launch:
     cluster: tuple[int, ...]
     block: tuple[int, ...]
     smem: int
-    kernel: Kernel = field(repr=False)
+    kernel: PtxKernel = field(repr=False)
     parameters: tuple[bytes, ...] = field(repr=False)
 
     def __post_init__(self) -> None:
@@ -71,7 +71,10 @@ class Launch:
 
 
 def record_launches(
-    library: ctypes.CDLL, launcher: Callable[..., Any], kernels: dict[str, Kernel], arguments: Sequence[Any]
+    library: ctypes.CDLL,
+    launcher: Callable[..., Any],
+    kernels: dict[str, PtxKernel],
+    arguments: Sequence[Any],
 ) -> list[Launch]:
     """Call a launcher from `link` with CPU tensors."""
     launches: list[Launch] = []
@@ -106,7 +109,7 @@ def _deferring(errors: list[Exception], hook: Callable[..., None]) -> Callable[.
     return call
 
 
-def _read_launch(config: int, kernel: Kernel, values: Any) -> Launch:
+def _read_launch(config: int, kernel: PtxKernel, values: Any) -> Launch:
     *dims, smem, _stream, attributes, count = struct.unpack("6IQQQI", ctypes.string_at(config, 52))
     cluster = [1, 1, 1]
     for index in range(count):

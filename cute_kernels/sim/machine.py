@@ -180,7 +180,7 @@ class Warp:
 
 
 @dataclass
-class Meeting:
+class BarrierUse:
     """One use of a named barrier or of the cluster barrier."""
 
     threads: int | None = None  # None stands for every thread that has not exited.
@@ -209,7 +209,7 @@ class Cta:
         self.index = tuple(a + b for a, b in zip(cluster.origin, self.position, strict=True))
         self.shared = SharedMemory(self.machine.shared_end)
         self.mbarriers: dict[int, MBarrier] = {}
-        self.meetings: dict[int, Meeting] = {}
+        self.meetings: dict[int, BarrierUse] = {}
         self.exit_checks: list[Callable[[], None]] = []
         self._units: dict[Any, Any] = {}
         threads, symbols = math.prod(launch.block), self._symbols()
@@ -294,11 +294,11 @@ class Cluster:
         self.machine, self.origin, self.slot = machine, origin, slot
         self.ctas = [Cta(self, rank) for rank in range(math.prod(machine.launch.cluster))]
         self.warps = [warp for cta in self.ctas for warp in cta.warps]
-        self.meeting = Meeting()
+        self.meeting = BarrierUse()
 
     def settle(self) -> None:
         if self.meeting.settle(self.warps):
-            self.meeting = Meeting()
+            self.meeting = BarrierUse()
 
     def retire(self, warp: Warp) -> None:
         self.warps.remove(warp)
@@ -332,7 +332,7 @@ _LONGEST_TURN = 400
 _IDLE_ROUNDS = 10_000
 
 
-class Queue:
+class AsyncQueue:
     """Asynchronous operations that complete in order, at random times after they were issued."""
 
     def __init__(self, machine: "Machine") -> None:
@@ -362,7 +362,7 @@ class Machine:
         self, launch: Launch, steps: list[Step], tensors: Sequence[Extent], sm_count: int, rng: random.Random
     ) -> None:
         self.launch, self.steps, self.sm_count, self.random = launch, steps, sm_count, rng
-        self.queues: list[Queue] = []
+        self.queues: list[AsyncQueue] = []
         self.warps: list[Warp] = []
         self.idle_rounds = 0
         self.preempt = False
@@ -403,7 +403,7 @@ class Machine:
 
     def later(self, complete: Callable[[], None], issuer: Callable[[], str]) -> None:
         """Complete an operation at a random time, in no order with any other."""
-        Queue(self).push(complete, issuer)
+        AsyncQueue(self).push(complete, issuer)
 
     def run(self, resident_clusters: int | None, preempt: bool = False) -> None:
         self.preempt = preempt
@@ -432,7 +432,7 @@ class Machine:
             self.warps += Cluster(self, self.unstarted.pop(), slot).warps
 
     def _round(self) -> None:
-        ready: list[Warp | Queue] = [*filter(Warp.can_run, self.warps), *self.queues]
+        ready: list[Warp | AsyncQueue] = [*filter(Warp.can_run, self.warps), *self.queues]
         if not ready or self.idle_rounds > _IDLE_ROUNDS:
             raise DeadlockError(self._describe_deadlock())
         scale = max(actor.pace for actor in ready) / _FASTEST_CHANCE

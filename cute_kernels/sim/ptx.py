@@ -79,7 +79,7 @@ class Statement:
 
 
 @dataclass(eq=False)
-class Kernel:
+class PtxKernel:
     """One `.entry` of a module."""
 
     name: str
@@ -91,7 +91,7 @@ class Kernel:
 
 
 @functools.lru_cache(maxsize=KEPT_KERNELS)
-def parse(ptx: str) -> dict[str, Kernel]:
+def parse(ptx: str) -> dict[str, PtxKernel]:
     """The kernels of a PTX module, by name."""
     text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), ptx)
     target = re.search(r"\.target\s+(\w+)", text)
@@ -102,7 +102,7 @@ def parse(ptx: str) -> dict[str, Kernel]:
     kernels = {}
     for entry in entries:
         block = re.search(r"\.reqntid\s+([\d, ]+)", entry[3])
-        kernel = kernels[entry[1]] = Kernel(
+        kernel = kernels[entry[1]] = PtxKernel(
             name=entry[1],
             target=target[1],
             parameters=_variables(entry[2] or ""),
@@ -125,7 +125,7 @@ def _variables(text: str) -> list[Variable]:
     return variables
 
 
-def _parse_body(kernel: Kernel, text: str, position: int) -> None:
+def _parse_body(kernel: PtxKernel, text: str, position: int) -> None:
     scope: Scope | None = Scope(None, "")
     line, label = text.count("\n", 0, position) + 1, ""
     while scope and (found := _STATEMENT.match(text, position)):
@@ -145,7 +145,7 @@ def _parse_body(kernel: Kernel, text: str, position: int) -> None:
     kernel.statements.append(Statement("ret", line, Scope(None, "")))
 
 
-def _declare(kernel: Kernel, scope: Scope, text: str, label: str) -> None:
+def _declare(kernel: PtxKernel, scope: Scope, text: str, label: str) -> None:
     if registers := _REGISTERS.match(text):
         length, bits, packed, names = registers.groups()
         for name in re.findall(r"[%\w$]+<?", re.sub(r"<\d+>", "<", names)):

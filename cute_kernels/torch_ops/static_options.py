@@ -14,13 +14,15 @@ from ..runtime import cache, fingerprint
 from ..schedulers import Scheduler
 
 
-class Knobs(NamedTuple):
+class StaticOptions(NamedTuple):
+    """An operator gets their name in its `knobs` argument."""
+
     activation: Callable[..., Any] | None = None
     scheduler: Scheduler | None = None
     config: Config | None = None
 
 
-_named = {"": Knobs()}
+_named = {"": StaticOptions()}
 _twins: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
@@ -37,7 +39,7 @@ def name_of(activation: Callable[..., Any] | None, scheduler: Scheduler | None, 
     return _register(activation, _take_apart(scheduler), _take_apart(config))
 
 
-def named(name: str) -> Knobs:
+def named(name: str) -> StaticOptions:
     if name not in _named:
         raise ValueError(
             f"this process has made no call with the scheduler, config and activation named {name!r}:"
@@ -86,9 +88,9 @@ def _register(activation: Any, scheduler: tuple[Any, ...], config: tuple[Any, ..
 
 @functools.cache
 def _register_once(activation: Any, scheduler: tuple[Any, ...], config: tuple[Any, ...]) -> str:
-    knobs = Knobs(activation, _put_together(scheduler), _put_together(config))
-    name = cache.key_of(fingerprint.describe(knobs))
-    if _named.setdefault(name, knobs) != knobs:  # other code that reads the same values, for now
+    options = StaticOptions(activation, _put_together(scheduler), _put_together(config))
+    name = cache.key_of(fingerprint.describe(options))
+    if _named.setdefault(name, options) != options:  # other code that reads the same values, for now
         name += f"-{next(_twins[name])}"
-        _named[name] = knobs
+        _named[name] = options
     return name

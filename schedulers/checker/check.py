@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..protocol import Scheduler, require_positive
 from ..spaces.tiling import Cut, Tiling
-from .plan import ContractError, Launch, checked, plans
+from .plan import ContractError, LaunchSetup, checked, plans
 from .product import Product
 from .rules import violations
 
@@ -31,7 +31,7 @@ _EDGE_SIZES = ((), (0,), (1,), (0, 0, 0), (0, 129, 0), (64, 64), (1, 0, 2000, 3)
 
 
 class _Failure(NamedTuple):
-    launch: Launch
+    launch: LaunchSetup
     rule: str
 
 
@@ -55,7 +55,7 @@ def check(scheduler: Scheduler, problems: int = 100, seed: int = 0) -> None:
             )
 
 
-def random_launch(form: Form, rng: random.Random) -> Launch:
+def random_launch(form: Form, rng: random.Random) -> LaunchSetup:
     """Up to a few hundred tiles, with sizes that are often empty, skewed or on a tile's edge."""
     groups = rng.choice((1, 1, 2, 3, 4, 8, 20, 150))
     across = 12 if groups == 1 else 4 if groups <= 8 else 1
@@ -65,24 +65,24 @@ def random_launch(form: Form, rng: random.Random) -> Launch:
             (_extent(rng, _M, across), _extent(rng, _N, across), _extent(rng, _K, 50)) for _ in range(groups)
         ]
         emptied: list[Any] = [[extent * (rng.random() > 0.1) for extent in shape] for shape in shapes]
-        return Launch(Product(shapes=emptied), rng.choice(_WORKERS))
+        return LaunchSetup(Product(shapes=emptied), rng.choice(_WORKERS))
     step, longest = (_K, 300) if form == "k" else (_M, 4)
     sizes = [_extent(rng, step, rng.choice((1, 2, longest))) * (rng.random() > 0.2) for _ in range(groups)]
     product = _product(form, m, n, k, sizes)
     if product.sizes and rng.random() < 0.2:
         wild = (-1, 0, rng.randint(0, sum(sizes)), 2**31, -(2**40), 2**40)
         product = product.with_sizes([rng.choice(wild) if rng.random() < 0.2 else x for x in product.sizes])
-    return Launch(product, rng.choice(_WORKERS))
+    return LaunchSetup(product, rng.choice(_WORKERS))
 
 
 def _extent(rng: random.Random, step: int, most: int) -> int:
     return rng.randint(1, most) * step - rng.choice((0, 0, 1, step - 1, rng.randrange(step)))
 
 
-def _edge_launches(form: Form) -> Iterator[Launch]:
+def _edge_launches(form: Form) -> Iterator[LaunchSetup]:
     shapes = (1, 1, 1), (1, 1, 0), (0, 0, 1), (_M, _N, 2 * _K), (2 * _M + 1, _N + 1, 33 * _K + 1)
     for shape, sizes, workers in itertools.product(shapes, _EDGE_SIZES, (1, 2, 7)):
-        yield Launch(_product(form, *shape, sizes), workers)
+        yield LaunchSetup(_product(form, *shape, sizes), workers)
 
 
 def _product(form: Form, m: int, n: int, k: int, sizes: Sequence[int]) -> Product:
@@ -96,7 +96,7 @@ def _product(form: Form, m: int, n: int, k: int, sizes: Sequence[int]) -> Produc
     return Product(m, n, k, offs=list(itertools.accumulate(sizes)), axis=form)
 
 
-def _first_failure(scheduler: Scheduler, launches: Iterable[Launch], tiling: Tiling) -> _Failure | None:
+def _first_failure(scheduler: Scheduler, launches: Iterable[LaunchSetup], tiling: Tiling) -> _Failure | None:
     remaining = iter(launches)
     while batch := list(itertools.islice(remaining, _BATCH)):
         with contextlib.closing(plans(scheduler, batch, tiling)) as results:
@@ -110,7 +110,7 @@ def _first_failure(scheduler: Scheduler, launches: Iterable[Launch], tiling: Til
     return None
 
 
-def _smaller(launch: Launch) -> list[Launch]:
+def _smaller(launch: LaunchSetup) -> list[LaunchSetup]:
     """Launches that are simpler in one respect, the boldest first."""
     product, workers = launch
     products = [product.with_sizes(sizes) for sizes in _fewer_groups(product)]
@@ -119,8 +119,8 @@ def _smaller(launch: Launch) -> list[Launch]:
             changes: list[Any] = [{name: value} for value in _below(getattr(product, name), step)]
             products += [replace(product, **change) for change in changes]
     products += [product.with_sizes(sizes) for sizes in _smaller_groups(product)]
-    fewer_workers = [Launch(product, count) for count in _below(workers, 1) if count]
-    return fewer_workers + [Launch(simpler, workers) for simpler in products]
+    fewer_workers = [LaunchSetup(product, count) for count in _below(workers, 1) if count]
+    return fewer_workers + [LaunchSetup(simpler, workers) for simpler in products]
 
 
 def _below(value: int, step: int) -> list[int]:

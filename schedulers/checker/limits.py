@@ -9,7 +9,7 @@ from .product import Product
 MOST_WORKERS = 2**12
 MOST_TILES = 2**18
 MOST_SLOTS = 2**20
-MOST_RECORDS = MOST_TILES + MOST_SLOTS  # each is a whole tile, or a fragment with a slot of its own
+MOST_RECORDS = MOST_TILES + MOST_SLOTS  # each is a whole tile, or a split with a slot of its own
 MOST_COST = 2**31 - 2**16
 MOST_BAND = 2**30
 MOST_REPLAYS = 2**28

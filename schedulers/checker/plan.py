@@ -36,7 +36,7 @@ class ContractError(AssertionError):
     """A scheduler broke its contract. The message names the rule and the problem."""
 
 
-class Launch(NamedTuple):
+class LaunchSetup(NamedTuple):
     product: Product
     workers: int
 
@@ -68,8 +68,8 @@ class Plan:
 
     @property
     def split_tiles(self) -> int:
-        fragments = Counter(work.tile.position for records in self.work for work in records)
-        return sum(count > 1 for count in fragments.values())
+        splits = Counter(work.tile.position for records in self.work for work in records)
+        return sum(count > 1 for count in splits.values())
 
 
 def plan(scheduler: Scheduler, product: Product, workers: int, tiling: Tiling | None = None) -> Plan:
@@ -83,11 +83,13 @@ def plan(scheduler: Scheduler, product: Product, workers: int, tiling: Tiling | 
         raise TypeError(f"product must be a Product, such as Product(4096, 4096, 1024), not {product!r}")
     require_positive("workers", workers, example=132)
     tiling = tiling or dataclasses.replace(Tiling.of(128, 128, 64), raster=checked(scheduler).raster)
-    (result,) = plans(scheduler, [Launch(product, workers)], tiling)
+    (result,) = plans(scheduler, [LaunchSetup(product, workers)], tiling)
     return result
 
 
-def plans(scheduler: Scheduler, launches: Sequence[Launch], tiling: Tiling) -> Generator[Plan, None, None]:
+def plans(
+    scheduler: Scheduler, launches: Sequence[LaunchSetup], tiling: Tiling
+) -> Generator[Plan, None, None]:
     """`plan` for many launches, in one child process."""
     words = np.frombuffer(mmap.mmap(-1, 4 * len(Word)), np.int32)  # shared, so it outlives the child
     programs = [host.Program(checked(scheduler), tiling, launch.product.geometry) for launch in launches]
@@ -116,7 +118,7 @@ def _is_small(words: np.ndarray) -> bool:
 class _Run:
     """One launch. A compiled worker cannot pause for a ticket, so it runs afresh with each new one."""
 
-    def __init__(self, program: host.Program, launch: Launch, words: np.ndarray) -> None:
+    def __init__(self, program: host.Program, launch: LaunchSetup, words: np.ndarray) -> None:
         limits.require_countable(*launch, program.tiling)
         self._scheduler = program.scheduler
         self._function = host.compiled(program)

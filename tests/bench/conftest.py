@@ -6,7 +6,7 @@ from cute_kernels.bench import contender, operands, timing
 from cute_kernels.bench.commands import benchmark, tune
 from cute_kernels.bench.results import CaseResult, Outcome, Run
 from cute_kernels.bench.suites.cases import Case
-from cute_kernels.bench.target import Target
+from cute_kernels.bench.target import CompileTarget
 
 SETUP = {"command": "cute-bench --all", "gpu": "Test <GPU>", "versions": {"torch": "2.11"}}
 
@@ -87,7 +87,7 @@ def fake_gpu(monkeypatch, clock, two_input_sets):
         return contender.Reference(case, x).parts[0] + gpu.fault(options)
 
     monkeypatch.setattr("cute_kernels.bench.precompile.call_library", call_library)
-    monkeypatch.setattr(Target, "present", lambda: Target("sm_90a", 132, "Test GPU"))
+    monkeypatch.setattr(CompileTarget, "present", lambda: CompileTarget("sm_90a", 132, "Test GPU"))
     monkeypatch.setattr(timing, "CudaClock", lambda: clock)
     monkeypatch.setattr(benchmark, "has_gpu", lambda: True)
     for command in (benchmark, tune):

@@ -13,7 +13,7 @@ from cute_kernels.bench.commands import benchmark
 from cute_kernels.bench.precompile import Request
 from cute_kernels.bench.results import Run
 from cute_kernels.bench.suites.cases import Case
-from cute_kernels.bench.target import Target
+from cute_kernels.bench.target import CompileTarget
 from cute_kernels.heuristics import tuning
 from cute_kernels.heuristics.config import Config
 from cute_kernels.runtime import cache, jit, targets
@@ -87,7 +87,7 @@ def test_tune_stores_the_fastest_candidate_that_is_right(fake_gpu, tmp_path):
 
 def test_a_tuned_kernel_is_the_one_to_precompile():
     case, choice = Case("a", "test", "dense", "bf16", 512, 512, 512), (Config(tile=(64, 32, 64)), SplitK(3))
-    here, elsewhere = (Request(case, Target("sm_90a", 132, name)) for name in ("here", "elsewhere"))
+    here, elsewhere = (Request(case, CompileTarget("sm_90a", 132, name)) for name in ("here", "elsewhere"))
     tuning.store("here", {here.launches()[0].problem.key: choice})
     assert here.describe().startswith("64x32x64") and here.describe().endswith("SplitK(splits=3)")
     assert elsewhere.describe() != here.describe()
@@ -142,7 +142,7 @@ def test_warm_fills_the_cache(tmp_path, monkeypatch, capsys):
 def test_after_warm_a_tuned_call_compiles_nothing(cold_cache, monkeypatch):
     case = Case("a", "test", "dense", "bf16", 64, 64, 512)
     choice = Config(tile=(64, 32, 64), cluster=(1, 1)), SplitK(3)
-    tuning.store("H100", {Request(case, Target("sm_90a", 4)).launches()[0].problem.key: choice})
+    tuning.store("H100", {Request(case, CompileTarget("sm_90a", 4)).launches()[0].problem.key: choice})
     warm = "warm --shape 64x64x512 --jobs 1 --arch sm_90a --gpu-sms 4 --gpu-name H100"
     assert "No tuned choice" not in in_subprocess(warm)
     assert len(cache.entries()) == 1

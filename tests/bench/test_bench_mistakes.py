@@ -9,7 +9,7 @@ import torch
 import cute_kernels as ck
 from cute_kernels.bench.cli import main
 from cute_kernels.bench.commands import tune
-from cute_kernels.bench.target import Target
+from cute_kernels.bench.target import CompileTarget
 
 SHAPE = "--shape 8x8x8"
 IMPORTS = """from dataclasses import dataclass
@@ -63,7 +63,7 @@ def test_what_cannot_fit_on_the_gpu_is_refused_before_the_work(refusal, command,
     if command == "moe":
         pytest.importorskip("transformers")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(Target, "present", lambda: Target("sm_90a", 132, "Small GPU", 2**29))
+    monkeypatch.setattr(CompileTarget, "present", lambda: CompileTarget("sm_90a", 132, "Small GPU", 2**29))
     assert "the limit is the 0.5 GiB of Small GPU" in refusal(command)
 
 

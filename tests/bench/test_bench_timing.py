@@ -9,9 +9,9 @@ from cute_kernels.bench.contender import Contender, Race
 from cute_kernels.bench.operands import TOLERANCE, Reference, make_input_sets, make_operands
 from cute_kernels.bench.peers import libraries, quack_peer
 from cute_kernels.bench.suites.cases import Case, load_suite
-from cute_kernels.bench.target import Target
+from cute_kernels.bench.target import CompileTarget
 
-H100 = Target("sm_90a", 132)
+H100 = CompileTarget("sm_90a", 132)
 SUITE = {case.name: case for case in load_suite()}
 DENSE = Case("dense", "test", "dense", "bf16", m=24, n=32, k=256)
 RAGGED = {"n": 32, "k": 64, "sizes": (5, 0, 40, 3)}

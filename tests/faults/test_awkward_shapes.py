@@ -8,7 +8,7 @@ import re
 import pytest
 import torch
 from support import Case, Size, check
-from support.candidates import MENU_CASES, menu, share_of_menu
+from support.candidates import CANDIDATE_CASES, candidates_of, share_of_candidates
 
 import cute_kernels as ck
 
@@ -76,16 +76,16 @@ def test_fp8_sums_are_promoted(chip):
     assert (ck.grouped_gemm([a], [b.mT], **options)[0] == k).all()
 
 
-@pytest.mark.parametrize("case", MENU_CASES, ids=str)
+@pytest.mark.parametrize("case", CANDIDATE_CASES, ids=str)
 def test_every_selectable_config_is_right(chip, case):
-    _check_configs(chip, case, share_of_menu(case, chip.arch))
+    _check_configs(chip, case, share_of_candidates(case, chip.arch))
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(3600, method="thread")
-@pytest.mark.parametrize("case", MENU_CASES, ids=str)
+@pytest.mark.parametrize("case", CANDIDATE_CASES, ids=str)
 def test_every_selectable_config_is_right_with_every_epilogue(chip, case):
-    _check_configs(chip, case, menu(case, chip.arch))
+    _check_configs(chip, case, candidates_of(case, chip.arch))
 
 
 def _check_configs(chip, case, selections):

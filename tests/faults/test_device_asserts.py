@@ -32,7 +32,7 @@ def gather(index, chip):
     return call["out"], lambda: multiply(**call)
 
 
-def member(name, array, value, chip):
+def bad_group(name, array, value, chip):
     a, b, out = flat_product(chip, "mnk")
     getattr({"a": a, "b": b, "out": out}[name], array)[2] = value
     return out.data, lambda: ck.grouped_gemm(a, b, out=out, **PLAIN)
@@ -45,7 +45,7 @@ def short_output(chip):
 
 
 def overlap(chip):
-    """The 70 members lie in no order, and one reaches a single element into one of another run of 32."""
+    """The 70 groups lie in no order, and one reaches a single element into one of another run of 32."""
     a, b, out = flat_product(chip, "m", [(1, 8, 8)] * 70)
     out.offsets.copy_(16 * (torch.arange(70) * 3 % 70))
     out.offsets[66] = out.offsets[5] + 7
@@ -62,15 +62,15 @@ MISTAKES = {
     "counts past M": (P(sizes, "masked", (72, 4, 73)), r"counts\[2\] is 73, "),
     "negative count": (P(sizes, "masked", (-1, 4, 0)), r"counts\[0\] is -1, "),
     "gather": (P(gather, 36), r"gather\[69\] is 36, which is past the last row of a"),
-    "another K": (P(member, "b", "first_dims", 128), "member 2 of b .*shape must fit"),
-    "negative rows": (P(member, "a", "first_dims", -16), "member 2 of a .*negative"),
-    "over the shape": (P(member, "a", "first_dims", 17), "member 2 of a .*add up"),
-    "huge": (P(member, "a", "last_dims", 2**62), "member 2 of a .*add up"),
-    "before the data": (P(member, "a", "offsets", -16), "member 2 of a .*inside the data"),
-    "after the data": (P(member, "b", "offsets", 2**31 - 1), "member 2 of b .*inside the data"),
-    "far after the data": (P(member, "out", "offsets", 2**63 - 1), "member 2 of out .*inside the data"),
-    "short output": (short_output, "member 2 of out .*inside the data"),
-    "overlap": (overlap, "members 5 and 66 of out overlap"),
+    "another K": (P(bad_group, "b", "first_dims", 128), "group 2 of b .*shape must fit"),
+    "negative rows": (P(bad_group, "a", "first_dims", -16), "group 2 of a .*negative"),
+    "over the shape": (P(bad_group, "a", "first_dims", 17), "group 2 of a .*add up"),
+    "huge": (P(bad_group, "a", "last_dims", 2**62), "group 2 of a .*add up"),
+    "before the data": (P(bad_group, "a", "offsets", -16), "group 2 of a .*inside the data"),
+    "after the data": (P(bad_group, "b", "offsets", 2**31 - 1), "group 2 of b .*inside the data"),
+    "far after the data": (P(bad_group, "out", "offsets", 2**63 - 1), "group 2 of out .*inside the data"),
+    "short output": (short_output, "group 2 of out .*inside the data"),
+    "overlap": (overlap, "groups 5 and 66 of out overlap"),
 }
 ON_A_GPU = ["sizes for ends", "past N", "negative", "counts past M", "gather", "another K", "overlap"]
 WILD = {

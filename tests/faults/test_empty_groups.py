@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from support import SCHEDULERS, Case, Size, assert_exact, check
-from support.groups import SMALL, check_members, grouped, operands
+from support.groups import SMALL, check_groups, grouped, operands
 
 import cute_kernels as ck
 
@@ -39,12 +39,12 @@ def test_idle_ctas_and_the_step_after_the_last_tile_read_no_group(chip, schedule
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
-def test_idle_ctas_and_the_step_after_the_last_tile_read_no_member(chip, scheduler):
+def test_idle_ctas_and_the_step_after_the_last_tile_read_no_listed_group(chip, scheduler):
     options = {"config": SMALL, "scheduler": SCHEDULERS[scheduler]}
     for shapes in ([chip.size((1024, 1024, 640), (16, 16, 200))] * 3, [(16, 16, 64)], [(0, 16, 64)] * 3):
         a, b = operands(chip, shapes)
-        check_members(a, b, **options)
-        check_members(grouped(chip, a, (True, False)), grouped(chip, b, (False, False), True), **options)
+        check_groups(a, b, **options)
+        check_groups(grouped(chip, a, (True, False)), grouped(chip, b, (False, False), True), **options)
 
 
 def test_a_total_k_of_zero_gives_zeros(chip):

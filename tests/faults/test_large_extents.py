@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import Case, Size, assert_exact, check, reference
-from support.groups import SMALL, check_members
+from support.groups import SMALL, check_groups
 
 import cute_kernels as ck
 from cute_kernels.frontend.shapes import MOST_EXTENT, MOST_GROUPS
@@ -59,18 +59,18 @@ def test_strides_that_reach_past_2_to_the_31(chip, tmp_path, case):
 
 
 @big
-def test_members_that_lie_past_2_to_the_31(chip, tmp_path):
+def test_groups_that_lie_past_2_to_the_31(chip, tmp_path):
     inputs, output = (_vast(chip, 2 * FAR + 2**16, tmp_path / name) for name in ("inputs", "output"))
     starts = chip.indices([2 * FAR, 0, FAR], torch.int64)
     a, out = (ck.GroupedTensor(space, (3, 16), offsets=starts) for space in (inputs, output))
     b = ck.GroupedTensor(inputs, (16, 16), offsets=starts + 4096)
-    for member in a.unbind() + b.unbind():
-        member.random_(-2, 3)
+    for matrix in a.unbind() + b.unbind():
+        matrix.random_(-2, 3)
     options = {"config": SMALL, "scheduler": Persistent()}
-    check_members(a, b, out=out, **options)
+    check_groups(a, b, out=out, **options)
 
-    rows = inputs.as_strided((3, 16), (FAR, 1))  # the first row of each member of a
-    check_members([rows], b.unbind()[:1], out=[output.as_strided((3, 16), (FAR, 1))], **options)
+    rows = inputs.as_strided((3, 16), (FAR, 1))  # the first row of each group of a
+    check_groups([rows], b.unbind()[:1], out=[output.as_strided((3, 16), (FAR, 1))], **options)
 
 
 def _vast(chip, elements, file):
@@ -121,7 +121,7 @@ def test_as_many_groups_as_the_limit(chip, form):
         assert_exact(ck.grouped_gemm(a, b, **options).data.view(-1, 8), products[live])
 
 
-def test_a_list_of_16384_members(chip):
+def test_a_list_of_16384_groups(chip):
     groups = chip.size(16384, 40)
     a, b = chip.integers(groups, 2, 8), chip.integers(groups, 8, 8)
     result = ck.grouped_gemm(a.unbind(), b.unbind(), config=SMALL, scheduler=Persistent())

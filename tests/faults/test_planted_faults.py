@@ -5,7 +5,7 @@ from support import DEEP, Case, Size
 from support.tampering import Tampered
 
 import cute_kernels as ck
-from cute_kernels.device.pipeline import Cursor
+from cute_kernels.device.pipeline import PipelineState
 from cute_kernels.runtime import targets
 from cute_kernels.sim.target import Simulated
 
@@ -41,7 +41,7 @@ def test_a_read_of_the_group_before_the_first(simulated):
 
 
 def test_an_epilogue_before_the_last_partial(simulated):
-    """Each arrival counts twice, so the second of three fragments takes itself for the last."""
+    """Each arrival counts twice, so the second of three splits takes itself for the last."""
     simulated.simulator.resident_clusters = 1
     arrival = r"(atom\.acq_rel\.gpu\.global\.add\.u(\d+) [^,]+, \[[^]]+\], ([^;]+));"
     with pytest.raises(AssertionError, match="Tensor-likes are not equal"):
@@ -60,10 +60,10 @@ def test_a_wrong_tma_byte_count(simulated, bytes_off, error):
 
 
 def run_patched(request, chip, case, size, method, orders):
-    """As `run_tampered`, with a method of `Cursor` that does nothing, and so in a cache of its own."""
+    """As `run_tampered`, with a method of `PipelineState` that does nothing, and so in a cache of its own."""
     passes(chip, case, size)
     request.getfixturevalue("cold_cache")
-    request.getfixturevalue("monkeypatch").setattr(Cursor, method, lambda self: None)
+    request.getfixturevalue("monkeypatch").setattr(PipelineState, method, lambda self: None)
     with targets.use(Simulated(chip.simulator)):
         for _ in range(orders):
             case.check(chip, size)

@@ -9,7 +9,7 @@ from cute_kernels.schedulers import Persistent, SplitK, StreamK
 
 
 @pytest.mark.parametrize("deterministic", [True, False])
-def test_the_epilogue_waits_for_every_fragment(chip, tf32, deterministic):
+def test_the_epilogue_waits_for_every_split(chip, tf32, deterministic):
     side, depths, sm_count = chip.size((1024, (4096, 4128, 16384), 114), (32, (1024,), 4))
     options = {"scheduler": StreamK(deterministic), "config": ck.Config(sm_count=sm_count)}
     for resident in chip.size([None], [1, 2, 4]):

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from support.groups import SMALL, check_members
+from support.groups import SMALL, check_groups
 
 import cute_kernels as ck
 from cute_kernels.schedulers import Dense
@@ -40,13 +40,13 @@ def scales(*shapes):
         (A, [B[0], None], {}, TypeError, r"b\[1\] must be a tensor"),
         (A, [B[0], B[1].half()], {}, TypeError, "a list has one type"),
         (A, [B[0], torch.empty(16, 5)], {}, ValueError, r"b\[1\] is on cpu"),
-        (A, [B[0], B[1].mT], {}, ValueError, "member 1: .*K = 16"),
-        (A, [B[0], empty(16)], {}, ValueError, "member 1: .*2-D"),
+        (A, [B[0], B[1].mT], {}, ValueError, "group 1: .*K = 16"),
+        (A, [B[0], empty(16)], {}, ValueError, "group 1: .*2-D"),
         (A, B, {"offs": None}, TypeError, "no option 'offs'"),
         (A, B, {"c": [empty(4, 8), empty(5, 6)]}, ValueError, r"c\[1\] must have shape \(6, 5\)"),
         (A, B, {"bias": empty(8)}, ValueError, r"bias\[1\] must have shape \(5,\)"),
         (A, B, {"alpha": empty(3, dtype=FP32)}, ValueError, r"alpha must have shape .*\(2,\)"),
-        (A, B, {"out": [empty(4, 8), empty(6, 1).expand(6, 5)]}, ValueError, "member 1: .*share memory"),
+        (A, B, {"out": [empty(4, 8), empty(6, 1).expand(6, 5)]}, ValueError, "group 1: .*share memory"),
         (A, B, {"out_dtype": FP8}, TypeError, "out_dtype must be"),
         (A, B, {"activation": "swiglu"}, ValueError, "multiple of 2 here, not 5"),
         (A, B, {"config": ck.Config(space=Dense)}, ValueError, "config.space"),
@@ -82,12 +82,12 @@ def test_weights_that_require_gradients_serve_under_no_grad():
     assert [x.shape for x in result] == [(4, 8), (6, 5)]
 
 
-def test_two_members_may_not_share_an_element(simulated):
+def test_two_groups_may_not_share_an_element(simulated):
     x, wide = simulated.integers(8, 8), simulated.nans(16, 24)
 
     def multiply(*corners):
         outs = [wide[row : row + 8, column : column + 8] for row, column in corners]
-        check_members([x] * 3, [x] * 3, out=outs, config=SMALL)
+        check_groups([x] * 3, [x] * 3, out=outs, config=SMALL)
 
     for corner in [(0, 0), (0, 7), (7, 0), (7, 7)]:
         multiply((0, 0), (8, 16), (0, 8))  # their addresses interleave, and one plan serves all these
@@ -109,7 +109,7 @@ def test_two_members_may_not_share_an_element(simulated):
         ({"first_dims": [2, 2]}, TypeError, "first_dims must be a tensor"),
         ({"offsets": empty(2, 2, dtype=torch.int64)}, ValueError, "offsets must be 1-D"),
         ({"last_dims": torch.tensor([2, 2])}, ValueError, "last_dims is on cpu"),
-        ({"offsets": empty(2, dtype=torch.int64), "groups": 3}, ValueError, "one entry for each member"),
+        ({"offsets": empty(2, dtype=torch.int64), "groups": 3}, ValueError, "one entry for each group"),
     ],
 )
 def test_bad_grouped_tensors(arguments, error, message):

@@ -8,4 +8,4 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "own_activation.py"
 
 def test_own_activation(chip, capsys):
     runpy.run_path(str(EXAMPLE))["main"](chip.device.type)
-    assert "all 2 members are exact" in capsys.readouterr().out
+    assert "all 2 groups are exact" in capsys.readouterr().out

@@ -156,7 +156,7 @@ def test_experts_with_a_norm_compile_into_one_graph(simulated):
 
 
 def test_the_benchmark_s_implementations_agree(chip):
-    sizes = moe.Sizes(hidden=32, intermediate=16, experts=4, top_k=2, tokens=13, decode_tokens=2)
+    sizes = moe.LayerSizes(hidden=32, intermediate=16, experts=4, top_k=2, tokens=13, decode_tokens=2)
     training, _, decoding = moe.make_workloads(sizes, chip.device)
     errors = [*moe.differences(training).values(), *moe.differences(decoding).values()]
     assert len(errors) == 6 and all(0 < error <= moe.TOLERANCE for error in errors)

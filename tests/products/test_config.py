@@ -79,21 +79,21 @@ def test_a_cluster_cuts_k_only_where_the_caller_leaves_it_open(options):
     ("arch", "fields", "rule"),
     [("sm_100a", {"cluster_k": 2}, "cluster_k must be 1"), ("sm_90a", {"cluster_k": 9}, "may have 8 CTAs")],
 )
-def test_layers_that_cannot_work_are_refused(arch, fields, rule):
+def test_k_slices_that_cannot_work_are_refused(arch, fields, rule):
     with pytest.raises(ValueError, match=f"{rule}.*nearest valid one has .*cluster_k=1"):
         choice_for("dense", Size(64, 64, 4096), arch, ck.Config(**fields))
 
 
 @pytest.mark.parametrize("scheduler", ["persistent", "split-k"])
-def test_a_layer_that_gets_no_step_still_scales_its_subtiles(chip, scheduler):
-    case = Case("ragged-k", scheduler=scheduler, form="layers", epilogue="per-group")
+def test_a_k_slice_that_gets_no_step_still_scales_its_subtiles(chip, scheduler):
+    case = Case("ragged-k", scheduler=scheduler, form="cluster-k", epilogue="per-group")
     case.check(chip, Size(24, 120, 200, (0, 2, 3, 190)))
 
 
-@pytest.mark.parametrize("layers", [2, 5, 8])
-def test_layers_with_one_subtile_or_fewer_steps_than_layers(chip, layers):
-    config = ck.Config(tile=(64, 16, 64), cluster_k=layers if chip.hopper else 1, sm_count=2 * layers)
-    with chip.simulating(sm_count=2 * layers):
+@pytest.mark.parametrize("k_slices", [2, 5, 8])
+def test_k_slices_with_one_subtile_or_fewer_steps_than_k_slices(chip, k_slices):
+    config = ck.Config(tile=(64, 16, 64), cluster_k=k_slices if chip.hopper else 1, sm_count=2 * k_slices)
+    with chip.simulating(sm_count=2 * k_slices):
         for k in (0, 72, 1000):
             Case(epilogue="bias-relu").check(chip, Size(130, 40, k), config=config)
 
@@ -138,7 +138,7 @@ def test_the_value_and_type_of_alpha_make_no_new_plan():
 
 def test_an_empty_operand_with_a_stride_that_tma_refuses_is_copied(monkeypatch):
     seen = []
-    monkeypatch.setattr(plan.Kernel, "launch", lambda self, a, *others: seen.append(a.stride(0)))
+    monkeypatch.setattr(plan.LoadedKernel, "launch", lambda self, a, *others: seen.append(a.stride(0)))
     a = torch.empty_strided((16, 0), (2**40, 1), dtype=torch.bfloat16, device="meta")
     with ck.dry_run(compile=False):
         ck.gemm(a, a.mT)

@@ -5,7 +5,7 @@ from support import DEEP, FORMS, GEOMETRIES, SCHEDULERS, WIDE, Case, pairwise
 
 from cute_kernels.schedulers import Persistent, SplitK
 
-HOPPERS = ["pingpong", "pingpong-pair", "layers", "swapped-layers", "layered-pairs"]
+HOPPERS = ["pingpong", "pingpong-pair", "cluster-k", "swapped-cluster-k", "cluster-k-pairs"]
 SHARED = [form for form in FORMS if form not in HOPPERS]
 
 

@@ -40,12 +40,12 @@ CALLS = {
     "ragged K": (EXTENT, lambda x: ck.grouped_mm(empty(8, x), empty(x, 8), offs=indices(2))),
     "gathered rows": (EXTENT, lambda x: gathered(empty(8, 8), x)),
     "rows to gather from": (EXTENT, lambda x: gathered(empty(x, 8))),
-    "a member's M": (EXTENT, lambda x: ck.grouped_gemm([empty(x, 8)], [empty(8, 8)])),
+    "a group's M": (EXTENT, lambda x: ck.grouped_gemm([empty(x, 8)], [empty(8, 8)])),
     "a grouped tensor's rows": (EXTENT, flat),
     "routed rows": (EXTENT, experts),
     "a batch": (GROUPS, lambda x: ck.gemm(empty(x, 8, 8), empty(x, 8, 8))),
     "offsets": (GROUPS, lambda x: ck.grouped_mm(empty(8, 64), empty(64, 8), offs=indices(x))),
-    "a grouped tensor's members": (GROUPS, lambda x: flat(groups=x)),
+    "a grouped tensor's groups": (GROUPS, lambda x: flat(groups=x)),
 }
 
 
@@ -64,7 +64,7 @@ def test_extents_and_groups(choices, limit, call):
     assert choices
 
 
-def test_a_list_that_is_too_long_is_refused_before_its_members_are_read():
+def test_a_list_that_is_too_long_is_refused_before_its_groups_are_read():
     with pytest.raises(ValueError, match=f"limit is {GROUPS}"):
         ck.grouped_gemm([None] * (GROUPS + 1), [])
 
@@ -76,7 +76,7 @@ def test_the_cost(choices):
     assert len(choices) == 1
 
 
-def test_the_cost_of_a_list_counts_each_members_own_depth(choices):
+def test_the_cost_of_a_list_counts_each_groups_own_depth(choices):
     ck.grouped_gemm([empty(8, 2**24), empty(2**14, 64)], [empty(2**24, 8), empty(64, 2**15)])
     with pytest.raises(ValueError, match=f"K steps.*limit is {EXTENT}"):
         ck.grouped_gemm([empty(2**14, 2**24)], [empty(2**24, 2**15)])

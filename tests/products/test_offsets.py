@@ -34,7 +34,7 @@ def test_offsets_may_lie_in_the_output(chip):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("form", ["swapped", "swapped-layers"])
+@pytest.mark.parametrize("form", ["swapped", "swapped-cluster-k"])
 def test_offsets_that_the_launch_before_is_still_writing(chip, form):
     """A slow product adds nothing to C, whose bits are offsets. The next starts beside it, and guesses."""
     zeros = chip.integers(8, chip.size(2**16, 64)).zero_()

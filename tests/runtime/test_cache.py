@@ -99,7 +99,7 @@ def test_a_second_process_compiles_nothing(cold_cache):
 
 @pytest.mark.parametrize("arch", ARCHES)
 @pytest.mark.parametrize("geometry", ["dense", "ragged-m"])
-def test_a_handful_of_kernels_serve_every_m(arch, geometry):
+def test_a_shortlist_of_kernels_serve_every_m(arch, geometry):
     case = Case(geometry, scheduler=None, form=None, out=None)
     call = meta_arguments(case, arch, Size(4096, 4096, 4096, (0,) * 8))
     with ck.dry_run(arch, compile=False) as choices:

@@ -6,14 +6,14 @@ from support import Case, Size, assert_exact, multiply, reference, streams
 from support.candidates import meta_arguments
 
 import cute_kernels as ck
-from cute_kernels.device.scheduling.gpc_remap import SEATED_SMS
+from cute_kernels.device.scheduling.gpc_remap import REMAP_SMS
 
 LONE = {"tile": (64, 16, 64)}
 PAIRS = {"tile": (64, 16, 64), "cluster": (2, 1)}
 LAYERS = {"tile": (64, 16, 64), "cluster_k": 2}
 
 
-def chosen(case, size, sm_count=SEATED_SMS, **fields):
+def chosen(case, size, sm_count=REMAP_SMS, **fields):
     call = meta_arguments(case, "sm_90a", size)
     call["config"] = ck.Config(**{"pingpong": False, "swap_ab": False, "cluster": (1, 1)} | fields)
     with ck.dry_run(sm_count=sm_count, compile=False) as choices:
@@ -23,9 +23,9 @@ def chosen(case, size, sm_count=SEATED_SMS, **fields):
 
 @pytest.fixture
 def full_chip(hopper):
-    """A Hopper with as many SMs as seats need."""
-    if not (hopper.simulated or hopper.sm_count == SEATED_SMS):
-        pytest.skip(f"seats are for a Hopper with {SEATED_SMS} SMs")
+    """A Hopper with as many SMs as the remap needs."""
+    if not (hopper.simulated or hopper.sm_count == REMAP_SMS):
+        pytest.skip(f"the remap is for a Hopper with {REMAP_SMS} SMs")
     return hopper
 
 
@@ -33,9 +33,9 @@ def full_chip(hopper):
 @pytest.mark.parametrize(
     ("case", "size", "fields", "resident"),
     [
-        (Case(), Size(640, 112, 64), LONE, None),  # GPCs with idle seats
-        (Case(), Size(704, 208, 64), LONE, 7),  # every seat, and a second wave
-        (Case(), Size(640, 208, 64), PAIRS, 1),  # one of the extra seats
+        (Case(), Size(640, 112, 64), LONE, None),  # GPCs with idle CTAs
+        (Case(), Size(704, 208, 64), LONE, 7),  # every position, and a second wave
+        (Case(), Size(640, 208, 64), PAIRS, 1),  # one of the larger GPCs' extra positions
         (Case(), Size(320, 128, 128), LAYERS, 20),
         (Case(scheduler="stream-k"), Size(128, 64, 1024), LONE, None),
         (Case("ragged-m"), Size(520, 176, 64, (0, 133, 134, 510)), PAIRS, 3),
@@ -43,10 +43,10 @@ def full_chip(hopper):
     ids=str,
 )
 def test_each_tile_is_added_once_however_few_clusters_are_resident(full_chip, case, size, fields, resident):
-    assert chosen(case, size, **fields).seated
+    assert chosen(case, size, **fields).remapped
     call = case.arguments(full_chip, size) | {"config": case.config(full_chip, **fields)}
     expected = reference(**call | {"out": call["out"].zero_()})
-    with full_chip.simulating(sm_count=SEATED_SMS, resident_clusters=resident):
+    with full_chip.simulating(sm_count=REMAP_SMS, resident_clusters=resident):
         for _ in range(2):  # the second finds the counts as the first has left them
             multiply(**call, beta=1.0, c=call["out"])
     assert_exact(call["out"], 2 * expected)
@@ -55,16 +55,16 @@ def test_each_tile_is_added_once_however_few_clusters_are_resident(full_chip, ca
 @pytest.mark.parametrize("simulated", ["sm_90a"], indirect=True)
 def test_each_tile_is_added_once_though_ctas_move_between_sms(simulated):
     size = Size(704, 208, 64)
-    assert chosen(Case(), size, **LONE).seated
+    assert chosen(Case(), size, **LONE).remapped
     call = Case().arguments(simulated, size) | {"config": Case().config(simulated, **LONE)}
     expected = reference(**call)
-    with simulated.simulating(sm_count=SEATED_SMS, preempt=True):
+    with simulated.simulating(sm_count=REMAP_SMS, preempt=True):
         assert_exact(multiply(**call, c=call["out"].zero_()), expected)
 
 
 def test_with_few_workers_each_gpc_gets_its_share():
     choice = chosen(Case(), Size(640, 160, 64), **LONE)
-    assert (choice.workers, choice.quota, choice.ctas) == (100, 13, SEATED_SMS)
+    assert (choice.workers, choice.quota, choice.ctas) == (100, 13, REMAP_SMS)
 
 
 @pytest.mark.parametrize(
@@ -78,13 +78,13 @@ def test_with_few_workers_each_gpc_gets_its_share():
     ],
     ids=str,
 )
-def test_where_seats_cannot_help_only_the_workers_are_launched(case, size, options):
+def test_where_the_remap_cannot_help_only_the_workers_are_launched(case, size, options):
     choice = chosen(case, size, **LONE | options)
-    assert (choice.seated, choice.ctas) == (False, choice.workers * choice.spec.ctas)
+    assert (choice.remapped, choice.ctas) == (False, choice.workers * choice.spec.ctas)
 
 
 def _chain(gpu, rounds):
-    """Launches of several kernels, seated or not, that each add their product to an output of their own."""
+    """Launches of several kernels, remapped or not, that each add their product to an output of their own."""
     forms = [
         ("persistent", LONE),
         ("persistent", PAIRS),
@@ -115,7 +115,7 @@ def test_launches_that_overlap_never_draw_together(gpu):
     verify(41)
 
 
-def test_streams_that_compete_for_sms_each_fill_their_seats(gpu):
+def test_streams_that_compete_for_sms_each_number_all_their_workers(gpu):
     chains = [_chain(gpu, rounds=50) for _ in range(3)]
     chains[0][0]()
     graphs = [streams.capture(run) for run, _ in chains]

@@ -21,7 +21,7 @@ from cute_kernels.schedulers import (
     plan,
 )
 from cute_kernels.schedulers.checker.check import random_launch
-from cute_kernels.schedulers.checker.plan import Launch, plans
+from cute_kernels.schedulers.checker.plan import LaunchSetup, plans
 from cute_kernels.schedulers.checker.rules import violations
 
 TILING = Tiling.of(128, 128, 64)
@@ -92,7 +92,7 @@ def test_stream_k_balances_skewed_experts():
 def test_one_compile_serves_all_sizes_and_worker_counts(monkeypatch):
     plan(StreamK(), SKEWED, 132)
     monkeypatch.delattr(cute, "compile")
-    launches = [Launch(Product(1, 300, 999, offs=[5] * count, axis="k"), count) for count in (1, 2, 500)]
+    launches = [LaunchSetup(Product(1, 300, 999, offs=[5] * count, axis="k"), count) for count in (1, 2, 500)]
     assert [len(result.tiles) for result in plans(StreamK(), launches, TILING)] == [3, 6, 1500]
 
 

@@ -21,7 +21,7 @@ from cute_kernels.schedulers import (
     plan,
 )
 from cute_kernels.schedulers.checker.check import random_launch
-from cute_kernels.schedulers.checker.plan import Launch, plans
+from cute_kernels.schedulers.checker.plan import LaunchSetup, plans
 
 PLAIN = Tiling.of(128, 128, 64)
 ALIGNED = Tiling(Cut(128, align=8), Cut(96, align=16), Cut(64, align=8), Raster("n", 3))
@@ -93,7 +93,7 @@ def assert_space(product, tiling, result):
 
 
 def assert_spaces(products, tiling):
-    results = plans(ByLookup(), [Launch(product, 1) for product in products], tiling)
+    results = plans(ByLookup(), [LaunchSetup(product, 1) for product in products], tiling)
     for product, result in zip(products, results, strict=True):
         assert_space(product, tiling, result)
 

@@ -12,7 +12,7 @@ from .chip import Chip
 from .reference import multiply
 
 # Every epilogue, geometry and way of summing.
-MENU_CASES = [
+CANDIDATE_CASES = [
     dataclasses.replace(case, scheduler=None, form=None)
     for case in (
         Case(),
@@ -37,7 +37,7 @@ def meta_arguments(case, arch, size=WIDE):
     return case.arguments(Chip("meta", arch, 132), size)
 
 
-def menu(case, arch):
+def candidates_of(case, arch):
     """The options that select each kernel from which the default for a case is picked."""
     with ck.dry_run(arch, compile=False) as choices:
         multiply(**meta_arguments(case, arch))
@@ -45,8 +45,8 @@ def menu(case, arch):
     return [{"config": config, "scheduler": scheduler} for config, scheduler in candidates]
 
 
-def share_of_menu(case, arch):
-    """Part of a case's menu. The shares of all `MENU_CASES` hold each tile and form between them."""
+def share_of_candidates(case, arch):
+    """Some of a case's candidates. Together, the shares of `CANDIDATE_CASES` hold each tile and form."""
     return [options for owner, options in _deal(arch) if owner == case]
 
 
@@ -54,15 +54,15 @@ def share_of_menu(case, arch):
 def _deal(arch):
     """Give each form to the case with the fewest so far, taking clusters and schedulers in turn."""
     offers = collections.defaultdict(lambda: collections.defaultdict(list))
-    for case in MENU_CASES:
-        for options in menu(case, arch):
+    for case in CANDIDATE_CASES:
+        for options in candidates_of(case, arch):
             offers[_form(options["config"])][case].append(options)
     dealt, counts = [], collections.Counter()
     for turn, cases in enumerate(sorted(offers.values(), key=len)):
         case = min(cases, key=counts.__getitem__)
         counts[case] += 1
         dealt.append((case, cases[case][turn % len(cases[case])]))
-    dealt += [(case, menu(case, arch)[0]) for case in MENU_CASES if not counts[case]]
+    dealt += [(case, candidates_of(case, arch)[0]) for case in CANDIDATE_CASES if not counts[case]]
     return dealt
 
 

@@ -28,7 +28,7 @@ SCHEDULERS = {
     "stream-k": StreamK(),
     "atomic": StreamK(deterministic=False),
 }
-# Blackwell has no pingpong or layers, and runs those tiles plainly. Its pairs along the MMA's M share an MMA.
+# Blackwell has no pingpong or cluster_k, and runs those tiles plainly. Pairs along the MMA's M share an MMA.
 FORMS = {
     "single": {"tile": (128, 64), "cluster": (1, 1)},
     "pair-m": {"tile": (128, 128), "cluster": (2, 1)},
@@ -38,9 +38,9 @@ FORMS = {
     "pingpong-pair": {"tile": (128, 64), "cluster": (2, 1), "pingpong": True},
     "swapped": {"tile": (32, 128), "cluster": (1, 1), "swap_ab": True},
     "swapped-pair": {"tile": (64, 128), "cluster": (1, 2), "swap_ab": True, "pingpong": True},
-    "layers": {"tile": (128, 128), "cluster": (1, 1), "cluster_k": 2},
-    "swapped-layers": {"tile": (48, 64), "cluster": (1, 1), "swap_ab": True, "cluster_k": 3},
-    "layered-pairs": {"tile": (64, 64), "cluster": (1, 2), "pingpong": True, "cluster_k": 2},
+    "cluster-k": {"tile": (128, 128), "cluster": (1, 1), "cluster_k": 2},
+    "swapped-cluster-k": {"tile": (48, 64), "cluster": (1, 1), "swap_ab": True, "cluster_k": 3},
+    "cluster-k-pairs": {"tile": (64, 64), "cluster": (1, 2), "pingpong": True, "cluster_k": 2},
 }
 EPILOGUES = {
     "plain": (),

@@ -1,4 +1,4 @@
-"""Members for `grouped_gemm`, and the fp64 loop that its results are held against."""
+"""Groups for `grouped_gemm`, and the fp64 loop that its results are held against."""
 
 import itertools
 
@@ -16,14 +16,14 @@ SIZES = {"m": (80, 0, 16), "n": (16, 32, 48), "k": (32, 16, 144)}
 
 
 def operands(chip, shapes, dtypes=(torch.bfloat16,) * 2, layouts=("row", "column")):
-    """Lists a and b for members of the given (m, n, k)."""
+    """Lists a and b for groups of the given (m, n, k)."""
     a = [chip.integers(m, k, dtype=dtypes[0], layout=layouts[0]) for m, _, k in shapes]
     b = [chip.integers(k, n, dtype=dtypes[1], layout=layouts[1]) for _, n, k in shapes]
     return a, b
 
 
 def grouped(chip, matrices, varying=(True, True), transposed=False, gaps=16, dtype=torch.int64):
-    """A GroupedTensor whose members are `matrices`, apart by random multiples of `gaps` elements of NaN."""
+    """A GroupedTensor whose groups are `matrices`, apart by random multiples of `gaps` elements of NaN."""
     if transposed:
         return grouped(chip, [x.mT for x in matrices], varying[::-1], False, gaps, dtype).mT
     unit = max(gaps, 1)
@@ -64,8 +64,8 @@ def unbound(x):
     return x.unbind() if isinstance(x, ck.GroupedTensor) else x
 
 
-def expected_members(a, b, **options):
-    """One `reference` for each member."""
+def expected_groups(a, b, **options):
+    """One `reference` for each group."""
     a, b = unbound(a), unbound(b)
     options = {name: unbound(x) for name, x in options.items() if name != "out"}
 
@@ -81,9 +81,9 @@ def expected_members(a, b, **options):
     ]
 
 
-def check_members(a, b, **options):
-    """Multiply, hold each member against the reference, and return the result."""
-    expected = expected_members(a, b, **options)
+def check_groups(a, b, **options):
+    """Multiply, hold each group against the reference, and return the result."""
+    expected = expected_groups(a, b, **options)
     result = ck.grouped_gemm(a, b, **options)
     for got, want in zip(unbound(result), expected, strict=True):
         if options.get("activation") in ("gelu", "silu", "swiglu"):

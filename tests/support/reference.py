@@ -83,20 +83,20 @@ def reference(a, b, *, offs=None, counts=None, gather=None, out=None, activation
     c, bias = options.get("c"), options.get("bias")
 
     for g, (rows, columns, depth) in enumerate(boxes):
-        left, right = _member(a, g)[rows, depth], _member(b, g)[depth, columns]
+        left, right = _of_group(a, g)[rows, depth], _of_group(b, g)[depth, columns]
         if len(left) == 0 or right.shape[1] == 0:
             continue
         left, right = left.double(), right.double()
         if scale_a is not None:
-            left = left * _member(scale_a, g)[rows, depth]
+            left = left * _of_group(scale_a, g)[rows, depth]
         if scale_b is not None:
-            right = right * _member(scale_b, g)[depth, columns]
+            right = right * _of_group(scale_b, g)[depth, columns]
         d = alpha[g] * (left @ right)
         if c is not None and beta[g] != 0:
-            d += beta[g] * _member(c, g)[rows, columns].double()
+            d += beta[g] * _of_group(c, g)[rows, columns].double()
         if bias is not None:
             d += (bias[g] if bias.ndim == 2 else bias)[columns].double()
-        _member(result, g)[rows, columns] = _ACTIVATIONS.get(activation, activation)(d)
+        _of_group(result, g)[rows, columns] = _ACTIVATIONS.get(activation, activation)(d)
     return result
 
 
@@ -113,7 +113,7 @@ def _boxes(a, b, offs, counts):
     return [(_ALL, _ALL, span) for span in spans(offs, len(b))]
 
 
-def _member(tensor, group):
+def _of_group(tensor, group):
     return tensor[group] if tensor.ndim == 3 else tensor
 
 

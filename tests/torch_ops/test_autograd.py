@@ -42,14 +42,14 @@ def loop(a, b, offs=None, counts=None, gather=None, c=None, bias=None, alpha=1, 
     for g, count in enumerate([] if counts is None else counts.tolist()):
         boxes[g][0] = slice(0, min(count, m))
 
-    def member(x, g, rank):
+    def of_group(x, g, rank):
         return x[g] if isinstance(x, torch.Tensor) and x.ndim == rank else x
 
     parts = []
     for g, (rows, columns, depth) in enumerate(boxes):
-        d = member(alpha, g, 1) * (member(a, g, 3)[rows, depth] @ member(b, g, 3)[depth, columns])
-        d = d if c is None else d + member(beta, g, 1) * member(c, g, 3)[rows, columns]
-        d = d if bias is None else d + member(bias, g, 2)[columns]
+        d = of_group(alpha, g, 1) * (of_group(a, g, 3)[rows, depth] @ of_group(b, g, 3)[depth, columns])
+        d = d if c is None else d + of_group(beta, g, 1) * of_group(c, g, 3)[rows, columns]
+        d = d if bias is None else d + of_group(bias, g, 2)[columns]
         margins = columns.start, n - columns.stop, rows.start, m - rows.stop
         parts.append(functional.pad(ACTIVATIONS[activation](d), margins))
     return torch.stack(parts) if batched else sum(parts)

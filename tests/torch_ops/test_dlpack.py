@@ -20,13 +20,13 @@ DELAY_CYCLES = 200_000_000  # about 0.1 s, far longer than the host needs to que
 @pytest.fixture
 def addresses(monkeypatch):
     """Where the operands of each product lay."""
-    seen, run = [], plan.Plan.run
+    seen, run = [], plan.CallPlan.run
 
     def spy(self, call):
         seen.append((call.a.data_ptr(), call.b.data_ptr()))
         return run(self, call)
 
-    monkeypatch.setattr(plan.Plan, "run", spy)
+    monkeypatch.setattr(plan.CallPlan, "run", spy)
     return seen
 
 

@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 from support import assert_exact, reference
-from support.groups import PLAIN, expected_members, flat_product, operands
+from support.groups import PLAIN, expected_groups, flat_product, operands
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only
@@ -198,7 +198,7 @@ def test_a_backward_pass_from_zeros_that_have_no_storage(chip):
 def test_options_reach_a_traced_grouped_gemm(chip):
     a, b, out = flat_product(chip, "m")
     options = {"bias": chip.integers(3, 48), "alpha": 2, "activation": "relu", **PLAIN}
-    expected = expected_members(a, b, **options)
+    expected = expected_groups(a, b, **options)
     graph = make_fx(lambda: ck.grouped_gemm(a, b, out=out, **options).data)()
     out.data.fill_(torch.nan)
     graph()

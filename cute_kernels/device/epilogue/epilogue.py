@@ -1,4 +1,4 @@
-"""From a job's accumulators to the output: fixup, terms, activation, store. It runs once for each tile."""
+"""Runs once for each work tile, and takes its accumulators through the fixup, terms, activation and store."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,11 @@ from cutlass import Float32, Int32
 
 from ...schedulers import Traced
 from ..params import Params
-from ..scheduling.queue import Job
+from ..scheduling.queue import WorkTile
 from ..spec import Spec
 from .activations import Activation
 from .fixup import EVERYTHING, AtomicFixup, Fixup
-from .layout import Accumulator, Crew, Frame, Subtile
+from .layout import Accumulator, EpilogueWarpgroup, OutputCoords, Subtile
 from .store import Store
 from .terms import Step, Term
 
@@ -26,49 +26,54 @@ class Formula:
 
 
 class Epilogue(Traced):
-    def __init__(self, spec: Spec, params: Params, crew: Crew, store: Store) -> None:
+    def __init__(self, spec: Spec, params: Params, warpgroup: EpilogueWarpgroup, store: Store) -> None:
         self._spec = spec
         self._params = params
-        self._crew = crew
+        self._warpgroup = warpgroup
         self._store = store
         fixup = AtomicFixup if spec.scheduler.atomic else Fixup
-        self._fixup = fixup(spec, crew, params.workspace) if spec.splits else None
+        self._fixup = fixup(spec, warpgroup, params.workspace) if spec.splits else None
 
-    def frame(self, job: Job) -> Frame:
-        return Frame(self._spec, self._crew, job, self._spec.geometry.columns(self._spec, self._params, job))
+    def coords(self, work_tile: WorkTile) -> OutputCoords:
+        return OutputCoords(
+            self._spec,
+            self._warpgroup,
+            work_tile,
+            self._spec.geometry.columns(self._spec, self._params, work_tile),
+        )
 
-    def run(self, job: Job, accumulator: Accumulator) -> None:
-        frame = self.frame(job)
+    def run(self, work_tile: WorkTile, accumulator: Accumulator) -> None:
+        coords = self.coords(work_tile)
         if self._fixup is None:
-            self._finish(frame, accumulator, Int32(EVERYTHING))
+            self._finish(coords, accumulator, Int32(EVERYTHING))
         else:
-            duty = self._fixup.arrive(frame, accumulator)
-            tally = self._fixup.leave(frame)
-            self._finish(frame, accumulator, duty)
-            self._fixup.tidy(frame, tally)
+            to_finish = self._fixup.arrive(coords, accumulator)
+            counter = self._fixup.leave(coords)
+            self._finish(coords, accumulator, to_finish)
+            self._fixup.tidy(coords, counter)
 
     def close(self) -> None:
         self._store.close()
 
     @cute.jit
-    def _finish(self, frame: Frame, accumulator: Accumulator, duty: Int32) -> None:
-        if duty != 0:
-            steps = self._prepare(frame)
-            for subtile in frame.results:
-                if frame.live(subtile) & frame.among(subtile, duty):
-                    self._store.put(frame, subtile, self._result(frame, accumulator, steps, subtile))
+    def _finish(self, coords: OutputCoords, accumulator: Accumulator, to_finish: Int32) -> None:
+        if to_finish != 0:
+            steps = self._prepare(coords)
+            for subtile in coords.results:
+                if coords.live(subtile) & coords.among(subtile, to_finish):
+                    self._store.put(coords, subtile, self._result(coords, accumulator, steps, subtile))
 
-    def _prepare(self, frame: Frame) -> list[Step]:
+    def _prepare(self, coords: OutputCoords) -> list[Step]:
         terms = zip(self._spec.formula.terms, self._params.terms, strict=True)
-        return [term.prepare(argument, frame) for term, argument in terms]
+        return [term.prepare(argument, coords) for term, argument in terms]
 
     def _result(
-        self, frame: Frame, accumulator: Accumulator, steps: list[Step], subtile: Subtile
+        self, coords: OutputCoords, accumulator: Accumulator, steps: list[Step], subtile: Subtile
     ) -> list[Float32]:
         def linear(where: Subtile) -> list[Float32]:
             values = accumulator.read(where)
             if self._fixup is not None:
-                values = self._fixup.total(frame, where, values)
+                values = self._fixup.total(coords, where, values)
             for step in steps:
                 values = step(where, values)
             return values

@@ -8,11 +8,11 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
 from ...schedulers import Traced
-from ..scheduling.queue import Job, layer_in_cluster
+from ..scheduling.queue import WorkTile, k_slice_in_cluster
 from ..spec import Axis, Spec
 
 THREADS = 128
-CHUNK = 16 * THREADS  # bytes that a crew moves with one instruction
+CHUNK = 16 * THREADS  # bytes that a warpgroup moves with one instruction
 
 
 class Subtile(NamedTuple):
@@ -24,11 +24,11 @@ class Subtile(NamedTuple):
 
 class Accumulator(Protocol):
     def read(self, subtile: Subtile) -> list[Float32]:
-        """This thread's values, in the order of `Shape.elements`."""
+        """This thread's values, in the order of `AccumulatorShape.elements`."""
 
 
 @dataclass(frozen=True)
-class Shape(Traced):
+class AccumulatorShape(Traced):
     """A warpgroup's `rows` x `columns` accumulators, in subtiles of `height` x `width`.
 
     Each warp has a quarter of a subtile's rows, in strips of 16. Of each 16 x 8 block of a strip a thread
@@ -59,7 +59,7 @@ class Shape(Traced):
         return self.results(spec).index(Subtile(subtile.row, column))
 
     def owner(self, spec: Spec, subtile: Subtile) -> int:
-        """The layer of the cluster that finishes a subtile."""
+        """Which of the cluster's split-K slices finishes a subtile."""
         return self.result_of(spec, subtile) * spec.cluster_k // len(self.results(spec))
 
     @cached_property
@@ -74,10 +74,10 @@ class Shape(Traced):
         ]
 
 
-class Crew(Traced):
+class EpilogueWarpgroup(Traced):
     """An epilogue warpgroup: the `part`-th of those that share a tile's rows, with a named barrier."""
 
-    def __init__(self, shape: Shape, part: Int32 | int, barrier: Int32 | int) -> None:
+    def __init__(self, shape: AccumulatorShape, part: Int32 | int, barrier: Int32 | int) -> None:
         self.shape = shape
         self.part = Int32(part)
         self.barrier = Int32(barrier)
@@ -99,19 +99,23 @@ class Crew(Traced):
         cute.arch.barrier(barrier_id=self.barrier, number_of_threads=THREADS)
 
 
-class Frame(Traced):
-    """Where a crew's accumulators lie in one job's output, which has `columns` columns."""
+class OutputCoords(Traced):
+    """Where a warpgroup's accumulators lie in one work tile's output, which has `columns` columns."""
 
-    def __init__(self, spec: Spec, crew: Crew, job: Job, columns: Int32) -> None:
+    def __init__(self, spec: Spec, warpgroup: EpilogueWarpgroup, work_tile: WorkTile, columns: Int32) -> None:
         self.spec = spec
-        self.crew = crew
-        self.job = job
+        self.warpgroup = warpgroup
+        self.work_tile = work_tile
         self._columns = columns
 
     def origin(self, axis: Axis) -> Int32:
-        """The output index of the crew's first row or column."""
-        origin = self.spec.cut(axis).origin(getattr(self.job, axis))
-        return origin + self.crew.part * self.crew.shape.rows if axis == self.spec.mma_axes[0] else origin
+        """The output index of the warpgroup's first row or column."""
+        origin = self.spec.cut(axis).origin(getattr(self.work_tile, axis))
+        return (
+            origin + self.warpgroup.part * self.warpgroup.shape.rows
+            if axis == self.spec.mma_axes[0]
+            else origin
+        )
 
     def offset(self, subtile: Subtile, axis: Axis) -> int:
         return subtile[self.spec.mma_axes.index(axis)]
@@ -123,37 +127,39 @@ class Frame(Traced):
     def offsets(self, subtile: Subtile, axis: Axis) -> list[int]:
         """Each value's place on an axis among the accumulators, less the thread's corner."""
         side = self.spec.mma_axes.index(axis)
-        return [subtile[side] + element[side] for element in self.crew.shape.elements]
+        return [subtile[side] + element[side] for element in self.warpgroup.shape.elements]
 
     def corner(self, axis: Axis) -> Int32:
-        return self.crew.corner[self.spec.mma_axes.index(axis)]
+        return self.warpgroup.corner[self.spec.mma_axes.index(axis)]
 
     def locate(self, axis: Axis, offset: int, thread_offset: Int32 | int) -> tuple[Int32, Boolean]:
-        """A place's index in the product before its activation, and whether it belongs to the job."""
+        """A place's index in the product before its activation, and whether it belongs to the work tile."""
         half, offset = divmod(offset, self.spec.cut(axis).size)
         index = self.origin(axis) + thread_offset + offset
         return index + half * self._columns, self.holds(axis, index)
 
     def holds(self, axis: Axis, index: Int32) -> Boolean:
-        span = getattr(self.job, axis)
+        span = getattr(self.work_tile, axis)
         return (
             (index < span.end) & (index >= span.begin) if self.spec.cut(axis).align > 1 else index < span.end
         )
 
     @property
     def results(self) -> list[Subtile]:
-        return self.crew.shape.results(self.spec)
+        return self.warpgroup.shape.results(self.spec)
 
     def among(self, subtile: Subtile, chosen: Int32) -> Boolean:
         """Whether the result that a subtile goes into is in a set with a bit for each, modulo 16."""
-        return (chosen & (1 << self.crew.shape.result_of(self.spec, subtile) % 16)) != 0
+        return (chosen & (1 << self.warpgroup.shape.result_of(self.spec, subtile) % 16)) != 0
 
     def touches(self, subtile: Subtile) -> Boolean:
-        """Whether any of a subtile belongs to the job."""
-        return (self.start(subtile, "m") < self.job.m.end) & (self.start(subtile, "n") < self.job.n.end)
+        """Whether any of a subtile belongs to the work tile."""
+        return (self.start(subtile, "m") < self.work_tile.m.end) & (
+            self.start(subtile, "n") < self.work_tile.n.end
+        )
 
     def live(self, subtile: Subtile) -> Boolean:
         """Whether this CTA has anything of a subtile to finish."""
         return self.touches(subtile) & (
-            layer_in_cluster(self.spec) == self.crew.shape.owner(self.spec, subtile)
+            k_slice_in_cluster(self.spec) == self.warpgroup.shape.owner(self.spec, subtile)
         )

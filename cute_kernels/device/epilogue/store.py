@@ -12,7 +12,7 @@ from .. import ptx
 from ..memory import Strided
 from ..params import Params
 from ..spec import Axis, Spec
-from .layout import THREADS, Crew, Frame, Shape, Subtile
+from .layout import THREADS, AccumulatorShape, EpilogueWarpgroup, OutputCoords, Subtile
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Staging(Traced):
     """One subtile in shared memory: panels of swizzled lines along the output's minor axis."""
 
     spec: Spec
-    shape: Shape
+    shape: AccumulatorShape
 
     @property
     def transposed(self) -> bool:
@@ -50,23 +50,27 @@ class Staging(Traced):
         panel = div(inner, line) if self.extents[0] > line else 0
         return ptx.swizzle(((panel * lines + outer) * line + (inner & (line - 1))) * size, line * size)
 
-    def write(self, buffer: Int32, crew: Crew, values: list[Float32]) -> None:
+    def write(self, buffer: Int32, warpgroup: EpilogueWarpgroup, values: list[Float32]) -> None:
         if self.spec.d.dtype is Float32:
-            self._write_words(buffer, crew, values)
+            self._write_words(buffer, warpgroup, values)
         else:
-            self._write_matrices(buffer, crew, values)
+            self._write_matrices(buffer, warpgroup, values)
 
-    def _write_words(self, buffer: Int32, crew: Crew, values: list[Float32]) -> None:
-        (row, column), run = crew.corner, 1 if self.transposed else 2
+    def _write_words(self, buffer: Int32, warpgroup: EpilogueWarpgroup, values: list[Float32]) -> None:
+        (row, column), run = warpgroup.corner, 1 if self.transposed else 2
         for i in range(0, len(values), run):
             place = row + self.shape.elements[i][0], column + self.shape.elements[i][1]
             ptx.store(
                 buffer + self.offset(*(place if self.transposed else place[::-1])), *values[i : i + run]
             )
 
-    def _write_matrices(self, buffer: Int32, crew: Crew, values: list[Float32]) -> None:
+    def _write_matrices(self, buffer: Int32, warpgroup: EpilogueWarpgroup, values: list[Float32]) -> None:
         """Four 8 x 8 matrices at a time. Each lane names one line of one of them."""
-        line, row, column = crew.lane & 7, crew.warp_row + (crew.lane & 8), (crew.lane >> 4) * 8
+        line, row, column = (
+            warpgroup.lane & 7,
+            warpgroup.warp_row + (warpgroup.lane & 8),
+            (warpgroup.lane >> 4) * 8,
+        )
         inner, outer = (row, column + line) if self.transposed else (column, row + line)
         text = (
             f"stmatrix.sync.aligned.m8n8.x4{'.trans' * self.transposed}.shared.b16 [$0], {{$1, $2, $3, $4}};"
@@ -80,23 +84,25 @@ class Staging(Traced):
 class Store(Traced):
     """Cycles through `buffers` staging buffers from `start` on. Two suffice, with one barrier a subtile."""
 
-    def __init__(self, staging: Staging, params: Params, crew: Crew, start: Int32, buffers: int) -> None:
+    def __init__(
+        self, staging: Staging, params: Params, warpgroup: EpilogueWarpgroup, start: Int32, buffers: int
+    ) -> None:
         self.staging = staging
         self.params = params
-        self.crew = crew
+        self.warpgroup = warpgroup
         self.buffers = buffers
         self._start = start
         self._turn = cute.make_rmem_tensor(1, Int32)
         self._turn.fill(0)
 
-    def put(self, frame: Frame, subtile: Subtile, values: list[Float32]) -> None:
+    def put(self, coords: OutputCoords, subtile: Subtile, values: list[Float32]) -> None:
         turn = self._turn[0]
         buffer = self._start + turn * self.staging.bytes
-        self.staging.write(buffer, self.crew, values)
-        self.drain(frame, subtile, buffer)
+        self.staging.write(buffer, self.warpgroup, values)
+        self.drain(coords, subtile, buffer)
         self._turn[0] = choose(turn == self.buffers - 1, 0, turn + 1)
 
-    def drain(self, frame: Frame, subtile: Subtile, buffer: Int32) -> None:
+    def drain(self, coords: OutputCoords, subtile: Subtile, buffer: Int32) -> None:
         raise NotImplementedError
 
     def close(self) -> None:
@@ -105,25 +111,27 @@ class Store(Traced):
 
 class TmaStore(Store):
     @cute.jit
-    def drain(self, frame: Frame, subtile: cutlass.Constexpr[Subtile], buffer: Int32) -> None:
+    def drain(self, coords: OutputCoords, subtile: cutlass.Constexpr[Subtile], buffer: Int32) -> None:
         cute.arch.fence_proxy("async.shared", space="cta")  # TMA reads through the async proxy
-        if self.crew.warp == 0:
+        if self.warpgroup.warp == 0:
             cute.arch.cp_async_bulk_wait_group(self.buffers - 2, read=True)  # frees the next buffer
-        self.crew.sync()
-        if self.crew.warp == 0:
-            self._issue(frame, subtile, buffer)
+        self.warpgroup.sync()
+        if self.warpgroup.warp == 0:
+            self._issue(coords, subtile, buffer)
 
     def close(self) -> None:
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
-    def _issue(self, frame: Frame, subtile: Subtile, buffer: Int32) -> None:
-        staging, job = self.staging, frame.job
-        inner, outer = (frame.start(subtile, axis) for axis in staging.axes)
+    def _issue(self, coords: OutputCoords, subtile: Subtile, buffer: Int32) -> None:
+        staging, work_tile = self.staging, coords.work_tile
+        inner, outer = (coords.start(subtile, axis) for axis in staging.axes)
         line, lines = staging.box
         assert self.params.d is not None
         with cute.arch.elect_one():
             for first in range(0, staging.extents[0], line):
-                box = self.params.d.box(job.group, inner + first, outer, getattr(job, staging.axes[1]).end)
+                box = self.params.d.box(
+                    work_tile.group, inner + first, outer, getattr(work_tile, staging.axes[1]).end
+                )
                 box.store(buffer + first * lines * staging.spec.d.size)
             cute.arch.cp_async_bulk_commit_group()
 
@@ -131,37 +139,37 @@ class TmaStore(Store):
 class ThreadStore(Store):
     """For any strides and alignment: 16 bytes at a time where those allow it, and else element by element."""
 
-    def output(self, frame: Frame) -> tuple[Strided, Int32]:
-        """The tensor that a job writes to, and its index in that tensor's batch."""
-        return self.params.out, frame.job.group
+    def output(self, coords: OutputCoords) -> tuple[Strided, Int32]:
+        """The tensor that a work tile writes to, and its index in that tensor's batch."""
+        return self.params.out, coords.work_tile.group
 
     @cute.jit
-    def drain(self, frame: Frame, subtile: cutlass.Constexpr[Subtile], buffer: Int32) -> None:
-        self.crew.sync()
+    def drain(self, coords: OutputCoords, subtile: cutlass.Constexpr[Subtile], buffer: Int32) -> None:
+        self.warpgroup.sync()
         per_line = self.staging.extents[0] * self.staging.spec.d.size // 16
-        for chunk in cutlass.range(self.crew.thread, self.staging.bytes // 16, THREADS, unroll=1):
+        for chunk in cutlass.range(self.warpgroup.thread, self.staging.bytes // 16, THREADS, unroll=1):
             inner, outer = (chunk & (per_line - 1)) * (16 // self.staging.spec.d.size), div(chunk, per_line)
             source = buffer + self.staging.offset(inner, outer)
             minor, major = self.staging.axes
             self._copy_chunk(
-                frame, source, frame.start(subtile, minor) + inner, frame.start(subtile, major) + outer
+                coords, source, coords.start(subtile, minor) + inner, coords.start(subtile, major) + outer
             )
 
     @cute.jit
-    def _copy_chunk(self, frame: Frame, source: Int32, inner: Int32, outer: Int32) -> None:
+    def _copy_chunk(self, coords: OutputCoords, source: Int32, inner: Int32, outer: Int32) -> None:
         (minor, major), size = self.staging.axes, self.staging.spec.d.size
-        out, group = self.output(frame)
+        out, group = self.output(coords)
         target = (
             out.at(group, outer, inner) if cutlass.const_expr(minor == "n") else out.at(group, inner, outer)
         )
         stride = out.column if cutlass.const_expr(minor == "n") else out.row
-        whole = frame.holds(minor, inner) & frame.holds(minor, inner + 16 // size - 1)
-        if frame.holds(major, outer):
+        whole = coords.holds(minor, inner) & coords.holds(minor, inner + 16 // size - 1)
+        if coords.holds(major, outer):
             if whole & (stride == size) & ((target & 15) == 0):
                 ptx.store(target, *ptx.load(source, Int32, 4))
             else:
                 for i in cutlass.range(16 // size, unroll=1):
-                    if frame.holds(minor, inner + i):
+                    if coords.holds(minor, inner + i):
                         ptx.store(target + Int64(i) * stride, *ptx.load(source + i * size, _UNITS[size]))
 
 

@@ -13,7 +13,7 @@ from ...schedulers.spaces.tiling import div
 from .. import ptx
 from ..memory import Strided
 from ..spec import BLOCK
-from .layout import Frame, Subtile
+from .layout import OutputCoords, Subtile
 
 Values = Callable[[Subtile], list[Float32]]
 Step = Callable[[Subtile, list[Float32]], list[Float32]]
@@ -30,7 +30,7 @@ class Term(ABC):
         """An argument of the type that it takes at launch."""
 
     @abstractmethod
-    def prepare(self, argument: Any, frame: Frame) -> Step:
+    def prepare(self, argument: Any, coords: OutputCoords) -> Step:
         """Load what the whole tile needs, and return what to do to each subtile."""
 
 
@@ -47,39 +47,39 @@ class Coefficient:
     def fake(self) -> Any:
         return Float32(0) if self.varies == "never" else FAKE_STRIDED
 
-    def scalar(self, argument: Any, frame: Frame) -> Float32:
+    def scalar(self, argument: Any, coords: OutputCoords) -> Float32:
         if self.varies == "never":
             return argument
-        return ptx.load_float(argument.at(frame.job.group), self.dtype, True)
+        return ptx.load_float(argument.at(coords.work_tile.group), self.dtype, True)
 
-    def prepare(self, argument: Any, frame: Frame, live: cutlass.Boolean | bool = True) -> Values:
+    def prepare(self, argument: Any, coords: OutputCoords, live: cutlass.Boolean | bool = True) -> Values:
         """The values of each subtile, which are zero where `live` is false."""
-        shape, axis = frame.crew.shape, self.varies
+        shape, axis = coords.warpgroup.shape, self.varies
         if axis == "never" or axis == "group":
-            value = Float32(cutlass.select_(cutlass.Boolean(live), self.scalar(argument, frame), Float32(0)))
+            value = Float32(cutlass.select_(cutlass.Boolean(live), self.scalar(argument, coords), Float32(0)))
             return lambda _: [value] * len(shape.elements)
 
-        vector = frame.spec.geometry.matrix(argument, frame.job)
+        vector = coords.spec.geometry.matrix(argument, coords.work_tile)
 
         def load(offset: int, thread_offset: cutlass.Int32) -> Float32:
-            index, inside = frame.locate(axis, offset, thread_offset)
+            index, inside = coords.locate(axis, offset, thread_offset)
             block = div(index, BLOCK) if self.or_blocks else 0
-            address = vector.at(frame.job.group, *((index, 0) if axis == "m" else (block, index)))
+            address = vector.at(coords.work_tile.group, *((index, 0) if axis == "m" else (block, index)))
             return ptx.load_float(address, self.dtype, inside & live)
 
-        if axis == frame.spec.mma_axes[0]:
-            rows = {offset for subtile in shape.subtiles for offset in frame.offsets(subtile, axis)}
-            loaded = {offset: load(offset, frame.corner(axis)) for offset in sorted(rows)}
-            return lambda subtile: [loaded[offset] for offset in frame.offsets(subtile, axis)]
+        if axis == coords.spec.mma_axes[0]:
+            rows = {offset for subtile in shape.subtiles for offset in coords.offsets(subtile, axis)}
+            loaded = {offset: load(offset, coords.corner(axis)) for offset in sorted(rows)}
+            return lambda subtile: [loaded[offset] for offset in coords.offsets(subtile, axis)]
 
         # A thread needs too many columns to hold them. Lanes load one each, and trade them later.
         run = min(shape.width, 32)
-        runs = [load(offset, frame.crew.lane & (run - 1)) for offset in range(0, shape.columns, run)]
+        runs = [load(offset, coords.warpgroup.lane & (run - 1)) for offset in range(0, shape.columns, run)]
 
         def trade(subtile: Subtile) -> list[Float32]:
-            offsets = frame.offsets(subtile, axis)
+            offsets = coords.offsets(subtile, axis)
             got = {
-                i: cute.arch.shuffle_sync(runs[i // run], frame.corner(axis) + i % run)
+                i: cute.arch.shuffle_sync(runs[i // run], coords.corner(axis) + i % run)
                 for i in sorted(set(offsets))
             }
             return [got[offset] for offset in offsets]
@@ -98,9 +98,9 @@ class Scale(Term):
     def fake(self) -> Any:
         return self.by.fake
 
-    def prepare(self, argument: Any, frame: Frame) -> Step:
+    def prepare(self, argument: Any, coords: OutputCoords) -> Step:
         # An empty group's sum is zero, whatever its scale: one made from no values is often inf or NaN.
-        factors = self.by.prepare(argument, frame, live=frame.job.k.end > frame.job.k.begin)
+        factors = self.by.prepare(argument, coords, live=coords.work_tile.k.end > coords.work_tile.k.begin)
         return lambda subtile, values: [x * f for x, f in zip(values, factors(subtile), strict=True)]
 
 
@@ -113,8 +113,8 @@ class Bias(Term):
     def fake(self) -> Any:
         return self.of.fake
 
-    def prepare(self, argument: Any, frame: Frame) -> Step:
-        bias = self.of.prepare(argument, frame)
+    def prepare(self, argument: Any, coords: OutputCoords) -> Step:
+        bias = self.of.prepare(argument, coords)
         return lambda subtile, values: [x + b for x, b in zip(values, bias(subtile), strict=True)]
 
 
@@ -130,17 +130,20 @@ class Source(Term):
     def fake(self) -> Any:
         return self.beta.fake, FAKE_STRIDED
 
-    def prepare(self, argument: Any, frame: Frame) -> Step:
-        beta, c = self.beta.scalar(argument[0], frame), frame.spec.geometry.matrix(argument[1], frame.job)
+    def prepare(self, argument: Any, coords: OutputCoords) -> Step:
+        beta, c = (
+            self.beta.scalar(argument[0], coords),
+            coords.spec.geometry.matrix(argument[1], coords.work_tile),
+        )
 
         def step(subtile: Subtile, values: list[Float32]) -> list[Float32]:
-            ms, ns = frame.offsets(subtile, "m"), frame.offsets(subtile, "n")
+            ms, ns = coords.offsets(subtile, "m"), coords.offsets(subtile, "n")
             rows, columns = {}, {}
             for offset in sorted(set(ms)):
-                index, inside = frame.locate("m", offset, frame.corner("m"))
-                rows[offset] = c.at(frame.job.group, index), inside & (beta != 0)
+                index, inside = coords.locate("m", offset, coords.corner("m"))
+                rows[offset] = c.at(coords.work_tile.group, index), inside & (beta != 0)
             for offset in sorted(set(ns)):
-                index, inside = frame.locate("n", offset, frame.corner("n"))
+                index, inside = coords.locate("n", offset, coords.corner("n"))
                 columns[offset] = Int64(index) * c.column, inside
             places = [
                 (rows[m][0] + columns[n][0], rows[m][1] & columns[n][1]) for m, n in zip(ms, ns, strict=True)

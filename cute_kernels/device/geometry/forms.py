@@ -26,10 +26,10 @@ from .. import ptx
 from ..assertions import Fault, fail_if
 from ..epilogue.store import Store
 from ..load.loader import Loader
-from ..load.smem_tile import Feed, Slab
+from ..load.smem_tile import SmemTile, TmaCopy
 from ..memory import Mapped, Strided, fake_tensor
 from ..params import Params
-from ..scheduling.queue import Job
+from ..scheduling.queue import WorkTile
 from ..spec import Axis, Spec
 from .zero_fill import zero_runs
 
@@ -68,15 +68,15 @@ class Geometry(Traced):
         """Its own way to write the output, if it needs one."""
         return None
 
-    def feed(self, smem: SmemAllocator, slab: Slab, source: Mapped, params: Params) -> Feed:
-        return Feed(slab, source, params.n)
+    def tma_copy(self, smem: SmemAllocator, smem_tile: SmemTile, source: Mapped, params: Params) -> TmaCopy:
+        return TmaCopy(smem_tile, source, params.n)
 
-    def columns(self, spec: Spec, params: Params, job: Job) -> Int32:
-        """The N of the output that a job belongs to."""
+    def columns(self, spec: Spec, params: Params, work_tile: WorkTile) -> Int32:
+        """The N of the output that a work tile belongs to."""
         return params.n
 
-    def matrix(self, argument: Strided, job: Job) -> Strided:
-        """Where a job finds its C, its bias, or scales that vary within a group."""
+    def matrix(self, argument: Strided, work_tile: WorkTile) -> Strided:
+        """Where a work tile finds its C, its bias, or scales that vary within a group."""
         return argument
 
     def fake_sizes(self) -> Any:
@@ -104,7 +104,7 @@ class Geometry(Traced):
         So the rest of the kernel must stay inside its tensors, whatever the sizes are.
         """
 
-    def zero_blanks(self, spec: Spec, params: Params) -> None:
+    def zero_ungrouped(self, spec: Spec, params: Params) -> None:
         """Zero this CTA's share of what belongs to no group, in a contiguous output. One warp runs it."""
 
 
@@ -185,7 +185,7 @@ class Ragged(Scanned):
 
         _for_own_groups(params, check_offset)
 
-    def zero_blanks(self, spec: Spec, params: Params) -> None:
+    def zero_ungrouped(self, spec: Spec, params: Params) -> None:
         if self.axis == "k":
             return
         out, end = params.out, _last_edge(self.sizes(params))
@@ -216,7 +216,7 @@ class Masked(Scanned):
 
         _for_own_groups(params, check_count)
 
-    def zero_blanks(self, spec: Spec, params: Params) -> None:
+    def zero_ungrouped(self, spec: Spec, params: Params) -> None:
         def dead_rows(group: Int32) -> tuple[Int64, Int64]:
             live = self.sizes(params).block(group, Int32(0)).m.end
             return params.out.at(group, live), Int64(params.m - live) * Int64(params.n) * spec.d.size

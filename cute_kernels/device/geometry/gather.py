@@ -15,8 +15,8 @@ from ..assertions import Fault, fail_if
 from ..load.loader import Loader
 from ..memory import Rows, Strided, fake_tensor
 from ..params import Params
-from ..pipeline import Cursor
-from ..scheduling.queue import Job, JobQueue
+from ..pipeline import PipelineState
+from ..scheduling.queue import WorkTile, WorkTileQueue
 from ..spec import ROW_BYTES, Axis, Spec
 from .forms import Ragged
 
@@ -60,25 +60,27 @@ class GatherLoader(Loader):
         return gatherers(self.spec)
 
     @cute.jit
-    def assist(self, queue: JobQueue, index: Int32) -> None:
-        cursor = Cursor(self.ring)
-        job = queue.pop()
-        while job.peers > 0:
-            indices = self._indices(job.m, 32 * index)
+    def assist(self, queue: WorkTileQueue, index: Int32) -> None:
+        state = PipelineState(self.pipeline)
+        work_tile = queue.pop()
+        while work_tile.peers > 0:
+            indices = self._indices(work_tile.m, 32 * index)
             if functools.reduce(least, indices) == _BEYOND:
-                self._fail(job.m)
-            for step in cutlass.range(job.steps, unroll=1):
-                cursor.wait_empty()
-                self._copy(job, 32 * index, indices, job.k.begin + step * self.spec.tile[2], cursor.slot)
-                cute.arch.cp_async_mbarrier_arrive_noinc(cursor.full)
-                cursor.advance()
-            job = queue.pop()
+                self._fail(work_tile.m)
+            for step in cutlass.range(work_tile.steps, unroll=1):
+                state.wait_empty()
+                self._copy(
+                    work_tile, 32 * index, indices, work_tile.k.begin + step * self.spec.tile[2], state.slot
+                )
+                cute.arch.cp_async_mbarrier_arrive_noinc(state.full)
+                state.advance()
+            work_tile = queue.pop()
         cute.arch.cp_async_commit_group()
         cute.arch.cp_async_wait_group(0)
 
-    def wait(self, cursor: Cursor) -> None:
+    def wait(self, state: PipelineState) -> None:
         """The reader fences. In the writer, the fence would wait for the later stages' copies too."""
-        cursor.wait_full()
+        state.wait_full()
         cute.arch.fence_proxy("async.shared", space="cta")  # the MMA reads through the async proxy
 
     def _indices(self, rows: Span, start: Int32) -> list[Int32]:
@@ -101,16 +103,20 @@ class GatherLoader(Loader):
             fail_if(index >= source.count, self.params.workspace.report, Fault.GATHER, row, index)
 
     @cute.jit
-    def _copy(self, job: Job, start: Int32, indices: list[Int32], k: Int32, stage: Int32) -> None:
-        size, slab = self.spec.a.size, self.stages.address("m", stage)
+    def _copy(self, work_tile: WorkTile, start: Int32, indices: list[Int32], k: Int32, stage: Int32) -> None:
+        size, smem_tile = self.spec.a.size, self.stages.address("m", stage)
         k += (cute.arch.lane_idx() & 7) * (16 // size)
         column = self.params.a.matrix.address + Int64(k) * size
         for batch in cutlass.range_constexpr(len(indices)):
             first = 32 * self.assistants * batch
-            if job.m.begin + start + first < job.m.end:
+            if work_tile.m.begin + start + first < work_tile.m.end:
                 rows = min(32, self.spec.tile[0] - first)
                 self._copy_rows(
-                    indices[batch], rows, column, k >= job.k.end, slab + (start + first) * ROW_BYTES
+                    indices[batch],
+                    rows,
+                    column,
+                    k >= work_tile.k.end,
+                    smem_tile + (start + first) * ROW_BYTES,
                 )
 
     def _copy_rows(self, indices: Int32, rows: int, column: Int64, beyond: Boolean, target: Int32) -> None:

@@ -1,4 +1,4 @@
-"""Loads from members that lie anywhere: by TMA descriptors made on the fly, or else element by element."""
+"""Loads from groups that lie anywhere: by TMA descriptors made on the fly, or else element by element."""
 
 from typing import Protocol
 
@@ -10,19 +10,19 @@ from cutlass.memory import SmemAllocator
 from ...schedulers.spaces.tiling import choose, div
 from .. import ptx
 from ..load.loader import Loader, Stages
-from ..load.smem_tile import Feed, Slab
+from ..load.smem_tile import SmemTile, TmaCopy
 from ..memory import OVERFETCH_BIT, OVERFETCH_WORD, Box, Mapped, Strided
 from ..params import Params
-from ..scheduling.queue import Job
+from ..scheduling.queue import WorkTile
 from ..spec import Spec
 
 DESCRIPTOR_BYTES = 128
 
 
 def descriptor_slots(spec: Spec) -> int:
-    """The descriptors that a feed cycles through.
+    """The descriptors that a `GroupTmaCopy` cycles through.
 
-    Each serves at least one step, and when a job begins only the last `stages` steps may be in flight.
+    Each serves at least one step, and when a work tile begins only the last `stages` steps may be in flight.
     So a slot is never rewritten while a load still reads it.
     """
     return spec.stages + 2
@@ -32,93 +32,100 @@ class _Table(Protocol):
     """What the loads read from a `GroupTable`."""
 
     def shape(self, params: Params, group: Int32) -> dict[str, Int32]: ...
-    def columns(self, spec: Spec, params: Params, job: Job) -> Int32: ...
-    def named(self, name: str, params: Params, job: Job) -> Strided: ...
+    def columns(self, spec: Spec, params: Params, work_tile: WorkTile) -> Int32: ...
+    def named(self, name: str, params: Params, work_tile: WorkTile) -> Strided: ...
 
 
-class MemberFeed(Feed):
-    """Edits a copy of the launch's descriptor for each member that it comes to."""
+class GroupTmaCopy(TmaCopy):
+    """Edits a copy of the launch's descriptor for each group that it comes to."""
 
     def __init__(
-        self, smem: SmemAllocator, slab: Slab, template: Mapped, params: Params, members: _Table
+        self, smem: SmemAllocator, smem_tile: SmemTile, template: Mapped, params: Params, group_table: _Table
     ) -> None:
-        super().__init__(slab, template, params.n)
+        super().__init__(smem_tile, template, params.n)
         self._template = template
         self._params = params
-        self._members = members
+        self._group_table = group_table
         self._draft = ptx.address_of(smem.allocate_array(Uint8, DESCRIPTOR_BYTES, byte_alignment=128))
-        self._state = cute.make_rmem_tensor(2, Int32)  # the member described last, and its slot
+        self._state = cute.make_rmem_tensor(2, Int32)  # the group described last, and its slot
         self._state[0], self._state[1] = -1, 0
 
     @cute.jit
-    def begin(self, job: Job) -> None:
-        if (job.steps > 0) & (job.group != self._state[0]):
+    def begin(self, work_tile: WorkTile) -> None:
+        if (work_tile.steps > 0) & (work_tile.group != self._state[0]):
             if self._state[0] < 0:
                 self._copy_template()
-            self._state[0] = job.group
-            if self.addressable(job):
-                self._edit(job)
+            self._state[0] = work_tile.group
+            if self.addressable(work_tile):
+                self._edit(work_tile)
                 self._publish()
 
     def boxes(
-        self, job: Job, k: Int32, part: Int32 | int, first_row: Int32 | int = 0
+        self, work_tile: WorkTile, k: Int32, part: Int32 | int, first_row: Int32 | int = 0
     ) -> list[tuple[Box, Int32]]:
-        plain = Feed(self.slab, self._template, self._members.columns(self.slab.spec, self._params, job))
-        boxes = plain.boxes(job, k, part, first_row)
+        plain = TmaCopy(
+            self.smem_tile,
+            self._template,
+            self._group_table.columns(self.smem_tile.spec, self._params, work_tile),
+        )
+        boxes = plain.boxes(work_tile, k, part, first_row)
         return [(box._replace(descriptor=self._descriptor), offset) for box, offset in boxes]
 
-    def addressable(self, job: Job) -> Boolean:
-        """Whether TMA can load a job's member."""
-        address, (_, inner_stride), (_, outer_stride) = self._axes(job)
+    def addressable(self, work_tile: WorkTile) -> Boolean:
+        """Whether TMA can load a work tile's group."""
+        address, (_, inner_stride), (_, outer_stride) = self._axes(work_tile)
         starts = address | outer_stride
-        if self.slab.spec.halves(self.slab.axis) == 2 and not self.slab.k_major:
-            starts |= Int64(self._members.columns(self.slab.spec, self._params, job)) * self.slab.size
-        return (inner_stride == self.slab.size) & ((starts & 15) == 0)
+        if self.smem_tile.spec.halves(self.smem_tile.axis) == 2 and not self.smem_tile.k_major:
+            starts |= (
+                Int64(self._group_table.columns(self.smem_tile.spec, self._params, work_tile))
+                * self.smem_tile.size
+            )
+        return (inner_stride == self.smem_tile.size) & ((starts & 15) == 0)
 
     @cute.jit
-    def copy_elements(self, job: Job, k: Int32, target: Int32) -> None:
-        """Fill the whole slab with ordinary loads, 16 bytes to a lane."""
-        slab = self.slab
-        matrix, shape = self._matrix(job), self._members.shape(self._params, job.group)
-        for chunk in cutlass.range(cute.arch.lane_idx(), slab.bytes // 16, 32, unroll=1):
-            words = self._read_chunk(job, k, chunk, matrix, shape[slab.axis], shape["k"])
-            ptx.store(target + ptx.swizzle(16 * chunk, slab.line * slab.size), *words)
+    def copy_elements(self, work_tile: WorkTile, k: Int32, target: Int32) -> None:
+        """Fill the whole shared-memory tile with ordinary loads, 16 bytes to a lane."""
+        smem_tile = self.smem_tile
+        matrix, shape = self._matrix(work_tile), self._group_table.shape(self._params, work_tile.group)
+        for chunk in cutlass.range(cute.arch.lane_idx(), smem_tile.bytes // 16, 32, unroll=1):
+            words = self._read_chunk(work_tile, k, chunk, matrix, shape[smem_tile.axis], shape["k"])
+            ptx.store(target + ptx.swizzle(16 * chunk, smem_tile.line * smem_tile.size), *words)
 
     def _read_chunk(
-        self, job: Job, k: Int32, chunk: Int32, matrix: Strided, rows: Int32, depth: Int32
+        self, work_tile: WorkTile, k: Int32, chunk: Int32, matrix: Strided, rows: Int32, depth: Int32
     ) -> list[Int32]:
-        slab, spec = self.slab, self.slab.spec
-        element = chunk * (16 // slab.size)
-        line, along = div(element, slab.line), element & (slab.line - 1)
-        if slab.k_major:
+        smem_tile, spec = self.smem_tile, self.smem_tile.spec
+        element = chunk * (16 // smem_tile.size)
+        line, along = div(element, smem_tile.line), element & (smem_tile.line - 1)
+        if smem_tile.k_major:
             row, k = line, k + along
         else:
-            row, k = div(line, spec.tile[2]) * slab.line + along, k + (line & (spec.tile[2] - 1))
-        if spec.halves(slab.axis) == 2:
-            half = spec.cut(slab.axis).size
+            row, k = div(line, spec.tile[2]) * smem_tile.line + along, k + (line & (spec.tile[2] - 1))
+        if spec.halves(smem_tile.axis) == 2:
+            half = spec.cut(smem_tile.axis).size
             row += div(row, half) * ((rows >> 1) - half)
-        row += getattr(job, slab.axis).begin
-        if slab.k_major:
+        row += getattr(work_tile, smem_tile.axis).begin
+        if smem_tile.k_major:
             stride, count = matrix.column, choose(row < rows, depth - k, 0)
         else:
             stride, count = matrix.row, choose(k < depth, rows - row, 0)
-        return _read_elements(matrix.at(Int32(0), row, k), stride, count, slab.size)
+        return _read_elements(matrix.at(Int32(0), row, k), stride, count, smem_tile.size)
 
-    def _matrix(self, job: Job) -> Strided:
-        """A member's operand, with k for its columns."""
-        if self.slab.axis == "m":
-            return self._members.named("a", self._params, job)
-        b = self._members.named("b", self._params, job)
+    def _matrix(self, work_tile: WorkTile) -> Strided:
+        """A group's operand, with k for its columns."""
+        if self.smem_tile.axis == "m":
+            return self._group_table.named("a", self._params, work_tile)
+        b = self._group_table.named("b", self._params, work_tile)
         return b._replace(row=b.column, column=b.row)
 
-    def _axes(self, job: Job) -> tuple[Int64, tuple[Int32, Int64], tuple[Int32, Int64]]:
-        """A member's address, and the extent and stride of TMA's inner axis and of its outer one."""
-        matrix, shape = self._matrix(job), self._members.shape(self._params, job.group)
-        axes = [(shape["k"], matrix.column), (shape[self.slab.axis], matrix.row)]
+    def _axes(self, work_tile: WorkTile) -> tuple[Int64, tuple[Int32, Int64], tuple[Int32, Int64]]:
+        """A group's address, and the extent and stride of TMA's inner axis and of its outer one."""
+        matrix, shape = self._matrix(work_tile), self._group_table.shape(self._params, work_tile.group)
+        axes = [(shape["k"], matrix.column), (shape[self.smem_tile.axis], matrix.row)]
         inner, outer = (
             (extent, Int64(cutlass.select_(extent > 1, stride, Int64(usual))))  # a lone line has any stride
             for (extent, stride), usual in zip(
-                axes if self.slab.k_major else axes[::-1], (self.slab.size, 16), strict=True
+                axes if self.smem_tile.k_major else axes[::-1], (self.smem_tile.size, 16), strict=True
             )
         )
         return matrix.address, inner, outer
@@ -128,8 +135,8 @@ class MemberFeed(Feed):
         source = self._template.descriptor.address + Int64(offset)
         ptx.store(self._draft + offset, *ptx.asm("ld.b32 $0, [$1];", source, returns=[Int32]))
 
-    def _edit(self, job: Job) -> None:
-        address, (inner, _), (outer, stride) = self._axes(job)
+    def _edit(self, work_tile: WorkTile) -> None:
+        address, (inner, _), (outer, stride) = self._axes(work_tile)
         replace = "tensormap.replace.tile.{}.shared::cta.b1024.b{} [$0], {}$1;"
         cute.arch.sync_warp()
         with cute.arch.elect_one():
@@ -137,7 +144,7 @@ class MemberFeed(Feed):
             ptx.asm(replace.format("global_dim", 32, "0, "), self._draft, inner)
             ptx.asm(replace.format("global_dim", 32, "1, "), self._draft, outer)
             ptx.asm(replace.format("global_stride", 64, "0, "), self._draft, stride)
-            if self.slab.spec.may_overfetch:
+            if self.smem_tile.spec.may_overfetch:
                 (word,) = ptx.load(self._draft + 4 * OVERFETCH_WORD, Int32)
                 ptx.store(self._draft + 4 * OVERFETCH_WORD, word & ~OVERFETCH_BIT)
         cute.arch.sync_warp()
@@ -145,7 +152,7 @@ class MemberFeed(Feed):
     def _publish(self) -> None:
         """Copy the draft to the next slot. The acquire drops what TMA has cached of that slot's last use."""
         slot = self._state[1] + 1
-        self._state[1] = choose(slot == descriptor_slots(self.slab.spec), 0, slot)
+        self._state[1] = choose(slot == descriptor_slots(self.smem_tile.spec), 0, slot)
         ptx.asm(
             "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
             f" [$0], [$1], {DESCRIPTOR_BYTES};",
@@ -159,8 +166,8 @@ class MemberFeed(Feed):
 
     @property
     def _descriptor(self) -> Int64:
-        feed = 2 * cute.arch.block_idx()[0] + "mn".index(self.slab.axis)
-        slot = feed * descriptor_slots(self.slab.spec) + self._state[1]
+        tma_copy = 2 * cute.arch.block_idx()[0] + "mn".index(self.smem_tile.axis)
+        slot = tma_copy * descriptor_slots(self.smem_tile.spec) + self._state[1]
         return self._params.sizes.descriptors + Int64(slot * DESCRIPTOR_BYTES)
 
 
@@ -176,29 +183,31 @@ def _read_elements(address: Int64, stride: Int64, count: Int32, size: int) -> li
 
 
 class ElementLoader(Loader):
-    """Fills the stages with ordinary loads for a member that TMA cannot address. It is slow, and right."""
+    """Fills the stages with ordinary loads for a group that TMA cannot address. It is slow, and right."""
 
-    feeds: list[MemberFeed]  # type: ignore[assignment]
+    tma_copies: list[GroupTmaCopy]  # type: ignore[assignment]
 
     def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, stages: Stages, drains: int) -> None:
         super().__init__(smem, spec, params, stages, drains)
         self._by_tma = cute.make_rmem_tensor(1, Int32)
 
-    def begin(self, job: Job) -> None:
-        super().begin(job)
-        self._by_tma[0] = choose(self.feeds[0].addressable(job) & self.feeds[1].addressable(job), 1, 0)
+    def begin(self, work_tile: WorkTile) -> None:
+        super().begin(work_tile)
+        self._by_tma[0] = choose(
+            self.tma_copies[0].addressable(work_tile) & self.tma_copies[1].addressable(work_tile), 1, 0
+        )
 
     @cute.jit
-    def fill(self, job: Job, k: Int32) -> None:
+    def fill(self, work_tile: WorkTile, k: Int32) -> None:
         if self._by_tma[0] != 0:
-            Loader.fill(self, job, k)
+            Loader.fill(self, work_tile, k)
         else:
-            self._fill_by_elements(job, k)
+            self._fill_by_elements(work_tile, k)
 
-    def _fill_by_elements(self, job: Job, k: Int32) -> None:
-        for feed in self.feeds:
-            feed.copy_elements(job, k, self.target(feed))
+    def _fill_by_elements(self, work_tile: WorkTile, k: Int32) -> None:
+        for tma_copy in self.tma_copies:
+            tma_copy.copy_elements(work_tile, k, self.target(tma_copy))
         cute.arch.fence_proxy("async.shared", space="cta")  # the MMA reads through the async proxy
         cute.arch.sync_warp()
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(self.cursor.full)
+            cute.arch.mbarrier_arrive(self.state.full)

@@ -1,4 +1,4 @@
-"""Stores to outputs that differ from member to member, so that no one TMA descriptor can serve them."""
+"""Stores to outputs that differ from group to group, so that no one TMA descriptor can serve them."""
 
 import cutlass
 import cutlass.cute as cute
@@ -6,39 +6,41 @@ from cutlass import Boolean, Int32, Int64
 
 from ...schedulers.spaces.tiling import div
 from .. import ptx
-from ..epilogue.layout import THREADS, Frame, Subtile
+from ..epilogue.layout import THREADS, OutputCoords, Subtile
 from ..epilogue.store import ThreadStore
 from ..memory import Strided
 
 
-class MemberStore(ThreadStore):
-    """Where a member's lines are made of aligned 16-byte chunks, a thread moves all of its own at once."""
+class GroupStore(ThreadStore):
+    """Where a group's lines are made of aligned 16-byte chunks, a thread moves all of its own at once."""
 
-    def output(self, frame: Frame) -> tuple[Strided, Int32]:
-        return frame.spec.geometry.named("out", self.params, frame.job), Int32(0)  # type: ignore[attr-defined]
+    def output(self, coords: OutputCoords) -> tuple[Strided, Int32]:
+        return coords.spec.geometry.named("out", self.params, coords.work_tile), Int32(0)  # type: ignore[attr-defined]
 
     @cute.jit
-    def drain(self, frame: Frame, subtile: cutlass.Constexpr[Subtile], buffer: Int32) -> None:
+    def drain(self, coords: OutputCoords, subtile: cutlass.Constexpr[Subtile], buffer: Int32) -> None:
         (minor, _), size = self.staging.axes, self.staging.spec.d.size
-        out, _ = self.output(frame)
+        out, _ = self.output(coords)
         along, across = (out.column, out.row) if cutlass.const_expr(minor == "n") else (out.row, out.column)
-        line_bytes = Int64(getattr(frame.job, minor).end) * size
+        line_bytes = Int64(getattr(coords.work_tile, minor).end) * size
         if (along == size) & (((out.address | across | line_bytes) & 15) == 0):
-            self._drain_chunks(frame, subtile, buffer, out.address, across)
+            self._drain_chunks(coords, subtile, buffer, out.address, across)
         else:
-            ThreadStore.drain(self, frame, subtile, buffer)
+            ThreadStore.drain(self, coords, subtile, buffer)
 
-    def _drain_chunks(self, frame: Frame, subtile: Subtile, buffer: Int32, out: Int64, stride: Int64) -> None:
-        staging, thread = self.staging, self.crew.thread
+    def _drain_chunks(
+        self, coords: OutputCoords, subtile: Subtile, buffer: Int32, out: Int64, stride: Int64
+    ) -> None:
+        staging, thread = self.staging, self.warpgroup.thread
         (minor, major), size = staging.axes, staging.spec.d.size
         per_line = staging.extents[0] * size // 16
         inner, outer = (thread & (per_line - 1)) * (16 // size), div(thread, per_line)
-        column, row = frame.start(subtile, minor) + inner, frame.start(subtile, major) + outer
+        column, row = coords.start(subtile, minor) + inner, coords.start(subtile, major) + outer
         target = out + Int64(row) * stride + Int64(column) * size
         lines = range(0, staging.extents[1], THREADS // per_line)
 
-        self.crew.sync()
+        self.warpgroup.sync()
         chunks = [ptx.load(buffer + staging.offset(inner, outer + line), Int32, 4) for line in lines]
         for line, words in zip(lines, chunks, strict=True):
-            inside = Boolean(frame.holds(minor, column) & frame.holds(major, row + line))
+            inside = Boolean(coords.holds(minor, column) & coords.holds(major, row + line))
             ptx.asm("@$0 st.global.v4.b32 [$1], {$2, $3, $4, $5};", inside, target + line * stride, *words)

@@ -1,6 +1,6 @@
-"""Groups that share nothing: each member has its own m, n and k, and its own matrices anywhere in memory.
+"""Groups that share nothing: each has its own m, n and k, and its own matrices anywhere in memory.
 
-A table of Int64 words has a row for each member: m, n, k, a fault code, and then the address, the row
+A table of Int64 words has a row for each group: m, n, k, a fault code, and then the address, the row
 stride and the column stride of each of its matrices.
 """
 
@@ -16,44 +16,44 @@ from ...schedulers import Block, Grouped, Sizes, Space, Tiling, Worker, block_of
 from ..assertions import Fault, fail_if
 from ..epilogue.store import Store
 from ..load.loader import Loader
-from ..load.smem_tile import Feed, Slab
+from ..load.smem_tile import SmemTile, TmaCopy
 from ..memory import Mapped, Strided
 from ..params import Params
-from ..scheduling.queue import Job
+from ..scheduling.queue import WorkTile
 from ..spec import BLOCK, Axis, Spec
 from .forms import Scanned
-from .group_loads import DESCRIPTOR_BYTES, ElementLoader, MemberFeed
-from .group_store import MemberStore
+from .group_loads import DESCRIPTOR_BYTES, ElementLoader, GroupTmaCopy
+from .group_store import GroupStore
 
 HEAD_WORDS, MATRIX_WORDS = 4, 3
 FAULT_WORD = 3
-UNORDERED = 1 << 30  # in a fault code, and no fault: the output starts before an earlier member's has ended
+UNORDERED = 1 << 30  # in a fault code, and no fault: the output starts before an earlier group's has ended
 
 
 class Role(NamedTuple):
-    """One of a member's matrices: the argument that it comes from, and its shape as keys of `extents`."""
+    """One of a group's matrices: the argument that it comes from, and its shape as keys of `extents`."""
 
     name: str
     rows: str
     columns: str
-    or_blocks: bool = False  # whether a member with one block of K may have a value for each block of N
+    or_blocks: bool = False  # whether a group with one block of K may have a value for each block of N
 
 
 def extents(m: Any, n: Any, k: Any, gated: bool) -> dict[str, Any]:
-    """What a member's matrices measure, on the host or on the device."""
+    """What a group's matrices measure, on the host or on the device."""
     blocks = {"k_blocks": (k + BLOCK - 1) // BLOCK, "n_blocks": (n + BLOCK - 1) // BLOCK}
     return {"one": 1, "m": m, "n": n, "k": k, "out_n": n // 2 if gated else n, **blocks}
 
 
-class Table(NamedTuple):
+class TableArgument(NamedTuple):
     address: Int64
     groups: Int32
     descriptors: Int64  # scratch memory for the TMA descriptors that the CTAs make
 
 
 @dataclass(frozen=True)
-class Members(Scanned):
-    """Members whose table the host wrote, and whose A and B are all ones that TMA can address."""
+class GroupTable(Scanned):
+    """Groups whose table the host wrote, and whose A and B are all ones that TMA can address."""
 
     key = "members"
     roles: tuple[Role, ...]
@@ -67,12 +67,12 @@ class Members(Scanned):
         """Where a matrix is described, in bytes from the start of a row."""
         return 8 * (HEAD_WORDS + MATRIX_WORDS * [role.name for role in self.roles].index(name))
 
-    def fake_sizes(self) -> Table:
-        return Table(Int64(0), Int32(0), Int64(0))
+    def fake_sizes(self) -> TableArgument:
+        return TableArgument(Int64(0), Int32(0), Int64(0))
 
     @property
     def smem_bytes(self) -> int:
-        return super().smem_bytes + 3 * DESCRIPTOR_BYTES  # one for each feed, and their alignment
+        return super().smem_bytes + 3 * DESCRIPTOR_BYTES  # one for each operand, and their alignment
 
     @property
     def trims(self) -> bool:
@@ -89,28 +89,28 @@ class Members(Scanned):
     def sizes(self, params: Params) -> Sizes:
         return _Rows(self, params)
 
-    def feed(self, smem: SmemAllocator, slab: Slab, source: Mapped, params: Params) -> Feed:
-        return MemberFeed(smem, slab, source, params, self)
+    def tma_copy(self, smem: SmemAllocator, smem_tile: SmemTile, source: Mapped, params: Params) -> TmaCopy:
+        return GroupTmaCopy(smem, smem_tile, source, params, self)
 
     @property
     def store(self) -> type[Store]:
-        return MemberStore
+        return GroupStore
 
-    def columns(self, spec: Spec, params: Params, job: Job) -> Int32:
-        return self.block(params, job.group).n.end
+    def columns(self, spec: Spec, params: Params, work_tile: WorkTile) -> Int32:
+        return self.block(params, work_tile.group).n.end
 
-    def matrix(self, argument: Strided, job: Job) -> Strided:
+    def matrix(self, argument: Strided, work_tile: WorkTile) -> Strided:
         """Here an argument's address is that of the first row's words for it."""
-        return self._matrix_at(argument.address, job.group)
+        return self._matrix_at(argument.address, work_tile.group)
 
-    def named(self, name: str, params: Params, job: Job) -> Strided:
-        return self._matrix_at(params.sizes.address + self.offset(name), job.group)
+    def named(self, name: str, params: Params, work_tile: WorkTile) -> Strided:
+        return self._matrix_at(params.sizes.address + self.offset(name), work_tile.group)
 
     def shape(self, params: Params, group: Int32) -> dict[str, Int32]:
         return dict(zip("mnk", map(Int32, self._words(params.sizes.address, group)), strict=True))
 
     def block(self, params: Params, group: Int32) -> Block:
-        """What a member's tiles cover: its output, and all of its K."""
+        """What a group's tiles cover: its output, and all of its K."""
         m, n, k = self.shape(params, group).values()
         return block_of(m, n >> int(self.gated), k)
 
@@ -126,8 +126,8 @@ class Members(Scanned):
 
 
 @dataclass(frozen=True)
-class DeviceMembers(Members):
-    """Members whose table a kernel wrote, so the host cannot vouch for their alignment."""
+class DeviceGroupTable(GroupTable):
+    """Groups whose table a kernel wrote, so the host cannot vouch for their alignment."""
 
     key = "devicemembers"
 
@@ -144,7 +144,7 @@ class DeviceMembers(Members):
         report, groups = params.workspace.report, params.sizes.groups
         for group in cutlass.range(cute.arch.block_idx()[0], groups, cute.arch.grid_dim()[0], unroll=1):
             code = self._words(params.sizes.address + 8 * FAULT_WORD, group)[0]
-            fail_if((code & ~UNORDERED) != 0, report, Fault.MEMBER, group, code)
+            fail_if((code & ~UNORDERED) != 0, report, Fault.GROUP, group, code)
             if code != 0:
                 begin, end = self._output(spec, params, group)
                 for earlier in cutlass.range(cute.arch.lane_idx(), group, 32, unroll=1):
@@ -154,7 +154,7 @@ class DeviceMembers(Members):
                 cute.arch.sync_warp()
 
     def _output(self, spec: Spec, params: Params, group: Int32) -> tuple[Int64, Int64]:
-        """The addresses at which a member's output, which is contiguous, begins and ends."""
+        """The addresses at which a group's output, which is contiguous, begins and ends."""
         block, begin = (
             self.block(params, group),
             self._words(params.sizes.address + self.offset("out"), group)[0],
@@ -163,10 +163,10 @@ class DeviceMembers(Members):
 
 
 class _Rows(Sizes):
-    def __init__(self, members: Members, params: Params) -> None:
-        self._members = members
+    def __init__(self, group_table: GroupTable, params: Params) -> None:
+        self._group_table = group_table
         self._params = params
         self.groups = params.sizes.groups
 
     def block(self, group: Int32, edge: Int32) -> Block:
-        return self._members.block(self._params, group)
+        return self._group_table.block(self._params, group)

@@ -1,6 +1,6 @@
-"""A one-warp kernel that writes the members' table from the device arrays of grouped tensors.
+"""A one-warp kernel that writes the groups' table from the device arrays of grouped tensors.
 
-A member that breaks a rule gets no tiles, so nothing reaches outside a buffer, and a fault code that the
+A group that breaks a rule gets no tiles, so nothing reaches outside a buffer, and a fault code that the
 product asserts on.
 """
 
@@ -17,13 +17,13 @@ from cutlass.cute.runtime import make_fake_stream
 
 from ...schedulers import Traced
 from .. import ptx
-from ..assertions import MEMBER_NAMES, MEMBER_RULES
+from ..assertions import GROUP_RULES, OPERAND_NAMES
 from ..spec import BLOCK
-from .group_table import UNORDERED, Members, Role, extents
+from .group_table import UNORDERED, GroupTable, Role, extents
 
 
 class Array(NamedTuple):
-    """An integer for each member, of `size` bytes. With a size of zero there is no array."""
+    """An integer for each group, of `size` bytes. With a size of zero there is no array."""
 
     address: Int64
     stride: Int64
@@ -50,8 +50,8 @@ class Buffer(NamedTuple):
     offsets: Array
 
 
-class Member(NamedTuple):
-    """A member as its buffer's arrays describe it, with whether it breaks each of the first two rules."""
+class GroupMatrix(NamedTuple):
+    """A group as its buffer's arrays describe it, with whether it breaks each of the first two rules."""
 
     rows: Int64
     columns: Int64
@@ -60,36 +60,36 @@ class Member(NamedTuple):
     broken: tuple[Boolean, Boolean]
 
 
-class Reader(Traced):
-    """Reads a buffer's members 32 at a time, a lane each, and keeps totals over the earlier ones."""
+class BufferReader(Traced):
+    """Reads a buffer's groups 32 at a time, a lane each, and keeps totals over the earlier ones."""
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer = buffer
         self._totals = cute.make_rmem_tensor(4, Int64)  # of rows, columns and elements; the furthest end
         self._totals.fill(0)
 
-    def read(self, group: Int32, live: Boolean) -> Member:
+    def read(self, group: Int32, live: Boolean) -> GroupMatrix:
         buffer = self.buffer
         rows, bad_rows = self._dimension(0, buffer.first_dims, buffer.rows, group, live)
         columns, bad_columns = self._dimension(1, buffer.last_dims, buffer.columns, group, live)
         elements = _clamp(rows * columns, buffer.elements + 1)
         offset = buffer.offsets.read(group, live, self._scan(2, elements) - elements)
         outside = (elements > 0) & ((offset < 0) | (offset > buffer.elements - elements))
-        return Member(rows, columns, offset, elements, (bad_rows | bad_columns, outside))
+        return GroupMatrix(rows, columns, offset, elements, (bad_rows | bad_columns, outside))
 
-    def words(self, member: Member) -> list[Int64]:
-        """A member's address and strides."""
+    def words(self, matrix: GroupMatrix) -> list[Int64]:
+        """A group's address and strides."""
         size, transposed = self.buffer.size, self.buffer.transposed != 0
-        row, column = _choose(transposed, 1, member.columns), _choose(transposed, member.rows, 1)
-        return [self.buffer.address + member.offset * size, row * size, column * size]
+        row, column = _choose(transposed, 1, matrix.columns), _choose(transposed, matrix.rows, 1)
+        return [self.buffer.address + matrix.offset * size, row * size, column * size]
 
-    def is_unordered(self, member: Member) -> Boolean:
-        """Whether a member starts before the furthest end of the earlier ones."""
-        end = _choose(member.elements > 0, member.offset + member.elements, 0)
+    def is_unordered(self, matrix: GroupMatrix) -> Boolean:
+        """Whether a group starts before the furthest end of the earlier ones."""
+        end = _choose(matrix.elements > 0, matrix.offset + matrix.elements, 0)
         before = _choose(cute.arch.lane_idx() > 0, cute.arch.shuffle_sync_up(end, 1), 0)
         furthest = self._scan(3, before, cutlass.max)
         self._totals[3] = cutlass.max(self._totals[3], cute.arch.shuffle_sync(end, 31))
-        return (member.elements > 0) & (member.offset < furthest)
+        return (matrix.elements > 0) & (matrix.offset < furthest)
 
     def _dimension(
         self, index: int, array: Array, extent: Int64, group: Int32, live: Boolean
@@ -111,7 +111,7 @@ class Reader(Traced):
 
 @dataclass(frozen=True)
 class TableWriter(Traced):
-    members: Members
+    group_table: GroupTable
 
     def fake_arguments(self) -> tuple[Any, ...]:
         """Arguments to compile `write_table` with."""
@@ -119,26 +119,26 @@ class TableWriter(Traced):
         buffer = Buffer(Int64(0), Int64(0), Int64(0), Int32(0), Int64(0), Int64(0), *arrays)
         stream = make_fake_stream(use_tvm_ffi_env_stream=True)
         table = cute.runtime.make_fake_compact_tensor(Int64, (cute.sym_int(),))
-        return self, table, Int32(0), (buffer,) * len(self.members.roles), stream
+        return self, table, Int32(0), (buffer,) * len(self.group_table.roles), stream
 
     @cute.jit
-    def run(self, table: Int64, groups: Int32, readers: cutlass.Constexpr[dict[str, Reader]]) -> None:
+    def run(self, table: Int64, groups: Int32, readers: cutlass.Constexpr[dict[str, BufferReader]]) -> None:
         for first in cutlass.range(0, groups, 32, unroll=1):
             group = first + cute.arch.lane_idx()
             self._describe(table, group, group < groups, readers)
 
-    def _describe(self, table: Int64, group: Int32, live: Boolean, readers: dict[str, Reader]) -> None:
+    def _describe(self, table: Int64, group: Int32, live: Boolean, readers: dict[str, BufferReader]) -> None:
         found = {name: reader.read(group, live) for name, reader in readers.items()}
         shape = found["a"].rows, found["b"].columns, found["a"].columns
-        wanted, roles = extents(*shape, self.members.gated), self.members.roles
+        wanted, roles = extents(*shape, self.group_table.gated), self.group_table.roles
         fault = functools.reduce(operator.or_, (_fault(role, found[role.name], wanted) for role in roles))
         words = [_choose(fault == 0, extent, 0) for extent in shape]
         words.append(fault | _choose(readers["out"].is_unordered(found["out"]), UNORDERED, 0))
         for role in roles:
-            reader, member = readers[role.name], found[role.name]
-            address, *strides = reader.words(member)
+            reader, matrix = readers[role.name], found[role.name]
+            address, *strides = reader.words(matrix)
             if role.or_blocks:  # see `terms.Coefficient.or_blocks`
-                blocks, size = member.columns != wanted["n"], reader.buffer.size
+                blocks, size = matrix.columns != wanted["n"], reader.buffer.size
                 strides = [_choose(blocks, size, 0), _choose(blocks, 0, size)]
             words += [address, *strides]
         row = table + Int64(group) * (8 * len(words))
@@ -146,13 +146,13 @@ class TableWriter(Traced):
             ptx.asm("@$0 st.global.b64 [$1], $2;", Boolean(live), row + 8 * index, word)
 
 
-def _fault(role: Role, member: Member, wanted: dict[str, Int64]) -> Int64:
+def _fault(role: Role, matrix: GroupMatrix, wanted: dict[str, Int64]) -> Int64:
     """An operand's bits of a fault code."""
-    other_columns = member.columns != wanted[role.columns]
+    other_columns = matrix.columns != wanted[role.columns]
     if role.or_blocks:
-        other_columns &= (member.columns != wanted["n_blocks"]) | (wanted["k"] > BLOCK)
-    broken = *member.broken, (member.rows != wanted[role.rows]) | other_columns
-    first = len(MEMBER_RULES) * MEMBER_NAMES.index(role.name)
+        other_columns &= (matrix.columns != wanted["n_blocks"]) | (wanted["k"] > BLOCK)
+    broken = *matrix.broken, (matrix.rows != wanted[role.rows]) | other_columns
+    first = len(GROUP_RULES) * OPERAND_NAMES.index(role.name)
     return functools.reduce(operator.or_, (_choose(x, 1 << bit, 0) for bit, x in enumerate(broken, first)))
 
 
@@ -160,19 +160,21 @@ def _fault(role: Role, member: Member, wanted: dict[str, Int64]) -> Int64:
 def write_table(
     writer: cutlass.Constexpr[TableWriter], table: cute.Tensor, groups: Int32, buffers: tuple, stream: Any
 ) -> None:
-    member_table(writer, Int64(table.iterator.toint()), groups, buffers).launch(
+    write_group_table(writer, Int64(table.iterator.toint()), groups, buffers).launch(
         grid=(1, 1, 1), block=(32, 1, 1), stream=stream
     )
 
 
 @cute.kernel
-def member_table(writer: cutlass.Constexpr[TableWriter], table: Int64, groups: Int32, buffers: tuple) -> None:
+def write_group_table(
+    writer: cutlass.Constexpr[TableWriter], table: Int64, groups: Int32, buffers: tuple
+) -> None:
     cute.arch.griddepcontrol_launch_dependents()  # the product sets itself up, and then waits for the table
-    writer.run(table, groups, _readers(writer.members, buffers))
+    writer.run(table, groups, _readers(writer.group_table, buffers))
 
 
-def _readers(members: Members, buffers: tuple[Buffer, ...]) -> dict[str, Reader]:
-    return {role.name: Reader(buffer) for role, buffer in zip(members.roles, buffers, strict=True)}
+def _readers(group_table: GroupTable, buffers: tuple[Buffer, ...]) -> dict[str, BufferReader]:
+    return {role.name: BufferReader(buffer) for role, buffer in zip(group_table.roles, buffers, strict=True)}
 
 
 def _choose(condition: Boolean, a: Int64 | int, b: Int64 | int) -> Int64:

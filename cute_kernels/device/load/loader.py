@@ -8,41 +8,41 @@ from cutlass.memory import SmemAllocator
 from ...schedulers import Traced
 from .. import ptx
 from ..params import Params
-from ..pipeline import Cursor, Ring
-from ..scheduling.queue import Job, JobQueue
+from ..pipeline import Pipeline, PipelineState
+from ..scheduling.queue import WorkTile, WorkTileQueue
 from ..spec import Axis, Spec
-from .smem_tile import Feed, Slab
+from .smem_tile import SmemTile, TmaCopy
 
 
-class Rider(Traced):
+class SideLoad(Traced):
     """What the load warp copies along with each stage, into memory of its own. This one copies nothing."""
 
     arrivals = 0  # at each full barrier
 
-    def begin(self, job: Job) -> None:
-        """Get ready for a job."""
+    def begin(self, work_tile: WorkTile) -> None:
+        """Get ready for a work tile."""
 
-    def load(self, job: Job, cursor: Cursor) -> None:
-        """Start the copies for a job's next step, which arrive at the cursor's full barrier."""
+    def load(self, work_tile: WorkTile, state: PipelineState) -> None:
+        """Start the copies for a work tile's next step, which arrive at the current stage's full barrier."""
 
 
 class Stages(Traced):
-    """The pipeline's buffers: in each stage a slab of A, then one of B. A chip may add a rider."""
+    """The load pipeline's buffers: in each stage a tile of A, then one of B. A chip may add a `SideLoad`."""
 
-    def __init__(self, smem: SmemAllocator, a: Slab, b: Slab) -> None:
-        self.slabs = {"m": a, "n": b}
+    def __init__(self, smem: SmemAllocator, a: SmemTile, b: SmemTile) -> None:
+        self.smem_tiles = {"m": a, "n": b}
         self.bytes = a.bytes + b.bytes
-        self.rider = Rider()
+        self.side_load = SideLoad()
         self._start = ptx.address_of(
             smem.allocate_array(Uint8, a.spec.stages * self.bytes, byte_alignment=1024)
         )
 
     def address(self, axis: Axis, stage: Int32) -> Int32:
-        return self._start + stage * self.bytes + (0 if axis == "m" else self.slabs["m"].bytes)
+        return self._start + stage * self.bytes + (0 if axis == "m" else self.smem_tiles["m"].bytes)
 
 
 class Loader(Traced):
-    """Streams each job's K steps into the stages. `drains` arrivals free a stage."""
+    """Streams each work tile's K steps into the stages. `drains` arrivals free a stage."""
 
     mapped: tuple[Axis, ...] = ("m", "n")  # the operands that come by TMA
 
@@ -50,13 +50,13 @@ class Loader(Traced):
         self.spec = spec
         self.params = params
         self.stages = stages
-        self.ring = Ring(
-            smem, spec.stages, fills=1 + 32 * self.assistants + stages.rider.arrivals, drains=drains
+        self.pipeline = Pipeline(
+            smem, spec.stages, fills=1 + 32 * self.assistants + stages.side_load.arrivals, drains=drains
         )
-        self.cursor = Cursor(self.ring)
+        self.state = PipelineState(self.pipeline)
         self._sources = [params.a if axis == "m" else params.b for axis in self.mapped]
-        self.feeds = [
-            spec.geometry.feed(smem, stages.slabs[axis], source, params)
+        self.tma_copies = [
+            spec.geometry.tma_copy(smem, stages.smem_tiles[axis], source, params)
             for axis, source in zip(self.mapped, self._sources, strict=True)
         ]
 
@@ -65,46 +65,46 @@ class Loader(Traced):
         """Spare warps that run `assist`, whose every lane arrives at each full stage."""
         return 0
 
-    def wait(self, cursor: Cursor) -> None:
-        """Wait, in a warp that multiplies, until the MMA may read the cursor's stage."""
-        cursor.wait_full()
+    def wait(self, state: PipelineState) -> None:
+        """Wait, in a warp that multiplies, until the MMA may read the current stage."""
+        state.wait_full()
 
-    def assist(self, queue: JobQueue, index: Int32) -> None:
+    def assist(self, queue: WorkTileQueue, index: Int32) -> None:
         """The `index`-th assistant's part in loading."""
 
     @cute.jit
-    def run(self, queue: JobQueue) -> None:
+    def run(self, queue: WorkTileQueue) -> None:
         with cute.arch.elect_one():
             for source in self._sources:
                 source.prefetch()
-        job = queue.pop()
+        work_tile = queue.pop()
         cute.arch.griddepcontrol_wait()
-        while job.peers > 0:
-            self.begin(job)
-            self.stages.rider.begin(job)
-            origin = self.spec.cut("k").origin(job.k)
-            for step in cutlass.range(job.steps, unroll=1):
-                self.cursor.wait_empty()
-                self.stages.rider.load(job, self.cursor)
-                self.fill(job, origin + step * self.spec.tile[2])
-                self.cursor.advance()
-            job = queue.pop()
+        while work_tile.peers > 0:
+            self.begin(work_tile)
+            self.stages.side_load.begin(work_tile)
+            origin = self.spec.cut("k").origin(work_tile.k)
+            for step in cutlass.range(work_tile.steps, unroll=1):
+                self.state.wait_empty()
+                self.stages.side_load.load(work_tile, self.state)
+                self.fill(work_tile, origin + step * self.spec.tile[2])
+                self.state.advance()
+            work_tile = queue.pop()
 
-    def begin(self, job: Job) -> None:
-        for feed in self.feeds:
-            feed.begin(job)
+    def begin(self, work_tile: WorkTile) -> None:
+        for tma_copy in self.tma_copies:
+            tma_copy.begin(work_tile)
 
-    def fill(self, job: Job, k: Int32) -> None:
-        """Fill the cursor's stage with the step at `k`."""
+    def fill(self, work_tile: WorkTile, k: Int32) -> None:
+        """Fill the current stage with the step at `k`."""
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(
-                self.cursor.full, sum(feed.live_bytes(job) for feed in self.feeds)
+                self.state.full, sum(tma_copy.live_bytes(work_tile) for tma_copy in self.tma_copies)
             )
-            for feed in self.feeds:
-                feed.load(job, k, self.target(feed), ptx.address_of(self.cursor.full))
+            for tma_copy in self.tma_copies:
+                tma_copy.load(work_tile, k, self.target(tma_copy), ptx.address_of(self.state.full))
 
-    def target(self, feed: Feed) -> Int32:
-        return self.stages.address(feed.slab.axis, self.cursor.slot)
+    def target(self, tma_copy: TmaCopy) -> Int32:
+        return self.stages.address(tma_copy.smem_tile.axis, self.state.slot)
 
 
 class MaskingLoader(Loader):
@@ -116,28 +116,28 @@ class MaskingLoader(Loader):
 
     def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, stages: Stages, drains: int) -> None:
         super().__init__(smem, spec, params, stages, drains)
-        self._landing = Cursor(Ring(smem, 1, fills=1, drains=1))
+        self._landing = PipelineState(Pipeline(smem, 1, fills=1, drains=1))
 
     @cute.jit
-    def fill(self, job: Job, k: Int32) -> None:
-        if (k < job.k.begin) | (k + self.spec.tile[2] > job.k.end):
-            self._fill_edge(job, k)
+    def fill(self, work_tile: WorkTile, k: Int32) -> None:
+        if (k < work_tile.k.begin) | (k + self.spec.tile[2] > work_tile.k.end):
+            self._fill_edge(work_tile, k)
         else:
-            Loader.fill(self, job, k)
+            Loader.fill(self, work_tile, k)
 
-    def _fill_edge(self, job: Job, k: Int32) -> None:
+    def _fill_edge(self, work_tile: WorkTile, k: Int32) -> None:
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(self._landing.full, self.stages.bytes)
-            for feed in self.feeds:
-                feed.load_alone(job, k, self.target(feed), ptx.address_of(self._landing.full))
+            for tma_copy in self.tma_copies:
+                tma_copy.load_alone(work_tile, k, self.target(tma_copy), ptx.address_of(self._landing.full))
         self._landing.wait_full()
         self._landing.advance()
-        for feed in self.feeds:
-            feed.slab.zero_outside(self.target(feed), job.k.begin - k, job.k.end - k)
+        for tma_copy in self.tma_copies:
+            tma_copy.smem_tile.zero_outside(self.target(tma_copy), work_tile.k.begin - k, work_tile.k.end - k)
         cute.arch.fence_proxy("async.shared", space="cta")  # the MMA reads through the async proxy
         cute.arch.sync_warp()
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(self.cursor.full)
+            cute.arch.mbarrier_arrive(self.state.full)
 
 
 def loader_for(spec: Spec) -> type[Loader]:

@@ -12,15 +12,15 @@ from ...schedulers import Traced
 from ...schedulers.spaces.tiling import ceil_div, choose, div, least, most
 from .. import ptx
 from ..memory import Box, Mapped
-from ..scheduling.queue import Job, layer_in_cluster, place_in_cluster
+from ..scheduling.queue import WorkTile, k_slice_in_cluster, place_in_cluster
 from ..spec import ROW_BYTES, Axis, Spec
 
 
 @dataclass(frozen=True)
-class Slab(Traced):
+class SmemTile(Traced):
     """A stage's `rows` x k elements of the operand on `axis`, of which each of `sharers` CTAs loads a part.
 
-    K-major, a row is one swizzled line, and the parts are runs of rows. Otherwise the slab is a row of
+    K-major, a row is one swizzled line, and the parts are runs of rows. Otherwise the tile is a row of
     panels, in each a line is `line` rows at one k, and the parts are runs of k.
     """
 
@@ -31,11 +31,11 @@ class Slab(Traced):
     trims: bool = False  # whether an operand with fewer rows comes as one box of its own height
 
     @staticmethod
-    def multicast(spec: Spec, axis: Axis) -> "Slab":
+    def multicast(spec: Spec, axis: Axis) -> "SmemTile":
         """The whole tile, shared with the CTAs that lie along the other axis."""
-        trims = spec.layer_ctas == 1 and spec.halves(axis) == 1 and spec.geometry.trims
-        sharers = spec.layer_ctas // spec.partners(axis)
-        return Slab(spec, axis, spec.extent(axis), sharers, trims and spec.operand(axis).minor == "k")
+        trims = spec.slice_ctas == 1 and spec.halves(axis) == 1 and spec.geometry.trims
+        sharers = spec.slice_ctas // spec.partners(axis)
+        return SmemTile(spec, axis, spec.extent(axis), sharers, trims and spec.operand(axis).minor == "k")
 
     @property
     def k_major(self) -> bool:
@@ -67,9 +67,9 @@ class Slab(Traced):
             return self.line, next((rows for rows in (64, 56, 48, 40, 32, 24) if share % rows == 0), share)
         return self.line, self.spec.tile[2] // self.sharers
 
-    def live_rows(self, job: Job) -> Int32:
-        """The rows, of each half if the tile is gated, up to the end of the last box that a job needs."""
-        span, cut = getattr(job, self.axis), self.spec.cut(self.axis)
+    def live_rows(self, work_tile: WorkTile) -> Int32:
+        """The rows up to the end of the last box that a work tile needs. If gated, those of each half."""
+        span, cut = getattr(work_tile, self.axis), self.spec.cut(self.axis)
         rows = self.box[1] if self.k_major else self.line
         return least(ceil_div(most(span.end - cut.origin(span), 0), rows) * rows, cut.size)
 
@@ -118,75 +118,82 @@ def _keep_bytes(address: Int32, begin: Int32, end: Int32) -> None:
     ptx.store(address, *(w & low_bytes(end - 4 * i) & ~low_bytes(begin - 4 * i) for i, w in enumerate(words)))
 
 
-class Feed(Traced):
-    """Fills a slab by TMA, with multicast among its sharers. `columns` is the output's N."""
+class TmaCopy(Traced):
+    """Fills a shared-memory tile by TMA, with multicast among its sharers. `columns` is the output's N."""
 
-    def __init__(self, slab: Slab, source: Mapped, columns: Int32) -> None:
-        self.slab = slab
+    def __init__(self, smem_tile: SmemTile, source: Mapped, columns: Int32) -> None:
+        self.smem_tile = smem_tile
         self._source = source
         self._columns = columns
-        self._policy = source.policy() if slab.sharers == 1 else None
+        self._policy = source.policy() if smem_tile.sharers == 1 else None
 
-    def begin(self, job: Job) -> None:
-        """Get ready for a job's loads. The whole warp calls it."""
+    def begin(self, work_tile: WorkTile) -> None:
+        """Get ready for a work tile's loads. The whole warp calls it."""
 
     def boxes(
-        self, job: Job, k: Int32, part: Int32 | int, first_row: Int32 | int = 0
+        self, work_tile: WorkTile, k: Int32, part: Int32 | int, first_row: Int32 | int = 0
     ) -> list[tuple[Box, Int32]]:
-        """One sharer's boxes of the step at `k`, each with its offset in the slab."""
-        slab = self.slab
-        span, cut = getattr(job, slab.axis), slab.spec.cut(slab.axis)
+        """One sharer's boxes of the step at `k`, each with its offset in the shared-memory tile."""
+        smem_tile = self.smem_tile
+        span, cut = getattr(work_tile, smem_tile.axis), smem_tile.spec.cut(smem_tile.axis)
         boxes = []
-        for row, k_offset, offset in slab.parts(part):
+        for row, k_offset, offset in smem_tile.parts(part):
             index = cut.origin(span) + first_row + row
-            if slab.spec.halves(slab.axis) == 2:
+            if smem_tile.spec.halves(smem_tile.axis) == 2:
                 index += div(Int32(first_row + row), cut.size) * (self._columns - cut.size)
-            place = (k, index, span.end) if slab.k_major else (index, k + k_offset, job.k.end)
-            boxes.append((self._source.box(job.group, *place), Int32(offset)))
+            place = (k, index, span.end) if smem_tile.k_major else (index, k + k_offset, work_tile.k.end)
+            boxes.append((self._source.box(work_tile.group, *place), Int32(offset)))
         return boxes
 
-    def live_bytes(self, job: Job) -> Int32:
-        """What `load` brings into each sharer's slab, from all sharers."""
-        rows = self._if_trimmed(self._source.trimmed, self.slab.live_rows(job))
-        return rows * (self.slab.spec.halves(self.slab.axis) * ROW_BYTES)
+    def live_bytes(self, work_tile: WorkTile) -> Int32:
+        """What `load` brings into each sharer's shared-memory tile, from all sharers."""
+        rows = self._if_trimmed(self._source.trimmed, self.smem_tile.live_rows(work_tile))
+        return rows * (self.smem_tile.spec.halves(self.smem_tile.axis) * ROW_BYTES)
 
-    def load(self, job: Job, k: Int32, target: Int32, barrier: Int32) -> None:
+    def load(self, work_tile: WorkTile, k: Int32, target: Int32, barrier: Int32) -> None:
         """Load this CTA's part for all sharers."""
         part, mask = self.sharing()
-        for box, offset, live in self._wanted(job, k, part):
+        for box, offset, live in self._wanted(work_tile, k, part):
             box.load(target + offset, barrier, mask, policy=self._policy, live=live)
 
-    def prefetch(self, job: Job, k: Int32) -> None:
-        """Bring into L2 what `load` would load, where the slab has no other sharer."""
-        for box, _, live in self._wanted(job, k, 0):
+    def prefetch(self, work_tile: WorkTile, k: Int32) -> None:
+        """Bring into L2 what `load` would load, where the shared-memory tile has no other sharer."""
+        for box, _, live in self._wanted(work_tile, k, 0):
             box.prefetch(self._source.policy(), live)
 
-    def _wanted(self, job: Job, k: Int32, part: Int32 | int) -> Iterator[tuple[Box, Int32, Boolean]]:
+    def _wanted(
+        self, work_tile: WorkTile, k: Int32, part: Int32 | int
+    ) -> Iterator[tuple[Box, Int32, Boolean]]:
         """`boxes`, each with whether to load it.
 
-        What lies past the job's span only feeds sums that are never stored. Such boxes are left out, for
+        What lies past the work tile only goes into sums that are never stored. Such boxes are left out, for
         TMA is several times slower at filling a row with zeros than at loading it.
         """
-        rows, end = self.slab.spec.cut(self.slab.axis).size, self._if_trimmed(1, self.slab.live_rows(job))
-        for (box, offset), (row, _, _) in zip(self.boxes(job, k, part), self.slab.parts(part), strict=True):
+        rows, end = (
+            self.smem_tile.spec.cut(self.smem_tile.axis).size,
+            self._if_trimmed(1, self.smem_tile.live_rows(work_tile)),
+        )
+        for (box, offset), (row, _, _) in zip(
+            self.boxes(work_tile, k, part), self.smem_tile.parts(part), strict=True
+        ):
             yield box, offset, row - div(Int32(row), rows) * rows < end
 
-    def load_alone(self, job: Job, k: Int32, target: Int32, barrier: Int32) -> None:
-        """Load the whole slab, for this CTA only."""
-        for part in range(self.slab.sharers):
-            for box, offset in self.boxes(job, k, part):
+    def load_alone(self, work_tile: WorkTile, k: Int32, target: Int32, barrier: Int32) -> None:
+        """Load the whole shared-memory tile, for this CTA only."""
+        for part in range(self.smem_tile.sharers):
+            for box, offset in self.boxes(work_tile, k, part):
                 box.load(target + offset, barrier)
 
     def _if_trimmed(self, trimmed: Int32 | int, whole: Int32) -> Int32:
-        return choose(self._source.trimmed > 0, trimmed, whole) if self.slab.trims else whole
+        return choose(self._source.trimmed > 0, trimmed, whole) if self.smem_tile.trims else whole
 
     def sharing(self) -> tuple[Int32 | int, Int16 | None]:
-        """Which part of the slab this CTA loads, and the mask of the CTAs that it loads for."""
-        spec, axis = self.slab.spec, self.slab.axis
-        if self.slab.sharers == 1:
+        """Which part of the shared-memory tile this CTA loads, and the mask of the CTAs that it loads for."""
+        spec, axis = self.smem_tile.spec, self.smem_tile.axis
+        if self.smem_tile.sharers == 1:
             return 0, None
         place = dict(zip("mn", place_in_cluster(spec), strict=True))
         other: Axis = "n" if axis == "m" else "m"
-        first = sum(1 << (i * spec.rank_stride(other)) for i in range(self.slab.sharers))
-        rank = layer_in_cluster(spec) * spec.layer_ctas + place[axis] * spec.rank_stride(axis)
+        first = sum(1 << (i * spec.rank_stride(other)) for i in range(self.smem_tile.sharers))
+        rank = k_slice_in_cluster(spec) * spec.slice_ctas + place[axis] * spec.rank_stride(axis)
         return place[other], Int32(first) << rank

@@ -1,8 +1,9 @@
-"""Numbers the workers by where they run, so that neighbouring tiles land in one GPC and share its loads.
+"""GPC-aware CTA remap: numbers the workers by where they run, so that neighbouring tiles share one GPC.
 
-The hardware places clusters as it likes, and may place two on one SM in turn. So each draws a seat in its GPC
-from a word that has a count for each. If its GPC is full, it draws in another. Any placement thus gives
-every seat to exactly one cluster, and a wrong idea of the chip's layout costs only speed.
+The hardware places clusters as it likes, and may place two on one SM in turn. So each cluster draws a
+position in its GPC, by an atomic add to a word that has a count for each GPC. If its GPC is full, it draws in
+another. Any placement thus gives every position to exactly one cluster, and a wrong idea of the chip's layout
+costs only speed.
 """
 
 import cutlass.cute as cute
@@ -14,7 +15,7 @@ from .. import ptx
 from ..params import Params
 from .worker import Mailbox
 
-SEATED_SMS = 132  # as in an H100 SXM, whose layout `_gpc` describes
+REMAP_SMS = 132  # as in an H100 SXM, whose layout `_gpc` describes
 GPCS = 8
 GPC_SMS = 16  # and the last two have two more
 _WORD = 128  # its offset from the tickets
@@ -28,11 +29,11 @@ def _gpc() -> Int32:
     return choose(pair < 60, gpc, choose(pair < 62, pair - 54, 0))
 
 
-class Seats(Traced):
+class GpcRemap(Traced):
     """One warp of each CTA `asks`. The first draw is made here, so that the kernel's set-up hides it.
 
     The next launch draws from the same word before this one has ended. It may start only once this one has
-    drawn every seat and zeroed the word, so nothing else in the kernel may let it start.
+    drawn every position and zeroed the word, so nothing else in the kernel may let it start.
     """
 
     def __init__(self, params: Params, ctas: int, asks: Boolean) -> None:
@@ -48,7 +49,7 @@ class Seats(Traced):
         index = div(cute.arch.block_idx()[0], self._ctas)
         if self._quota > 0:
             if self._leads:
-                index = self._sit()
+                index = self._claim()
             index = self._share(index, mailbox)
         else:
             cute.arch.griddepcontrol_launch_dependents()
@@ -72,16 +73,16 @@ class Seats(Traced):
         return gpc, counts
 
     @cute.jit
-    def _sit(self) -> Int32:
+    def _claim(self) -> Int32:
         gpc, counts = self._gpc, cute.arch.shuffle_sync(self._first, 0)
-        while _count(counts, gpc) >= self._seats(gpc):
+        while _count(counts, gpc) >= self._capacity(gpc):
             gpc = cute.arch.warp_redux_sync(choose(self._free(counts) > 0, cute.arch.lane_idx(), GPCS), "min")
             counts = cute.arch.shuffle_sync(self._draw(gpc), 0)
         last = cute.arch.warp_redux_sync(self._free(counts), "add") == 1
         ptx.asm("@$1 st.relaxed.gpu.global.b64 [$0], 0;", self._word, last & (cute.arch.lane_idx() == 0))
-        seat, quota = _count(counts, gpc), self._quota
-        spare = (GPCS - 1) * quota + seat + choose(gpc == GPCS - 1, 2 // self._ctas, 0)
-        return choose(seat < quota, gpc * quota + seat, spare)
+        position, quota = _count(counts, gpc), self._quota
+        spare = (GPCS - 1) * quota + position + choose(gpc == GPCS - 1, 2 // self._ctas, 0)
+        return choose(position < quota, gpc * quota + position, spare)
 
     def _share(self, index: Int32, mailbox: Mailbox | None) -> Int32:
         return index if mailbox is None else mailbox.broadcast(index)
@@ -92,14 +93,14 @@ class Seats(Traced):
         first = cute.arch.lane_idx() == 0
         return ptx.asm(text, self._word, Int64(1) << Int64(8 * gpc), first, returns=[Int64])[0]
 
-    def _seats(self, gpc: Int32) -> Int32:
+    def _capacity(self, gpc: Int32) -> Int32:
         return choose(gpc < GPCS - 2, GPC_SMS // self._ctas, (GPC_SMS + 2) // self._ctas)
 
     def _free(self, counts: Int64) -> Int32:
-        """The seats left in the GPC whose number this lane has."""
+        """The positions left in the GPC whose number this lane has."""
         gpc = cute.arch.lane_idx()
-        seats = choose(gpc < GPCS, self._seats(gpc), 0)
-        return seats - least(_count(counts, gpc & (GPCS - 1)), seats)
+        capacity = choose(gpc < GPCS, self._capacity(gpc), 0)
+        return capacity - least(_count(counts, gpc & (GPCS - 1)), capacity)
 
 
 def _count(counts: Int64, gpc: Int32) -> Int32:

@@ -11,7 +11,7 @@ from cutlass.memory import SmemAllocator
 from ...schedulers import Traced
 from ...schedulers.spaces.tiling import choose, div, most
 from .. import ptx
-from ..pipeline import ClusterCursor, Ring
+from ..pipeline import ClusterPipelineState, Pipeline
 
 
 class WarpWorker(Traced):
@@ -64,32 +64,32 @@ class Mailbox(Traced):
 
     def __init__(self, smem: SmemAllocator, ctas: int) -> None:
         self._ctas = ctas
-        self._cursor = ClusterCursor(Ring(smem, 1, fills=1, drains=ctas))
+        self._state = ClusterPipelineState(Pipeline(smem, 1, fills=1, drains=ctas))
         self._box = ptx.address_of(smem.allocate_array(Int32, 1))
 
     @cute.jit
     def close(self) -> None:
         """The first CTA must outlive the others' word that they have read the last number."""
         if cute.arch.block_idx_in_cluster() == 0:
-            self._cursor.await_drains()
+            self._state.await_drains()
 
     @cute.jit
     def broadcast(self, number: Int32) -> Int32:
         lane = cute.arch.lane_idx()
         if cute.arch.block_idx_in_cluster() == 0:
-            self._cursor.wait_empty()
+            self._state.wait_empty()
             if lane < self._ctas:
-                box, full = ptx.in_peer(self._box, lane), ptx.in_peer(ptx.address_of(self._cursor.full), lane)
-                self._cursor.announce(lane, 4)
+                box, full = ptx.in_peer(self._box, lane), ptx.in_peer(ptx.address_of(self._state.full), lane)
+                self._state.announce(lane, 4)
                 ptx.asm(
                     "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];",
                     box,
                     number,
                     full,
                 )
-        self._cursor.wait_full()
+        self._state.wait_full()
         number = cute.arch.shuffle_sync(ptx.load(self._box, Int32)[0], 0)
         if lane == 0:
-            self._cursor.free(0)
-        self._cursor.advance()
+            self._state.free(0)
+        self._state.advance()
         return number

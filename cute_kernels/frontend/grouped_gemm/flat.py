@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from ...device.geometry.group_table import DeviceMembers, Role, extents
+from ...device.geometry.group_table import DeviceGroupTable, Role, extents
 from ...device.geometry.table_writer import TableWriter, write_table
 from ...device.spec import Axis, Matrix
 from ...heuristics.config import Config
@@ -19,7 +19,7 @@ from ..options import refuse_ambiguous_scales
 from ..plan import outdating
 from ..shapes import result_type
 from ..storage import check_before_copy, check_memory, check_storage, reach
-from .product import BLOCK_SCALES, EITHER_SCALES, ROW_SCALES, Product, copy_others, per_member
+from .product import BLOCK_SCALES, EITHER_SCALES, ROW_SCALES, GroupedProduct, copy_others, per_group
 from .tensor import GroupedTensor
 
 Operands = dict[str, GroupedTensor]
@@ -27,9 +27,9 @@ _AXES: tuple[Axis, Axis, Axis] = ("m", "n", "k")
 
 
 def read_operands(call: Call) -> Operands:
-    """A grouped tensor for each operand that has a matrix for each member."""
+    """A grouped tensor for each operand that has a matrix for each group."""
     stacks = ["scale_b"] if call.a.shape[0] == 1 else ["scale_a", "scale_b"]  # one row's may be a block's
-    return {name: _as_grouped(name, x, len(call.a)) for name, x in per_member(call, stacks).items()}
+    return {name: _as_grouped(name, x, len(call.a)) for name, x in per_group(call, stacks).items()}
 
 
 def _as_grouped(name: str, value: Any, groups: int) -> GroupedTensor:
@@ -60,7 +60,7 @@ class FlatPlan:
     def __init__(self, call: Call, operands: Operands, target: Target) -> None:
         a, b = operands["a"], operands["b"]
         samples = {name: x.data for name, x in operands.items()}
-        product = Product(call, samples, _read_scales(operands), len(a), DeviceMembers)
+        product = GroupedProduct(call, samples, _read_scales(operands), len(a), DeviceGroupTable)
         if product.gated and b.last_dims is not None:
             raise ValueError(
                 "activation 'swiglu' pairs the columns, so N must be fixed: b may have no last_dims"
@@ -71,7 +71,7 @@ class FlatPlan:
         _check_operands(operands, product, fixed)
 
         shape = _bounds(a, b, fixed)
-        members = (_typical(shape, fixed, product.config),) * len(a)
+        group_shapes = (_typical(shape, fixed, product.config),) * len(a)
         matrices = _layout(a, ("m", "k")), _layout(b, ("k", "n"))
         out = operands["out"] if "out" in operands else new_output(call, operands, "meta")
         self._idle = len(a) == 0
@@ -81,7 +81,7 @@ class FlatPlan:
             if not operands[name].arrays and matrix.minor != axes[not operands[name].transposed]
         ]
         if not self._idle:
-            product.prepare(target, shape, members, matrices, "m" if out.transposed else "n")
+            product.prepare(target, shape, group_shapes, matrices, "m" if out.transposed else "n")
             writer = TableWriter(product.geometry)
             self._write_table = target.kernel(write_table, writer.fake_arguments, writer)
         self._target = target
@@ -106,7 +106,7 @@ class FlatPlan:
         table = target.scratch(8 * groups * geometry.row_words).view(torch.int64)
         self._write_table(table, groups, self._buffers(operands))
         if checking.is_on():
-            checking.check_members(table, geometry, operands["out"].data.itemsize)
+            checking.check_group_table(table, geometry, operands["out"].data.itemsize)
         increment_version(operands["out"].data)  # so that autograd notices if it had saved the old values
         for x in operands.values():
             target.address(x.data)  # the product reaches them through the table
@@ -114,7 +114,7 @@ class FlatPlan:
         return operands["out"]
 
     def _buffers(self, operands: Operands) -> tuple[Any, ...]:
-        """See `member_table.Buffer`."""
+        """See `table_writer.Buffer`."""
         address = self._target.address
 
         def array(x: Tensor | None) -> tuple[int, int, int]:
@@ -131,7 +131,7 @@ def _read_scales(operands: Operands) -> tuple[Role, ...]:
     """Row scales, if their shapes can be those: (m, 1) and (1, n).
 
     With one block of K, block scales differ from them only in scale_b's columns. Where the host cannot count
-    those or N, the device tells the two apart, member by member.
+    those or N, the device tells the two apart, group by group.
     """
     scale_a, scale_b, n = operands.get("scale_a"), operands.get("scale_b"), operands["b"].fixed[1]
     by_rows = scale_a is None or scale_a.fixed[1] == 1
@@ -141,7 +141,7 @@ def _read_scales(operands: Operands) -> tuple[Role, ...]:
         return ROW_SCALES if known else EITHER_SCALES
     if scale_a is None or scale_b is None:
         raise ValueError(
-            "the members of scale_a must be (M, 1) and those of scale_b (1, N), or else both must be block"
+            "the groups of scale_a must be (M, 1) and those of scale_b (1, N), or else both must be block"
             " scales: (M, ceil(K/128)) and (ceil(K/128), ceil(N/128))"
         )
     return BLOCK_SCALES
@@ -157,7 +157,7 @@ def _known_extents(fixed: dict[str, int | None], gated: bool) -> dict[str, int]:
     return dict(guessing(0).items() & guessing(256).items())
 
 
-def _check_operands(operands: Operands, product: Product, fixed: dict[str, int | None]) -> None:
+def _check_operands(operands: Operands, product: GroupedProduct, fixed: dict[str, int | None]) -> None:
     """What the host can see: devices, and the extents that do not vary."""
     known = _known_extents(fixed, product.gated)
     device = operands["a"].device
@@ -172,12 +172,12 @@ def _check_operands(operands: Operands, product: Product, fixed: dict[str, int |
             if found is not None and known.get(extent, found) != found:
                 hint = "; pass weights that are stored (N, K) as w.mT" if role.name == "b" else ""
                 raise ValueError(
-                    f"each member of {role.name} must have {known[extent]} {side}, not {found}{hint}"
+                    f"each group of {role.name} must have {known[extent]} {side}, not {found}{hint}"
                 )
 
 
 def _bounds(a: GroupedTensor, b: GroupedTensor, fixed: dict[str, int | None]) -> Shape:
-    """A ragged product with at least as many tiles. The table's kernel holds the members to it."""
+    """A ragged product with at least as many tiles. The table's kernel holds the groups to it."""
     ragged = next((axis for axis in _AXES if fixed[axis] is None), None)
     k = a.shape[1] if fixed["k"] is None else fixed["k"]
     return Shape(a.shape[0], b.shape[1], k, len(a), ragged, batched=ragged in (None, "k"))
@@ -194,13 +194,13 @@ def _typical(shape: Shape, fixed: dict[str, int | None], config: Config) -> tupl
 
 
 def _layout(x: GroupedTensor, axes: tuple[Axis, Axis]) -> Matrix:
-    """How the kernel sees an operand, were its members aligned."""
+    """How the kernel sees an operand, were its groups aligned."""
     aligned = torch.empty(16, 16, dtype=x.dtype, device="meta")
     return layouts.read_operand(aligned.mT if x.transposed else aligned, axes)[0]
 
 
 def _turned(x: GroupedTensor) -> GroupedTensor:
-    """A copy of equal, packed members, stored the other way up."""
+    """A copy of equal, packed groups, stored the other way up."""
     if x.transposed:
         return _turned(x.mT).mT
     stack = x.data.view(-1)[: len(x) * x.shape[0] * x.shape[1]].view(len(x), *x.shape)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from ...device.geometry.group_table import Members, Role, extents
+from ...device.geometry.group_table import GroupTable, Role, extents
 from ...device.spec import Axis, Matrix
 from ...heuristics.problem import Shape
 from ...runtime.targets import Target
@@ -23,17 +23,17 @@ from ..overlap import overlapping_pair
 from ..plan import outdating
 from ..shapes import MOST_GROUPS, read_output_type, read_shape, result_type
 from ..storage import check_memory, reach
-from .product import BLOCK_SCALES, ROW_SCALES, Product, copy_others, per_member
+from .product import BLOCK_SCALES, ROW_SCALES, GroupedProduct, copy_others, per_group
 
 Lists = dict[str, list[Tensor]]
 Dims = tuple[int, int, int]
 
 
 def read_operands(call: Call) -> Lists:
-    """A list for each operand that has a matrix for each member."""
+    """A list for each operand that has a matrix for each group."""
     if len(call.a) > MOST_GROUPS:
         raise ValueError(f"a holds {len(call.a)} matrices, and the limit is {MOST_GROUPS}")
-    return {name: _as_list(name, x, len(call.a)) for name, x in per_member(call).items()}
+    return {name: _as_list(name, x, len(call.a)) for name, x in per_group(call).items()}
 
 
 def _as_list(name: str, value: Any, groups: int) -> list[Tensor]:
@@ -62,27 +62,29 @@ def new_output(call: Call, lists: Lists) -> list[Tensor]:
 class ListPlan:
     def __init__(self, call: Call, lists: Lists, target: Target) -> None:
         _check_alike(lists)
-        members = tuple(
+        group_shapes = tuple(
             _read_dims(index, *pair) for index, pair in enumerate(zip(lists["a"], lists["b"], strict=True))
         )
         samples = {name: tensors[0] for name, tensors in lists.items()}
-        product = Product(call, samples, _read_scales(lists, members), len(members), Members)
-        for index, dims in enumerate(members):
+        product = GroupedProduct(
+            call, samples, _read_scales(lists, group_shapes), len(group_shapes), GroupTable
+        )
+        for index, dims in enumerate(group_shapes):
             product.check_halves(dims[1])
-            _check_member(index, lists, product, dims)
+            _check_group(index, lists, product, dims)
 
         # The gated half of an N-major B would start where it may, and TMA needs a 16-byte boundary.
-        odd_half = product.gated and any(n % 16 for _, n, _ in members)
+        odd_half = product.gated and any(n % 16 for _, n, _ in group_shapes)
         a, copies_a = _common_layout(lists["a"], ("m", "k"), k_major=False)
         b, copies_b = _common_layout(lists["b"], ("k", "n"), k_major=odd_half)
-        m, n, k = map(max, zip(*members, strict=True))
-        refuse_ambiguous_scales(call, len(members), m, n)
-        shape = Shape(m, n, k, len(members), ragged=None, batched=True)
-        product.prepare(target, shape, members, (a, b), _output_minor(lists.get("out", []), (a, b)))
+        m, n, k = map(max, zip(*group_shapes, strict=True))
+        refuse_ambiguous_scales(call, len(group_shapes), m, n)
+        shape = Shape(m, n, k, len(group_shapes), ragged=None, batched=True)
+        product.prepare(target, shape, group_shapes, (a, b), _output_minor(lists.get("out", []), (a, b)))
         self._target = target
         self._product = product
-        self._members = members
-        self._out_shapes = [(m, n >> product.gated) for m, n, _ in members]
+        self._group_shapes = group_shapes
+        self._out_shapes = [(m, n >> product.gated) for m, n, _ in group_shapes]
         self._copies = {"a": copies_a, "b": copies_b}
         self._reaches = {name: [reach(x) for x in tensors] for name, tensors in lists.items()}
         self._known_apart: list[int] = []  # the outputs' distances from the first, when last checked
@@ -98,7 +100,7 @@ class ListPlan:
             lists["out"] = [
                 lists["a"][0].new_empty(shape, dtype=product.out_dtype) for shape in self._out_shapes
             ]
-        if any(m and n for m, n, _ in self._members):
+        if any(m and n for m, n, _ in self._group_shapes):
             for name, copies in self._copies.items():
                 for index, copy in copies.items():
                     lists[name][index] = copy(lists[name][index])
@@ -107,11 +109,11 @@ class ListPlan:
         return lists["out"]
 
     def _table(self, lists: Lists) -> Tensor:
-        """See `device.members`."""
+        """See `device.geometry.group_table`."""
         address = self._target.address
         words: list[int] = []
         columns = [lists[role.name] for role in self._product.geometry.roles]
-        for dims, *matrices in zip(self._members, *columns, strict=True):
+        for dims, *matrices in zip(self._group_shapes, *columns, strict=True):
             words += (*dims, 0)
             for x in matrices:
                 row, column = (0, 0) if x.numel() == 1 else (0, *x.stride())[-2:]
@@ -119,7 +121,7 @@ class ListPlan:
         return torch.tensor(words, dtype=torch.int64, device="cpu")
 
     def _keep_apart(self, call: Call, lists: Lists) -> Call:
-        """Copy any input that may share memory with an output, except a C that is its own member's output."""
+        """Copy any input that may share memory with an output, except a C that is its own group's output."""
         outs = lists["out"]
         written = _Spans([(x.data_ptr(), size) for x, size in zip(outs, self._reaches["out"], strict=True)])
         if written.interleave:
@@ -167,11 +169,11 @@ def _check_alike(lists: Lists) -> None:
 
 @contextlib.contextmanager
 def _naming(index: int) -> Iterator[None]:
-    """Say which member a check that knows nothing of lists has refused."""
+    """Say which group a check that knows nothing of lists has refused."""
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"member {index}: {error}") from None
+        raise ValueError(f"group {index}: {error}") from None
 
 
 def _read_dims(index: int, a: Tensor, b: Tensor) -> Dims:
@@ -188,18 +190,18 @@ def _shape(role: Role, dims: Dims, gated: bool = False) -> tuple[int, ...]:
 
 
 def _fits(x: Tensor, role: Role, dims: Dims, gated: bool = False) -> bool:
-    """A member's scale of one value is read as row scales that are all the same."""
+    """A group's scale of one value is read as row scales that are all the same."""
     return x.shape == _shape(role, dims, gated) or (role in ROW_SCALES and x.numel() == 1)
 
 
-def _read_scales(lists: Lists, members: tuple[Dims, ...]) -> tuple[Role, ...]:
-    """The recipe that every member's scales follow."""
+def _read_scales(lists: Lists, group_shapes: tuple[Dims, ...]) -> tuple[Role, ...]:
+    """The recipe that every group's scales follow."""
     misfits: list[list[tuple[str, int]]] = [
         [
             (role.name, index)
             for role in recipe
             for index, x in enumerate(lists.get(role.name, ()))
-            if not _fits(x, role, members[index])
+            if not _fits(x, role, group_shapes[index])
         ]
         for recipe in (ROW_SCALES, BLOCK_SCALES)
     ]
@@ -208,20 +210,22 @@ def _read_scales(lists: Lists, members: tuple[Dims, ...]) -> tuple[Role, ...]:
     if not misfits[1]:
         if "scale_a" in lists and "scale_b" in lists:
             return BLOCK_SCALES
-        shapes = [_shape(role, members[0]) for role in BLOCK_SCALES]
+        shapes = [_shape(role, group_shapes[0]) for role in BLOCK_SCALES]
         raise ValueError(
             f"block scales come in pairs: scale_a[0] of shape {shapes[0]}, scale_b[0] of {shapes[1]}"
         )
     name, index = min(misfits, key=len)[0]
-    row, block = (_shape(role, members[index]) for role in ROW_SCALES + BLOCK_SCALES if role.name == name)
+    row, block = (
+        _shape(role, group_shapes[index]) for role in ROW_SCALES + BLOCK_SCALES if role.name == name
+    )
     raise ValueError(
-        f"{name}[{index}] has shape {tuple(lists[name][index].shape)}, and members must follow one recipe:"
+        f"{name}[{index}] has shape {tuple(lists[name][index].shape)}, and groups must follow one recipe:"
         f" one value, {row} for row scales, or {block} for block scales. One tensor of shape"
-        f" ({len(members)},) gives each member a value"
+        f" ({len(group_shapes)},) gives each group a value"
     )
 
 
-def _check_member(index: int, lists: Lists, product: Product, dims: Dims) -> None:
+def _check_group(index: int, lists: Lists, product: GroupedProduct, dims: Dims) -> None:
     for role in product.geometry.roles:
         if role.name in lists and not _fits(x := lists[role.name][index], role, dims, product.gated):
             shape = _shape(role, dims, product.gated)
@@ -235,7 +239,7 @@ def _check_member(index: int, lists: Lists, product: Product, dims: Dims) -> Non
 def _common_layout(
     tensors: list[Tensor], axes: tuple[Axis, Axis], k_major: bool
 ) -> tuple[Matrix, dict[int, layouts.Copy]]:
-    """The layout that leaves the most elements where they are, and how to copy the members that lack it."""
+    """The layout that leaves the most elements where they are, and how to copy the groups that lack it."""
     in_place: collections.Counter[Matrix] = collections.Counter()
     for x in tensors:
         matrix, copy = layouts.read_operand(x, axes, k_major)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...device.epilogue.terms import Coefficient, Scale
 from ...device.geometry.forms import table_entries
 from ...device.geometry.group_loads import DESCRIPTOR_BYTES, descriptor_slots
-from ...device.geometry.group_table import Members, Role, extents
+from ...device.geometry.group_table import GroupTable, Role, extents
 from ...device.spec import BLOCK, Axis, Matrix
 from ...heuristics.choice import choose
 from ...heuristics.problem import Problem, Shape
@@ -18,7 +18,7 @@ from ...runtime.targets import Target
 from .. import layouts
 from ..call import Call
 from ..options import read_options
-from ..plan import Kernel, read_config, summation
+from ..plan import LoadedKernel, read_config, summation
 from ..shapes import read_output_type, read_shape
 from ..storage import reach
 
@@ -31,7 +31,7 @@ EITHER_SCALES = (ROW_SCALES[0], ROW_SCALES[1]._replace(or_blocks=True))
 _STAND_IN = extents(512, 512, 512, gated=False)  # no two scale recipes look alike at this size
 
 
-def per_member(call: Call, stacks: Container[str] = ()) -> dict[str, Any]:
+def per_group(call: Call, stacks: Container[str] = ()) -> dict[str, Any]:
     """The operands that go through the table. A scale of one value, or of one for each group, does not.
 
     For the scales in `stacks`, that includes one of shape (G, 1, 1).
@@ -55,8 +55,8 @@ def copy_others(call: Call, operands: Container[str], is_written: Callable[[Tens
     return call._replace(**copies)
 
 
-class Product:
-    """A call with members, read as a batched call on stand-ins, which checks all but the members' shapes.
+class GroupedProduct:
+    """A `grouped_gemm` call, read as a batched one on stand-ins, which checks all but the groups' shapes.
 
     `samples` has a tensor with the type and device of each operand in the table.
     """
@@ -67,7 +67,7 @@ class Product:
         samples: dict[str, Tensor],
         scales: tuple[Role, ...],
         groups: int,
-        kind: type[Members],
+        kind: type[GroupTable],
     ) -> None:
         roles = (*_ROLES, *(role for role in (*_ADDENDS, *scales) if role.name in samples))
         self._stand_ins = {
@@ -98,7 +98,7 @@ class Product:
         self,
         target: Target,
         shape: Shape,
-        members: tuple[tuple[int, int, int], ...],
+        group_shapes: tuple[tuple[int, int, int], ...],
         matrices: tuple[Matrix, Matrix],
         out_minor: Axis,
     ) -> None:
@@ -110,17 +110,17 @@ class Product:
             by_column, either = Scale(Coefficient("n")), Scale(Coefficient("n", or_blocks=True))
             terms = tuple(either if term == by_column else term for term in formula.terms)
             formula = dataclasses.replace(formula, terms=terms)
-        problem = Problem(shape, *matrices, d, self.geometry, formula, sums, members)
+        problem = Problem(shape, *matrices, d, self.geometry, formula, sums, group_shapes)
         choice = choose(problem, target, self.config, self._scheduler)
         self._target = target
-        self._kernel = Kernel(choice, target)
-        feeds = 2 * choice.ctas
-        self._descriptor_bytes = (feeds * descriptor_slots(choice.spec) + 1) * DESCRIPTOR_BYTES
-        # The launcher describes these to TMA, and the kernel then edits in each member's shape and address.
+        self._kernel = LoadedKernel(choice, target)
+        tma_copies = 2 * choice.ctas
+        self._descriptor_bytes = (tma_copies * descriptor_slots(choice.spec) + 1) * DESCRIPTOR_BYTES
+        # The launcher describes these to TMA, and the kernel then edits in each group's shape and address.
         self._templates = a.new_empty(0, 0), b.new_empty(0, 0), a.new_empty(0, 0, dtype=self.out_dtype)
 
     def launch(self, call: Call, table: int) -> None:
-        """Multiply the members of the table at this address."""
+        """Multiply the groups of the table at this address."""
         target, batched = self._target, self._batched(call)
         scratch = target.scratch(self._descriptor_bytes)
         descriptors = (target.address(scratch) + DESCRIPTOR_BYTES - 1) & -DESCRIPTOR_BYTES
@@ -137,7 +137,7 @@ class Product:
             (table, self._groups, descriptors),
             terms,
             scales,
-            zero_blanks=0,
+            zero_ungrouped=0,
         )
 
     def _batched(self, call: Call) -> Call:

@@ -16,24 +16,24 @@ from ..storage import check_before_copy
 class GroupedTensor:
     """`groups` matrices in the flat buffer `data`, each contiguous and row-major.
 
-    A dimension without an array is fixed, and `shape` gives every member's extent. One with an array
-    varies, and `shape` bounds the sum of the members' extents. So 8 members of 4096 rows in all and 64
+    A dimension without an array is fixed, and `shape` gives every group's extent. One with an array
+    varies, and `shape` bounds the sum of the groups' extents. So 8 groups of 4096 rows in all and 64
     columns each are `GroupedTensor(data, (4096, 64), first_dims=rows)`.
     """
 
     data: Tensor
     shape: tuple[int, int]
     first_dims: Tensor | None = None
-    """Each member's rows: int32 or int64, on the device."""
+    """Each group's rows: int32 or int64, on the device."""
     last_dims: Tensor | None = None
-    """Each member's columns."""
+    """Each group's columns."""
     offsets: Tensor | None = None
-    """The element of `data` at which each member starts. By default each follows the one before."""
+    """The element of `data` at which each group starts. By default each follows the one before."""
     _: KW_ONLY
     groups: int = None  # type: ignore[assignment]
-    """By default the length of the arrays, or without any, as many members as `data` holds."""
+    """By default the length of the arrays, or without any, as many groups as `data` holds."""
     transposed: bool = False
-    """Whether members are column-major, as in the view that `mT` gives."""
+    """Whether groups are column-major, as in the view that `mT` gives."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.data, Tensor):
@@ -61,7 +61,7 @@ class GroupedTensor:
 
     @property
     def mT(self) -> "GroupedTensor":
-        """A view in which every member is transposed."""
+        """A view in which every group is transposed."""
         return dataclasses.replace(
             self,
             shape=(self.shape[1], self.shape[0]),
@@ -86,7 +86,7 @@ class GroupedTensor:
 
     @property
     def fixed(self) -> tuple[int | None, int | None]:
-        """Every member's rows and columns, with None for a dimension that varies."""
+        """Every group's rows and columns, with None for a dimension that varies."""
         rows, columns = self.shape
         return rows if self.first_dims is None else None, columns if self.last_dims is None else None
 
@@ -94,7 +94,7 @@ class GroupedTensor:
         return self.groups
 
     def unbind(self) -> list[Tensor]:
-        """A view of each member. This reads the arrays on the host, so it waits for the device."""
+        """A view of each group. This reads the arrays on the host, so it waits for the device."""
         for name, x in {"data": self.data, **self.arrays}.items():
             check_before_copy(name, x)
         rows, columns = (
@@ -105,9 +105,7 @@ class GroupedTensor:
         starts = [0, *itertools.accumulate(sizes)][:-1] if self.offsets is None else self.offsets.tolist()
         for index, (start, m, n) in enumerate(zip(starts, rows, columns, strict=True)):
             if min(m, n) < 0 or (m * n and not 0 <= start <= self.data.numel() - m * n):
-                raise ValueError(
-                    f"member {index} is {m} x {n} at {start}, which does not lie inside the data"
-                )
+                raise ValueError(f"group {index} is {m} x {n} at {start}, which does not lie inside the data")
         flat = [self.data.view(-1)[start : start + size] for start, size in zip(starts, sizes, strict=True)]
         return [
             x.view(n, m).mT if self.transposed else x.view(m, n)
@@ -121,17 +119,17 @@ class GroupedTensor:
                 raise TypeError(f"groups must be an int, such as 8, not {self.groups!r}")
             lengths["groups"] = self.groups
         if len(set(lengths.values())) > 1:
-            raise ValueError(f"each array must have one entry for each member, but the counts are {lengths}")
+            raise ValueError(f"each array must have one entry for each group, but the counts are {lengths}")
         each, held = self.shape[0] * self.shape[1], self.data.numel()
         if not lengths and (each == 0 or held % each):
             raise ValueError(
-                f"data's {held} elements are no whole number of {self.shape} members: pass groups"
+                f"data's {held} elements are no whole number of {self.shape} groups: pass groups"
             )
         groups = next(iter(lengths.values())) if lengths else held // each
         if not 0 <= groups <= MOST_GROUPS:
             raise ValueError(f"groups must be from 0 to {MOST_GROUPS}, not {groups}")
         if not self.arrays and groups * each > held:
-            raise ValueError(f"data must hold {groups * each} elements for {groups} members, not {held}")
+            raise ValueError(f"data must hold {groups * each} elements for {groups} groups, not {held}")
         return groups
 
 

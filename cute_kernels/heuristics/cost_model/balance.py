@@ -26,7 +26,7 @@ class Balance(NamedTuple):
     tail: Array
     tail_work: Array  # the part of all work
     busy: Array  # the part of the workers that have any
-    peers: Array  # of the tile with the most fragments
+    peers: Array  # of the tile with the most splits
     staggered: Array  # whether workers go on from one split tile to another
     reread: Array  # bytes that teams at different K load apart
 
@@ -67,8 +67,8 @@ def _dealt(
         np.zeros(1),
     )
     busy = np.minimum(waves, 1)
-    if problem.members or problem.uneven == "k":
-        late = rates.tail if problem.members else np.minimum(waves / rates.early, 1)
+    if problem.group_shapes or problem.uneven == "k":
+        late = rates.tail if problem.group_shapes else np.minimum(waves / rates.early, 1)
         ending = np.where(waves > 1, waves * mean * drift + late * longest, 0)
         return Balance(tiles.waves, np.maximum(ending, longest), none, none, busy, splits, none, none)
     likely = waves
@@ -104,4 +104,4 @@ def _streamed(
 
 def _varied(problem: Problem) -> bool:
     """Whether groups may differ in shape."""
-    return bool(problem.uneven or problem.members)
+    return bool(problem.uneven or problem.group_shapes)

@@ -10,11 +10,11 @@ class Rates:
     # Once for a launch
     launch: float = 1.43
     scan: float = 0.166  # to read and sum the sizes of groups
-    unforeseen: float = 0.748  # what that adds without a forecast
+    unprefetched: float = 0.748  # what that adds without the L2 prefetch
     ticket: float = 1.17  # to draw the first
     planning: float = 0.913  # for Stream-K to find its share
     cluster: float = 0.284
-    seat: float = 0.0249  # to draw one
+    remap: float = 0.0249  # for a cluster to draw its number in the GPC-aware CTA remap
     # One K step on one SM. A row is 128 bytes of an operand.
     mma: float = 1.59e-05  # an accumulator, if power holds nothing back
     smem: float = 0.000355  # a row that moves through shared memory
@@ -43,9 +43,9 @@ class Rates:
     upright: float = 0.0945  # the part of it that nothing hides, if the sums are not stored transposed
     threaded: float = 2.98  # the part that ordinary stores add
     tile: float = 0.308  # between two tiles
-    member: float = 0.0197  # to make descriptors for a member of a list
+    group: float = 0.0197  # to make descriptors for a group of a list
     exposed: float = 0.0215  # the part of an exposed epilogue that no other limit hides
-    exchange: float = 0.00672  # to join a cluster's layers
+    exchange: float = 0.00672  # to add up a cluster's split-K slices
     exchange_element: float = 0.000253
     # Balance
     skew: float = 1.12  # the deepest group, over the mean times the root of the number of groups
@@ -61,12 +61,12 @@ class Rates:
     power_dram: float = 0.174  # the part of memory's time
     l2: float = 0.00159  # a row from L2
     coalesced: float = 0.291  # the part saved on rows that a GPC's SMs load together
-    seated: float = 0.614  # the same, where its workers have neighbouring tiles
-    seated_layers: float = 0.429  # where they are in two layers
-    seated_multicast: float = 0.488  # and on rows that are multicast
+    remapped: float = 0.614  # the same, where its workers have neighbouring tiles
+    remapped_k_slices: float = 0.429  # where they are in two split-K slices
+    remapped_multicast: float = 0.488  # and on rows that are multicast
     stray: float = 1.57  # the part that shows of the tiles that a GPC adds by starting in mid-band
     bend: float = 0.232  # and of those by turning into the next band
-    extra_seats: float = 1.88  # the tiles of each operand that the larger GPCs' extra workers add
+    extra_workers: float = 1.88  # the tiles of each operand that the larger GPCs' extra workers add
     parted: float = 1.99  # and a team that lies in two GPCs
     overfetch: float = 0.722  # the part that rows add if they straddle L2's lines
     dram: float = 3.14e-07  # a byte
@@ -79,7 +79,7 @@ class Rates:
     fixup: float = 0.72
     fixup_element: float = 0.000197  # to save one
     fixup_round: float = 0.337  # of loads
-    fixup_read: float = 1.16e-05  # an element that the busiest fragment reads
+    fixup_read: float = 1.16e-05  # an element that the busiest split reads
     midway: float = 0.488  # the part of a save that shows, where a worker goes on to another tile
     # Of the maxima that join the limits
     sharpness: float = 2.86

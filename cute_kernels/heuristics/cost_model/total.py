@@ -23,7 +23,7 @@ class Estimate(NamedTuple):
     l2: Array
     memory: Array
     fixup: Array
-    seated: Array  # whether the workers are to be numbered by where they run
+    remapped: Array  # whether the workers are to be numbered by where they run
 
     def explain(self, index: int) -> str:
         time, waves, busiest, power, l2, memory, fixup, _ = (float(x[index]) for x in self)
@@ -65,13 +65,13 @@ def estimate(
     )
     fixup = _fixup(kernels, spread, rates)
     time = time * (1 + rates.oversize * oversize) + shown + fixup + _start(problem, kernels, load, rates)
-    return Estimate(*(x[..., 0] for x in (time, spread.waves, busiest, *limits, fixup, load.seated)))
+    return Estimate(*(x[..., 0] for x in (time, spread.waves, busiest, *limits, fixup, load.remapped)))
 
 
 def _limits(kernels: Kernels, load: Workload, spread: Balance, sm_count: int, rates: Rates) -> _Limits:
     sms = spread.busy * resident(kernels.ctas, sm_count) * kernels.ctas / sm_count
     # Up to half of the places, two launches' clusters take turns in them, and so stay spread over the GPCs.
-    crowding = (spread.busy > 0.5) * ~load.seated * np.maximum(rates.spread / np.maximum(sms, 0.4) - 1, 0)
+    crowding = (spread.busy > 0.5) * ~load.remapped * np.maximum(rates.spread / np.maximum(sms, 0.4) - 1, 0)
     memory = rates.dram * (load.bytes + rates.reread * spread.reread) * (1 + rates.crowded * crowding)
     memory = memory + rates.grain * load.time.max(axis=-1, keepdims=True) / spread.peers
     fetched, multiplied = (
@@ -83,16 +83,16 @@ def _limits(kernels: Kernels, load: Workload, spread: Balance, sm_count: int, ra
 
 def _fixup(kernels: Kernels, spread: Balance, rates: Rates) -> Array:
     peers, elements = spread.peers, kernels.tile["m"] * kernels.tile["n"]
-    duty = np.ceil(kernels.subtiles / peers)
+    subtiles_each = np.ceil(kernels.subtiles / peers)
     saving = rates.fixup_element * elements * (1 - 1 / peers + rates.midway * spread.staggered)
-    reading = rates.fixup_read * elements * duty / kernels.subtiles * (peers - 1)
-    rounds = rates.fixup_round * duty * np.ceil(peers / kernels.ranks_at_once)
+    reading = rates.fixup_read * elements * subtiles_each / kernels.subtiles * (peers - 1)
+    rounds = rates.fixup_round * subtiles_each * np.ceil(peers / kernels.ranks_at_once)
     return (peers > 1) * (rates.fixup * (1 + rates.midway * spread.staggered) + saving + reading + rounds)
 
 
 def _start(problem: Problem, kernels: Kernels, load: Workload, rates: Rates) -> Array:
-    scan = (rates.scan + rates.unforeseen * ~kernels.forecasts) * (problem.geometry.smem_bytes > 0)
-    launch = rates.launch + scan + rates.cluster * (kernels.ctas > 1) + rates.seat * load.seated
+    scan = (rates.scan + rates.unprefetched * ~kernels.prefetches) * (problem.geometry.smem_bytes > 0)
+    launch = rates.launch + scan + rates.cluster * (kernels.ctas > 1) + rates.remap * load.remapped
     return launch + rates.ticket * kernels.dynamic + rates.planning * kernels.streams
 
 

@@ -27,7 +27,7 @@ class Workload(NamedTuple):
     store: Array  # an epilogue's time
     time: Array  # a whole tile's
     bytes: float  # the least that memory must move
-    seated: Array
+    remapped: Array
 
     def total(self, each: Array | float) -> Array:
         return (self.tiles * each).sum(axis=-1, keepdims=True)
@@ -45,13 +45,13 @@ def workload(problem: Problem, config: Config, kernels: Kernels, sm_count: int, 
     count, extents = _groups(problem, config)
     m, n = (_axis(kernels, axis, extents[axis], problem) for axis in OUTPUT_AXES)
     steps = extents["k"] / problem.step
-    depth = (steps + 0.5 if problem.uneven == "k" else np.ceil(steps)) / kernels.layers
+    depth = (steps + 0.5 if problem.uneven == "k" else np.ceil(steps)) / kernels.k_slices
     area = m.computed * n.computed
     shared = sharing(problem, kernels, {"m": m.tiles, "n": n.tiles}, count, sm_count, rates)
     asked, fetched = _traffic(problem, kernels, m, n, shared, rates)
     step = _step_time(problem, kernels, m, n, asked, rates)
     loop, store = (
-        depth * step + rates.member * bool(problem.members),
+        depth * step + rates.group * bool(problem.group_shapes),
         _epilogue(problem, kernels, area, rates),
     )
     time = np.where(kernels.hidden, np.maximum(loop, store), loop + store + rates.tile)
@@ -67,14 +67,14 @@ def workload(problem: Problem, config: Config, kernels: Kernels, sm_count: int, 
         store,
         time,
         float(traffic.sum()),
-        shared.seated,
+        shared.remapped,
     )
 
 
 def _groups(problem: Problem, config: Config) -> tuple[Array, dict[str, Array]]:
     """How many groups there are of each kind, and their extents."""
-    if problem.members:
-        kinds = collections.Counter(problem.members)
+    if problem.group_shapes:
+        kinds = collections.Counter(problem.group_shapes)
         return np.array([list(kinds.values())], float), dict(
             zip("mnk", np.array(list(kinds), float).T[:, None], strict=True)
         )
@@ -146,7 +146,7 @@ def _tied(kernels: Kernels, m: _Axis, n: _Axis, first_use: Array, rates: Rates) 
     along_m = kernels.partners["m"] > 1
     readers, own = np.where(along_m, n.tiles, m.tiles), np.where(along_m, m.loaded, n.loaded)
     weight = (2 * own / (m.loaded + n.loaded)) ** 2.5 * np.minimum(7 * first_use, 1)
-    return rates.tied * weight * (kernels.ctas > kernels.layers) * (readers > 1)
+    return rates.tied * weight * (kernels.ctas > kernels.k_slices) * (readers > 1)
 
 
 def _multiply_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, rates: Rates) -> Array:
@@ -172,10 +172,10 @@ def _epilogue(problem: Problem, kernels: Kernels, area: Array, rates: Rates) -> 
     store = (
         rates.store
         * area
-        / kernels.layers
+        / kernels.k_slices
         * problem.d.size
         / 2
         * (effort + kernels.narrow * (rates.narrow + rates.thin * ~kernels.transposed))
     )
-    exchange = rates.exchange + rates.exchange_element * area * (1 - 1 / kernels.layers)
-    return store + (kernels.layers > 1) * exchange
+    exchange = rates.exchange + rates.exchange_element * area * (1 - 1 / kernels.k_slices)
+    return store + (kernels.k_slices > 1) * exchange

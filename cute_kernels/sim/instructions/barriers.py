@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..errors import IllegalInstructionError
 from ..formats import spread
-from ..machine import YIELD, Meeting, Step, Wait, Warp
+from ..machine import YIELD, BarrierUse, Step, Wait, Warp
 from ..mbarrier import MBarrier
 from ..memory import OFFSET_MASK
 from ..registers import lane_bits
@@ -26,7 +26,7 @@ class _Memory:
     """What a warp remembers between the two halves of a synchronisation."""
 
     def __init__(self, warp: Warp) -> None:
-        self.cluster_meeting: Meeting | None = None
+        self.cluster_meeting: BarrierUse | None = None
         self.failed_poll: tuple[int, MBarrier | None, int] = (0, None, 0)
 
 
@@ -56,10 +56,10 @@ def named_barrier(op: Instruction) -> Step:
     return converged(run)
 
 
-def _join(warp: Warp, number: int, threads: int | None) -> Meeting:
+def _join(warp: Warp, number: int, threads: int | None) -> BarrierUse:
     if number > 15 or (threads is not None and (threads % 32 or not threads)):
         raise IllegalInstructionError(f"there is no named barrier {number} for {threads} threads")
-    meeting = warp.cta.meetings.setdefault(number, Meeting(threads))
+    meeting = warp.cta.meetings.setdefault(number, BarrierUse(threads))
     if meeting.threads != threads and None not in (meeting.threads, threads):
         raise IllegalInstructionError(
             f"named barrier {number} is used for {meeting.threads} and {threads} threads at once"
@@ -68,12 +68,12 @@ def _join(warp: Warp, number: int, threads: int | None) -> Meeting:
     return meeting
 
 
-def _barrier_vote(op: Instruction) -> Callable[[Warp, Meeting], None]:
+def _barrier_vote(op: Instruction) -> Callable[[Warp, BarrierUse], None]:
     tallies: dict[str, Callable[[list[bool]], int]] = {"popc": sum, "and": all, "or": any}
     tally, _ = tallies[op.require(tallies)], op.format()
     target, (source, negated) = op.key(0), op.predicate(-1)
 
-    def vote(warp: Warp, meeting: Meeting) -> None:
+    def vote(warp: Warp, meeting: BarrierUse) -> None:
         meeting.votes += (warp.active(source, 1) ^ negated).tolist()
         meeting.on_release.append(lambda: warp.registers.update({target: int(tally(meeting.votes))}))
 

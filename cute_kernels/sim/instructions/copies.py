@@ -4,7 +4,7 @@ import collections
 
 import numpy as np
 
-from ..machine import Queue, Step, Wait, Warp
+from ..machine import AsyncQueue, Step, Wait, Warp
 from ..memory import CHUNK, OFFSET_MASK
 from . import spaces
 from .table import CACHING, Instruction, instruction, width_of
@@ -14,7 +14,7 @@ class _Copies:
     """A warp's copies. They complete in order, so a group is the count of those issued up to its commit."""
 
     def __init__(self, warp: Warp) -> None:
-        self.queue = Queue(warp.machine)
+        self.queue = AsyncQueue(warp.machine)
         self.issued = self.completed = 0
         self.groups: dict[int, list[int]] = collections.defaultdict(list)  # By lane.
 

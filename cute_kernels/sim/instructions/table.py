@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..errors import UnsupportedError
 from ..formats import FORMATS, Format
 from ..machine import YIELD, Step, Wait, Warp
-from ..ptx import KEPT_KERNELS, Kernel, Statement
+from ..ptx import KEPT_KERNELS, PtxKernel, Statement
 from ..registers import ALL_LANES, Key, lane_bits
 
 _PARTS = re.compile(r"(?:@(!?)\s*(\S+)\s+)?([\w.:]+)(.*)", re.DOTALL)
@@ -201,7 +201,7 @@ def decode(statement: Statement) -> Step:
 
 
 @functools.lru_cache(maxsize=KEPT_KERNELS)
-def program(kernel: Kernel) -> list[Step]:
+def program(kernel: PtxKernel) -> list[Step]:
     """The steps of a kernel. Each is decoded when a warp first reaches it."""
 
     def decode_and_run(warp: Warp) -> Wait | None:

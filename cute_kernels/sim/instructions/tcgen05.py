@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import IllegalInstructionError, MemoryAccessError, RaceError, UnsupportedError
 from ..formats import FORMATS, LANE, Array, Format, spread
-from ..machine import Cta, Queue, Step, Wait, Warp
+from ..machine import AsyncQueue, Cta, Step, Wait, Warp
 from . import spaces
 from .operands import Layout, SharedMatrix, product
 from .table import Instruction, converged, instruction, no_effect, signalling
@@ -32,7 +32,7 @@ class TensorMemory:
         self.cells = np.full((128, _COLUMNS), 0xFFFFFFFF, np.uint32)
         self.allocated = np.zeros(_COLUMNS, bool)
         self.writers = np.zeros((2, _COLUMNS), np.int32)  # By half of a warp's lanes, and column.
-        self.queue = Queue(cta.machine)
+        self.queue = AsyncQueue(cta.machine)
         self.may_allocate = True
         cta.exit_checks.append(self._check_freed)
 

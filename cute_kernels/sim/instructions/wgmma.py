@@ -41,7 +41,7 @@ class _Fragment:
 
 @dataclass
 class _Mma:
-    """One instruction of a warpgroup. A in registers arrives as one slab of rows from each warp."""
+    """One instruction of a warpgroup. A in registers arrives as one block of rows from each warp."""
 
     descriptors: tuple[int | None, int]
     a: SharedMatrix | None
@@ -109,7 +109,7 @@ def _matrix(warp: Warp, descriptor: int, rows: int, format: Format, mn_major: bo
     return SharedMatrix(warp.cta.shared, layout, rows, format, mn_major)
 
 
-def _register_slab(warp: Warp, keys: list[Key], format: Format) -> Array:
+def _register_rows(warp: Warp, keys: list[Key], format: Format) -> Array:
     """A warp's 16 rows of A. Registers are (K half, row half), and lanes (row, word)."""
     words = np.array([spread(warp.registers[key], 32) for key in keys]).reshape(2, 2, 8, 4)
     rows = words.transpose(1, 2, 0, 3).reshape(16, 8)
@@ -136,7 +136,7 @@ def multiply(op: Instruction) -> Step:
         if mma.descriptors != descriptors:
             raise IllegalInstructionError("the warps of a warpgroup give one wgmma different descriptors")
         if not a_shared:
-            mma.slabs[warp.index % 4] = _register_slab(warp, a_keys, a_format)
+            mma.slabs[warp.index % 4] = _register_rows(warp, a_keys, a_format)
         mma.fragments[warp.index % 4] = issuer.accumulate(warp, accumulators, bool(warp.scalar(adds)))
         issuer.issued += 1
 
