@@ -44,7 +44,7 @@ class Summer(Traced):
             total = Float32(0)
             for row in cutlass.range(rows.begin, rows.end):
                 total += self.x[row, column]
-            # Adding to zeros joins the splits of a split tile, so this kernel has no use for slots.
+            # Adding to zeros sums a tile's splits, so this kernel has no use for slots.
             cute.arch.atomic_add(self.sums.iterator + self.sums.layout((work.tile.group, column)), total)
 
 

@@ -63,7 +63,7 @@ class Fixup(Traced):
         return to_finish
 
     def leave(self, coords: OutputCoords) -> Int64:
-        """Count this split out, once it knows which subtiles to finish. Returns the old counter, for `tidy`."""
+        """Count this split out, once it knows what to finish. Returns the old counter, for `tidy`."""
         leaves = (coords.work_tile.peers > 1) & (self.warpgroup.thread == 0) & (self._claims(coords) != 0)
         text = f"mov.b64 $0, -1; @$2 atom.relaxed.gpu.global.add.u64 $0, [$1], {1 << _LEFT};"
         return ptx.asm(text, self._place(coords), leaves, returns=[Int64])[0]

@@ -141,7 +141,7 @@ def _read_scales(operands: Operands) -> tuple[Role, ...]:
         return ROW_SCALES if known else EITHER_SCALES
     if scale_a is None or scale_b is None:
         raise ValueError(
-            "the groups of scale_a must be (M, 1) and those of scale_b (1, N), or else both must be block"
+            "the matrices of scale_a must be (M, 1) and those of scale_b (1, N), or else both must be block"
             " scales: (M, ceil(K/128)) and (ceil(K/128), ceil(N/128))"
         )
     return BLOCK_SCALES
@@ -172,7 +172,7 @@ def _check_operands(operands: Operands, product: GroupedProduct, fixed: dict[str
             if found is not None and known.get(extent, found) != found:
                 hint = "; pass weights that are stored (N, K) as w.mT" if role.name == "b" else ""
                 raise ValueError(
-                    f"each group of {role.name} must have {known[extent]} {side}, not {found}{hint}"
+                    f"each matrix of {role.name} must have {known[extent]} {side}, not {found}{hint}"
                 )
 
 

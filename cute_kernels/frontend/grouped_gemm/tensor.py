@@ -123,7 +123,7 @@ class GroupedTensor:
         each, held = self.shape[0] * self.shape[1], self.data.numel()
         if not lengths and (each == 0 or held % each):
             raise ValueError(
-                f"data's {held} elements are no whole number of {self.shape} groups: pass groups"
+                f"data's {held} elements are no whole number of {self.shape} matrices: pass groups"
             )
         groups = next(iter(lengths.values())) if lengths else held // each
         if not 0 <= groups <= MOST_GROUPS:
