@@ -98,7 +98,7 @@ def test_planning_first_does_not_change_the_key(load):
 
 def test_a_second_process_gets_the_same_key(load, tmp_path):
     (tmp_path / "mine.py").write_text(SOURCE)
-    script = "import mine; from cute_kernels import jit; print(jit.key_of(mine.Mine()))"
+    script = "import mine; from cute_kernels.runtime import jit; print(jit.key_of(mine.Mine()))"
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "PYTHONHASHSEED": "1"}
     printed = subprocess.check_output(
         [sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True
