@@ -33,8 +33,21 @@ class Choice:
     config: Config  # complete: it alone would lead to this kernel
     workers: int
     slots: int
-    reason: str
-    remapped: bool = False  # whether the workers are numbered by where they run
+    remapped: bool  # whether the workers are numbered by where they run
+    rows: range  # Ms that would get the same kernel, grid and workspace. The problem's is among them.
+    sm_count: int
+    tuned: bool = False
+
+    def at(self, m: int) -> "Choice":
+        """The choice for another M in `rows`."""
+        return dataclasses.replace(self, problem=_with_m(self.problem, m))
+
+    @property
+    def reason(self) -> str:
+        if self.tuned:
+            return "tuned"
+        kernels = cost_model.Kernels([self.spec])
+        return cost_model.estimate(self.problem, self.config, kernels, self.sm_count).explain(0)
 
     @property
     def scheduler(self) -> Scheduler:
@@ -71,7 +84,7 @@ def choose(problem: Problem, target: Target, config: Config, scheduler: Schedule
         raise ValueError(f'tuning file {tuning.path()}: "{target.name}", "{problem.key}": {error}') from None
     _check_size(problem, choice.spec)
     _check_workspace(choice)
-    return dataclasses.replace(choice, reason="tuned") if tuned else choice
+    return dataclasses.replace(choice, tuned=True) if tuned else choice
 
 
 def candidates(problem: Problem, arch: str, sm_count: int) -> list[tuple[Config, Scheduler]]:
@@ -110,7 +123,12 @@ def _ranked(
         slots = spec.scheduler.slots(workers, tiles)
         complete = dataclasses.replace(config, stages=spec.stages, **fields)
         remapped = bool(estimate.remapped[index])
-        yield Choice(problem, spec, complete, workers, slots, estimate.explain(index), remapped)
+        rows = range(problem.shape.m, problem.shape.m + 1)
+        yield Choice(problem, spec, complete, workers, slots, remapped, rows, sm_count)
+
+
+def _with_m(problem: Problem, m: int) -> Problem:
+    return dataclasses.replace(problem, shape=dataclasses.replace(problem.shape, m=m))
 
 
 def _without_idle_splits(scheduler: SplitK, problem: Problem) -> SplitK:
