@@ -64,7 +64,7 @@ def test_memory_is_flat_over_calls_with_changing_shapes(gpu, calls):
     call = Case("ragged-m", scheduler="stream-k", out=None).arguments(
         gpu, Size(512, 256, 2048, (9, 200, 512))
     )
-    shapes = [call | {"a": call["a"][:rows]} for rows in range(1, 513)]
+    shapes = [call | {"a": call["a"][:rows], "offs": call["offs"].clamp(max=rows)} for rows in range(1, 513)]
     for shape in shapes:
         multiply(**shape)
     device, host = _device_memory(), _host_memory()
