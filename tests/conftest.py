@@ -20,12 +20,12 @@ _MARKERS = {
     "exclusive": "needs the GPU to itself, so it is skipped under xdist",
     "soak": "runs for long, and only when -m names it",
     "sanitizer": "belongs to the small set that runs under compute-sanitizer",
-    "costly(keep)": "the quick run keeps this many of its cases",
-    "turns": "has a parameter for the arch, at which the chips take turns as they do at `chip`",
+    "slow": "takes many seconds, so --quick leaves it out",
 }
 
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run a few minutes' sample of the CPU's tests")
     parser.addoption("--fuzz-cases", type=int, help="how many cases the fuzzer draws on each chip")
     parser.addoption("--fuzz-seed", type=int, default=0, help="the seed of the fuzzer's kernels and cases")
 
@@ -35,10 +35,6 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{name}: {meaning}")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
-
-
-def pytest_report_header(config):
-    return "a quick run: `pytest tests` runs every case on both simulated chips" if _quick(config) else []
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -55,9 +51,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="runs for long: select it with -m soak"))
         if item.get_closest_marker("exclusive") and "PYTEST_XDIST_WORKER" in os.environ:
             item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: run -m exclusive without -n"))
-    if _quick(config):
-        on_cpu = [item for item in items if not item.get_closest_marker("gpu")]
-        left_out = set(on_cpu) - quick_part(on_cpu)
+    if config.option.quick:
+        left_out = set(items) - quick_part(items)
         items[:] = [item for item in items if item not in left_out]
         config.hook.pytest_deselected(items=list(left_out))
 
@@ -107,12 +102,6 @@ def cold_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CUTE_KERNELS_CACHE_DIR", str(tmp_path / "kernels"))
     monkeypatch.setattr(jit, "_binaries", {})
     return tmp_path / "kernels"
-
-
-def _quick(config):
-    """Whether the command selects no tests itself."""
-    named = config.args_source is config.ArgsSource.ARGS
-    return not (named or config.option.markexpr or config.option.keyword or config.option.fuzz_cases)
 
 
 def _chip(name, request):

@@ -1,34 +1,20 @@
-"""The CPU's tests that plain `pytest` runs: few enough to end soon on a slow processor."""
+"""The tests that `pytest --quick` runs."""
 
 import collections
-import inspect
-import re
-import zlib
 
 from .chip import ARCHES
 
 
 def quick_part(items):
-    """A sample of each `costly` test's cases and all of the others', each on one of its simulated chips."""
-    tests = collections.defaultdict(list)
+    """Those that compile little or nothing, and of each file's simulated cases, one for each chip."""
+    chosen, simulated = set(), collections.defaultdict(list)
     for item in items:
-        tests[item.function].append(item)
-    return {item for runs in tests.values() for item in _quick_runs(runs)}
-
-
-def _quick_runs(items):
-    cases = collections.defaultdict(list)
-    for item in items:
-        cases[re.sub("|".join(ARCHES), "", item.name) if _takes_turns(item) else item.name].append(item)
-    every = list(cases.values())
-    costly = items[0].get_closest_marker("costly")
-    count = costly.kwargs["keep"] if costly else len(every)
-    for index in range(count):
-        runs = every[index * len(every) // count]
-        # Plain alternation would tie the chip to the last parameter.
-        turn = index.bit_count() if count > 1 else zlib.crc32(runs[0].originalname.encode())
-        yield runs[turn % len(runs)]
-
-
-def _takes_turns(item):
-    return "chip" in inspect.signature(item.function).parameters or item.get_closest_marker("turns")
+        if any(map(item.get_closest_marker, ("gpu", "slow", "soak"))):
+            continue
+        if not item.get_closest_marker("simulated"):
+            chosen.add(item)
+        for arch, other_chip in zip(ARCHES, ("blackwell", "hopper"), strict=True):
+            if item.get_closest_marker("simulated") and arch in item.name and other_chip not in item.fixturenames:
+                simulated[item.path, arch].append(item)
+    # The chips take different tests, a third and two thirds of the way through the file.
+    return chosen | {cases[len(cases) * (1 + ARCHES.index(arch)) // 3] for (_, arch), cases in simulated.items()}
