@@ -1,21 +1,23 @@
 """The Blackwell kernel: a producer warpgroup whose last warp multiplies, and one or two that store."""
 
 import math
+from functools import cached_property
 
 import cutlass.cute as cute
-from cutlass import Int32, Uint8
+from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from ..device import ptx
 from ..device.epilogue.epilogue import Epilogue
 from ..device.epilogue.layout import THREADS, AccumulatorShape, EpilogueWarpgroup
-from ..device.epilogue.store import Staging, store_for
-from ..device.launcher import SMEM_BYTES, Kernel
-from ..device.load.loader import Loader, Stages, loader_for
+from ..device.epilogue.store import Staging
+from ..device.kernel import Kernel
+from ..device.load.loader import Loader, loader_for
 from ..device.load.smem_tile import SmemTile
 from ..device.params import Params
 from ..device.pipeline import publish_barriers
 from ..device.producer import Producer
+from ..device.resources import SMEM_BYTES, BudgetedAllocator, Needs
 from ..device.spec import Axis
 from . import tcgen05
 from .consumer import BlackwellConsumer, ScalingConsumer, TmemReader
@@ -27,13 +29,15 @@ from .tmem import COLUMNS, Tmem
 MMA_WARP = 3
 
 _ROWS = (64, 128, 192, 256)
-_MOST_HELD_SUMS = 208  # of a thread's registers
 
 
 class Blackwell(Kernel):
     """The epilogue always overlaps the next tile's MMAs, so `pingpong` changes nothing."""
 
-    @property
+    # No second CTA may fit on the SM: clusters that waited for each other's TMEM would hang.
+    least_smem = SMEM_BYTES // 2 + 1024
+
+    @cached_property
     def mma(self) -> Mma:
         """Neighbours along the MMA's M pair up, if TMA alone fills the stages and the columns halve well."""
         spec, (rows, columns) = self.spec, self.spec.mma_tile
@@ -54,7 +58,15 @@ class Blackwell(Kernel):
         halved = self.mma.paired and axis == self.spec.mma_axes[1]
         return half_smem_tile(self.spec) if halved else super().smem_tile(axis)
 
-    def cannot_implement(self) -> str | None:
+    def mainloop_needs(self) -> Needs:
+        """Sums stay in TMEM, unless the consumers must scale each step's."""
+        return Needs(registers=math.prod(self.spec.mma_tile) // self.consumers // THREADS * self._scaled)
+
+    @property
+    def register_split(self) -> tuple[int, int] | None:
+        return (56, 224) if self.consumers == 2 and self.needs.registers else None
+
+    def cannot_multiply(self) -> str | None:
         rows, columns = self.spec.mma_tile
         if rows not in _ROWS or columns % 16 or columns > 256:
             return f"one side must be among {_ROWS}, and the other a multiple of 16 up to 256"
@@ -62,18 +74,15 @@ class Blackwell(Kernel):
             return "cluster_k must be 1"
         if self.mma.bands * columns > COLUMNS:
             return f"the sums would take {self.mma.bands * columns} columns of TMEM, and {COLUMNS} fit"
-        if self._held_sums > _MOST_HELD_SUMS:
-            return f"with block scales a thread would hold {self._held_sums} sums, and {_MOST_HELD_SUMS} fit"
         return None
 
     @cute.jit
     def body(self, params: Params) -> None:
-        smem, spec, mma = SmemAllocator(), self.spec, self.mma
-        stages = Stages(smem, self.smem_tile("m"), self.smem_tile("n"))
-        buffers = smem.allocate_array(Uint8, self._staging_bytes, byte_alignment=1024)
+        smem, spec, mma = BudgetedAllocator(self.budget), self.spec, self.mma
+        stages, buffers = self._allocate_tiles(smem)
         loader = self._loader(smem, spec, params, stages, drains=spec.ctas // mma.ctas)
         producer = Producer(
-            smem, spec, params, loader, readers=1 + 4 * self.consumers, prefetches=self.prefetches
+            smem, spec, params, loader, readers=1 + 4 * self.consumers, prefetches=self.budget.prefetches
         )
         tmem = Tmem(smem, mma, buffers=self._accumulators, warpgroups=self.consumers)
         publish_barriers(spec.ctas)
@@ -89,7 +98,7 @@ class Blackwell(Kernel):
                 producer.run(warp)
         else:
             self._set_registers(producing=False)
-            self._consumer(params, tmem, ptx.address_of(buffers), (warp >> 2) - 1).run(producer.queue)
+            self._consumer(smem, params, tmem, ptx.address_of(buffers), (warp >> 2) - 1).run(producer.queue)
 
         self._meet()
         if warp == MMA_WARP:
@@ -101,11 +110,6 @@ class Blackwell(Kernel):
         return self.spec.summation == "block-scaled"
 
     @property
-    def _held_sums(self) -> int:
-        """The sums that a consumer thread keeps in registers."""
-        return math.prod(self.spec.mma_tile) // self.consumers // THREADS if self._scaled else 0
-
-    @property
     def _accumulators(self) -> int:
         return 4 if self._scaled else 2
 
@@ -113,35 +117,19 @@ class Blackwell(Kernel):
     def _loader(self) -> type[Loader]:
         return PairLoader if self.mma.paired else loader_for(self.spec)
 
-    @property
-    def _staging_bytes(self) -> int:
-        """Enough that no second CTA fits on the SM: clusters that waited for each other's TMEM would hang."""
-        short = SMEM_BYTES // 2 + 1024 - self.spec.stages * self.stage_bytes
-        return max(self.consumers * self._buffers * self.staging.bytes, short)
-
-    def _set_registers(self, producing: bool) -> None:
-        """Move registers from the producer to two consumers that hold sums, as the even share is 168."""
-        if self.consumers == 2 and self._scaled:
-            if producing:
-                cute.arch.setmaxregister_decrease(56)
-            else:
-                cute.arch.setmaxregister_increase(224)
-
     def _mainloop(self, loader: Loader, tmem: Tmem) -> BlackwellMainloop:
         return (StepwiseMainloop if self._scaled else BlackwellMainloop)(self.mma, loader, tmem)
 
-    def _consumer(self, params: Params, tmem: Tmem, buffers: Int32, index: Int32) -> BlackwellConsumer:
-        spec, staging = self.spec, self.staging
+    def _consumer(
+        self, smem: SmemAllocator, params: Params, tmem: Tmem, buffers: Int32, index: Int32
+    ) -> BlackwellConsumer:
         warpgroup = EpilogueWarpgroup(
-            staging.shape, part=index if self.consumers > 1 else 0, barrier=1 + index
+            self.staging.shape, index if self.consumers > 1 else 0, barrier=1 + index
         )
-        store = store_for(spec)(
-            staging, params, warpgroup, buffers + index * self._buffers * staging.bytes, self._buffers
-        )
+        store = self._store(params, warpgroup, buffers, index)
+        reader = TmemReader(self.mma, tmem, warpgroup)
         consumer = ScalingConsumer if self._scaled else BlackwellConsumer
-        return consumer(
-            params, TmemReader(self.mma, tmem, warpgroup), Epilogue(spec, params, warpgroup, store)
-        )
+        return consumer(params, reader, Epilogue(smem, self.spec, params, warpgroup, store))
 
     def _meet(self) -> None:
         """Wait until nobody in the cluster uses TMEM, or signals a partner."""

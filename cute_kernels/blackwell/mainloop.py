@@ -7,7 +7,6 @@ from cutlass import Boolean, Int32
 from ..device.load.loader import Loader
 from ..device.pipeline import PipelineState
 from ..device.scheduling.queue import WorkTile, WorkTileQueue
-from ..device.spec import ROW_BYTES
 from ..schedulers import Traced
 from . import tcgen05
 from .tcgen05 import Mma
@@ -43,23 +42,14 @@ class BlackwellMainloop(Traced):
 
     def _step(self, work_tile: WorkTile, adds: Boolean) -> None:
         mma, stages, slot = self._mma, self._loader.stages, self._stage.slot
-        (rows, columns), ctas = mma.spec.mma_axes, mma.spec.ctas
+        (a, b), ctas = (stages.smem_tiles[axis] for axis in mma.spec.mma_axes), mma.spec.ctas
         self._loader.wait(self._stage)
         tcgen05.fence_after_sync()  # also covers the wait for the accumulator
         with cute.arch.elect_one():
             for band in range(mma.bands):
                 sums = self._start + self._tmem.offset(self._buffer.slot, band)
-                a = stages.address(rows, slot) + band * mma.height * ROW_BYTES
-                b = stages.address(columns, slot)
-                mma.step(
-                    sums,
-                    stages.smem_tiles[rows],
-                    a,
-                    stages.smem_tiles[columns],
-                    b,
-                    mma.width(work_tile),
-                    adds,
-                )
+                a_start = stages.address(a.axis, slot) + band * mma.height * a.row_bytes
+                mma.step(sums, a, a_start, b, stages.address(b.axis, slot), mma.width(work_tile), adds)
             mma.commit(self._stage.empty, 2**ctas - 1 if ctas > 1 else None)
         self._stage.advance()
 

@@ -12,7 +12,7 @@ from .tcgen05 import Mma
 
 
 def half_smem_tile(spec: Spec) -> SmemTile:
-    """A CTA's half of the columns' operand, shared with its like in the other pair along the rows."""
+    """A CTA's half of the columns' operand, shared with the same CTA of the other pair along the rows."""
     rows, columns = spec.mma_axes
     return SmemTile(spec, columns, spec.extent(columns) // 2, spec.partners(rows) // 2)
 

@@ -13,7 +13,7 @@ from ..device.spec import GRANULE, Spec
 from ..schedulers import Traced
 from ..schedulers.spaces.tiling import most
 
-_KINDS = {1: "f8f6f4", 2: "f16", 4: "tf32"}  # by bytes per element
+_KINDS = {8: "f8f6f4", 16: "f16", 32: "tf32"}  # by bits per element
 _FORMATS = {Float16: 0, BFloat16: 1, TFloat32: 2, Float8E4M3FN: 0, Float8E5M2: 1}
 _FP32_SUMS = 1 << 4
 _SWIZZLE_MODES = {128: 2, 64: 4, 32: 6}
@@ -66,7 +66,7 @@ class Mma(Traced):
         adds: Boolean,
     ) -> None:
         """Start one K step of one band, adding to the TMEM at `sums` or overwriting it. One thread calls."""
-        name = f"tcgen05.mma.cta_group::{self.ctas}.kind::{_KINDS[a.size]}"
+        name = f"tcgen05.mma.cta_group::{self.ctas}.kind::{_KINDS[a.operand.bits]}"
         shape = self._instruction_descriptor(a, b) | (width >> 3 << 17)
         for k in range(4):
             operands = _matrix_descriptor(a, a_start, k), _matrix_descriptor(b, b_start, k)
@@ -78,7 +78,7 @@ class Mma(Traced):
 
     def _instruction_descriptor(self, a: SmemTile, b: SmemTile) -> int:
         """All of it but N."""
-        a_format, b_format = (_FORMATS[self.spec.operand(smem_tile.axis).dtype] for smem_tile in (a, b))
+        a_format, b_format = (_FORMATS[smem_tile.operand.dtype] for smem_tile in (a, b))
         transposes = (not a.k_major) << 15 | (not b.k_major) << 16
         return _FP32_SUMS | a_format << 7 | b_format << 10 | transposes | self.ctas * self.height >> 4 << 24
 
@@ -87,7 +87,7 @@ def _matrix_descriptor(smem_tile: SmemTile, start: Int32, k: int) -> Int64:
     """Describes the `k`-th quarter of a shared-memory tile. If K-major, its unused leading stride is 1."""
     leading, stride, quarter = (field >> 4 for field in smem_tile.strides)
     low = ((start >> 4) & 0x3FFF) + (k * quarter | max(leading, 1) << 16)
-    high = stride | _DESCRIPTOR_VERSION | _SWIZZLE_MODES[smem_tile.line * smem_tile.size] << 29
+    high = stride | _DESCRIPTOR_VERSION | _SWIZZLE_MODES[smem_tile.line_bytes] << 29
     return ptx.asm(f"mov.b64 $0, {{$1, {high}}};", low, returns=[Int64], pure=True)[0]
 
 

@@ -34,7 +34,7 @@ def prefetch_bytes(spec: Spec) -> int:
         return 0
     if spec.splits or spec.slice_ctas > 1 or spec.tile[0] * spec.tile[1] > _LARGEST_TILE:
         return 0
-    return geometry.smem_bytes + geometry.entries * geometry.dtype.width // 8
+    return geometry.needs(spec).smem + geometry.entries * geometry.dtype.width // 8
 
 
 class L2Prefetch(Traced):
@@ -49,7 +49,7 @@ class L2Prefetch(Traced):
 
     @cute.jit
     def run(self, chosen: Boolean) -> None:
-        """One warp is `chosen` to make it."""
+        """Only the one warp that is `chosen` prefetches."""
         spec, worker = self._spec, WarpWorker(ctas=self._spec.ctas)
         if chosen & (cute.size(self._params.sizes) <= self._geometry.entries):
             params = dataclasses.replace(self._params, sizes=self._copy_sizes())

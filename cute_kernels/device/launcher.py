@@ -1,6 +1,5 @@
 """The host function that is compiled with each kernel: it describes the tensors to TMA, and launches."""
 
-from abc import ABC, abstractmethod
 from typing import Any
 
 import cutlass
@@ -8,91 +7,13 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
-from ..schedulers import Traced
-from .epilogue.layout import THREADS
-from .epilogue.store import Staging
 from .epilogue.terms import FAKE_STRIDED
-from .l2_prefetch import prefetch_bytes
-from .load.smem_tile import SmemTile
+from .kernel import Kernel
 from .memory import Mapped, Strided, fake_tensor
 from .params import Grid, Params, Workspace
 from .spec import Axis, Spec
 
-SMEM_BYTES = 227 * 1024
-_BOOKKEEPING_BYTES = 1024  # barriers and the work tile queue
-_NEIGHBOURS = 4  # so few lone CTAs in a row keep in step, and read an operand as if once
-_MOST_STAGES = 12  # more would only share memory's bandwidth out less evenly
-
-
-class Kernel(Traced, ABC):
-    """What a chip brings: its rules, its shapes in shared memory, and its warp roles."""
-
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-
-    @abstractmethod
-    def cannot_implement(self) -> str | None:
-        """The rule that the spec's tile, cluster or form breaks, or None if the chip can run it."""
-
-    @property
-    @abstractmethod
-    def consumers(self) -> int:
-        """The warpgroups that run epilogues."""
-
-    @property
-    @abstractmethod
-    def staging(self) -> Staging: ...
-
-    def smem_tile(self, axis: Axis) -> SmemTile:
-        return SmemTile.multicast(self.spec, axis)
-
-    @abstractmethod
-    def body(self, params: Params) -> None:
-        """The device code."""
-
-    @property
-    def threads(self) -> int:
-        return THREADS * (1 + self.consumers)
-
-    @property
-    def side_load_bytes(self) -> int:
-        """Shared memory for what a `SideLoad` copies with each stage."""
-        return 0
-
-    @property
-    def own_bytes(self) -> int:
-        """Shared memory for what only this chip's kernel has."""
-        return 0
-
-    @property
-    def most_stages(self) -> int:
-        """How many stages fit in shared memory."""
-        return min(_MOST_STAGES, self._free_bytes // (self.stage_bytes + self.side_load_bytes))
-
-    @property
-    def prefetches(self) -> bool:
-        """Whether the L2 prefetch suits the kernel, and the stages leave room for it."""
-        return 0 < prefetch_bytes(self.spec) <= self._spare_bytes
-
-    @property
-    def stage_bytes(self) -> int:
-        return self.smem_tile("m").bytes + self.smem_tile("n").bytes
-
-    @property
-    def _free_bytes(self) -> int:
-        """Beside the two staging buffers that each consumer must have."""
-        taken = _BOOKKEEPING_BYTES + self.spec.geometry.smem_bytes + self.own_bytes
-        return SMEM_BYTES - taken - 2 * self.consumers * self.staging.bytes
-
-    @property
-    def _spare_bytes(self) -> int:
-        return self._free_bytes - self.spec.stages * (self.stage_bytes + self.side_load_bytes)
-
-    @property
-    def _buffers(self) -> int:
-        """Staging buffers of each consumer: what all else leaves, up to one for each subtile."""
-        left = self._spare_bytes - self.prefetches * prefetch_bytes(self.spec)
-        return max(2, min(len(self.staging.shape.subtiles), 2 + left // self.consumers // self.staging.bytes))
+_NEIGHBOURS = 4  # up to this many neighbouring CTAs keep in step, and read an operand as if once
 
 
 def fake_arguments(spec: Spec) -> tuple[Any, ...]:

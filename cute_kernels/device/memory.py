@@ -113,7 +113,7 @@ class Mapped:
         extents = [most(extent, 1) for extent in tensor.shape]
         # TMA counts strides in units of 16 bytes. That of an axis with one element may be anything.
         units = [
-            Int64(cutlass.select_(extent > 1, Int64(stride) * matrix.size >> 4, Int64(1)))
+            Int64(cutlass.select_(extent > 1, matrix.bytes_of(Int64(stride)) >> 4, Int64(1)))
             for extent, stride in zip(extents, tensor.stride, strict=True)
         ]
         address = Int64(tensor.iterator.toint())
@@ -140,7 +140,7 @@ class Mapped:
             [Int64(extents[inner]), *(Int64(extent) for extent, _ in slow)],
             [stride for _, stride in slow],
             [box[0], choose(trimmed > 0, trimmed, box[1]), *[1] * (len(slow) - 1)],
-            swizzle=tensor_map.TensorMapSwizzle[_SWIZZLES[box[0] * matrix.size]],
+            swizzle=tensor_map.TensorMapSwizzle[_SWIZZLES[matrix.bytes_of(box[0])]],
             l2_promotion=choose(wide, int(promotions.l2_256b), int(promotions.l2_128b)),
         )
         return Mapped(Descriptor(value), Boolean(streamed), trimmed, matrix.batched, clipped)

@@ -27,7 +27,7 @@ class Grid(NamedTuple):
 @dataclass(frozen=True)
 class Params:
     m: Int32
-    n: Int32  # of the output, so half of B's where the activation is gated
+    n: Int32  # of the output, which a column mapping may make narrower than B
     k: Int32
     groups: Int32
     a: Any  # Mapped, unless the geometry loads it in a way of its own

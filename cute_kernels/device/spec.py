@@ -6,11 +6,13 @@ from typing import Any, Literal, Protocol
 from cutlass import Int32, Numeric
 
 from ..schedulers import Cut, Raster, Scheduler, Tiling, Traced
+from .columns import IDENTITY, ColumnMap
+from .resources import Needs
 
 Axis = Literal["m", "n", "k"]
 OUTPUT_AXES: tuple[Axis, Axis] = ("m", "n")
 
-ROW_BYTES = 128  # of K in one step: the span of TMA's widest swizzle
+ROW_BYTES = 128  # the span of TMA's widest swizzle, which a K step of the wider operand fills
 GRANULE = 16  # the steps in which an MMA's N can follow a group's size
 BLOCK = 128  # FP8 block scales are for 1 x 128 blocks of A, and 128 x 128 blocks of B
 _SMALL_TILE = 128 * 160
@@ -30,6 +32,22 @@ class Matrix:
         """Bytes per element."""
         return self.dtype.width // 8
 
+    @property
+    def bits(self) -> int:
+        return self.dtype.width
+
+    def bytes_of(self, elements: Any) -> Any:
+        """Of an int, or of an integer on the device."""
+        return elements * (self.bits // 8) if self.bits >= 8 else elements // (8 // self.bits)
+
+    def elements_in(self, size: int) -> int:
+        return 8 * size // self.bits
+
+
+def k_step(a: Matrix, b: Matrix) -> int:
+    """The elements of K in one stage of the load pipeline."""
+    return min(a.elements_in(ROW_BYTES), b.elements_in(ROW_BYTES))
+
 
 class GeometryProtocol(Protocol):
     """A `Geometry`, which documents these. `Any` stands for the types that are built on `Spec`."""
@@ -39,13 +57,12 @@ class GeometryProtocol(Protocol):
     @property
     def even(self) -> bool: ...
     @property
-    def smem_bytes(self) -> int: ...
-    @property
     def trims(self) -> bool: ...
     @property
     def loader(self) -> Any: ...
     @property
     def store(self) -> Any: ...
+    def needs(self, spec: "Spec") -> Needs: ...
     def tma_copy(self, smem: Any, smem_tile: Any, source: Any, params: Any) -> Any: ...
     def columns(self, spec: "Spec", params: Any, work_tile: Any) -> Int32: ...
     def matrix(self, argument: Any, work_tile: Any) -> Any: ...
@@ -66,7 +83,8 @@ class FormulaProtocol(Protocol):
     @property
     def activation(self) -> Any: ...
     @property
-    def gated(self) -> bool: ...
+    def columns(self) -> ColumnMap: ...
+    def needs(self, spec: "Spec") -> Needs: ...
 
 
 @dataclass(frozen=True)
@@ -86,6 +104,15 @@ class Spec(Traced):
     scheduler: Scheduler
     splits: bool  # whether the scheduler may cut a tile
     cluster_k: int = 1  # split-K slices of a cluster: they take the same tiles, and divide the K steps
+
+    def needs(self) -> Needs:
+        return self.geometry.needs(self) + self.formula.needs(self)
+
+    def cannot_implement(self) -> str | None:
+        """The first rule of a part that the tile breaks, on any chip."""
+        if self.tile[2] != (step := k_step(self.a, self.b)):
+            return f"a tile's k must span {ROW_BYTES} bytes, which is {step} elements"
+        return self.formula.columns.cannot_implement(self.tile[1], self.swap_ab)
 
     @property
     def slice_ctas(self) -> int:
@@ -122,9 +149,9 @@ class Spec(Traced):
     def extent(self, axis: Axis) -> int:
         return self.tile["mnk".index(axis)]
 
-    def halves(self, axis: Axis) -> int:
-        """2 where a tile holds gate columns and as many gated ones, which make one output column each."""
-        return 2 if axis == "n" and self.formula.gated else 1
+    def mapping(self, axis: Axis) -> ColumnMap:
+        """How an operand's axis makes the output's. Only along n can that be other than the identity."""
+        return self.formula.columns if axis == "n" else IDENTITY
 
     def partners(self, axis: Axis) -> int:
         """The cluster's CTAs along an axis."""
@@ -136,11 +163,11 @@ class Spec(Traced):
 
     def cut(self, axis: Axis, ctas: int = 1) -> Cut:
         """How `ctas` CTAs' tiles cut an axis."""
-        ragged = axis == self.geometry.ragged
+        ragged, inputs = axis == self.geometry.ragged, self.mapping(axis).inputs
         contiguous = [x for x in (self.a, self.b) if ragged and x.minor == axis]
-        align = 16 // contiguous[0].size if contiguous else 1
-        flexible = ragged and axis == self.mma_axes[1] and not contiguous and self.halves(axis) == 1
-        return Cut(self.extent(axis) // self.halves(axis) * ctas, align, GRANULE if flexible else 0)
+        align = max(x.elements_in(16) for x in contiguous) if contiguous else 1
+        flexible = ragged and axis == self.mma_axes[1] and not contiguous and inputs == 1
+        return Cut(self.extent(axis) // inputs * ctas, align, GRANULE if flexible else 0)
 
     @property
     def tiling(self) -> Tiling:

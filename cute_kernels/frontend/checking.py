@@ -50,7 +50,7 @@ def check_group_table(table: Tensor, group_table: GroupTable, out_size: int) -> 
             raise ValueError(Fault.GROUP.explain(index, code))
     begins, sizes = (
         rows[:, group_table.offset("out") // 8],
-        rows[:, 0] * (rows[:, 1] >> group_table.gated) * out_size,
+        rows[:, 0] * group_table.mapping.outputs(rows[:, 1]) * out_size,
     )
     order = torch.argsort(begins, stable=True)
     order = order[sizes[order] > 0]

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ..device.columns import IDENTITY, Halves
 from ..device.epilogue import activations
 from ..device.epilogue.epilogue import Formula
 from ..device.epilogue.terms import Bias, Coefficient, Scale, Source, Term
@@ -58,8 +59,8 @@ def read_options(call: Call, shape: Shape) -> EpilogueOptions:
         _check_type("bias", call.bias, OUTPUT_TYPES)
         form = _match("bias", call.bias, [_Form((shape.n,), "c"), _Form((shape.groups, shape.n), "gc")])
         terms.append((Bias(Coefficient("n", DTYPES[call.bias.dtype])), _strided("bias", call.bias, form)))
-    gated = call.activation == "swiglu"
-    formula = Formula(tuple(term for term, _ in terms), _read_activation(call, shape), gated)
+    columns = Halves("'swiglu'") if call.activation == "swiglu" else IDENTITY
+    formula = Formula(tuple(term for term, _ in terms), _read_activation(call, shape), columns)
     return EpilogueOptions(formula, [argument for _, argument in terms], block_scales)
 
 

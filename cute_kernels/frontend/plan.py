@@ -114,7 +114,7 @@ class CallPlan:
         self._target = target
         self._options = options
         self._shape = shape
-        self._out_shape = shape.output(shape.n // 2 if options.formula.gated else shape.n)
+        self._out_shape = shape.output(options.formula.columns.outputs(shape.n))
         self._out_dtype = read_output_type(call, self._out_shape)
 
         a, b, shape = self._read_operands(call, config)
@@ -140,7 +140,7 @@ class CallPlan:
         """How the kernel sees A, B and their shape, after any copies."""
         shape = self._shape
         # The gated half of an N-major B would start where it may, and TMA needs a 16-byte boundary.
-        odd_half = self._options.formula.gated and shape.n % 16 != 0
+        odd_half = self._options.formula.columns.inputs > 1 and shape.n % 16 != 0
         # Along a contiguous K, a group's steps start at a 16-byte boundary, so earlier groups shift its sums.
         k_strided = config.batch_invariant and shape.ragged == "k"
         a, self._copy_a = layouts.read_operand(call.a, ("m", "k"), call.gather is not None, k_strided)

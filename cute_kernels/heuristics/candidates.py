@@ -6,8 +6,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 
-from ..device.epilogue.layout import THREADS
-from ..device.spec import ROW_BYTES, Spec
+from ..device.spec import Spec, k_step
 from ..runtime import chips
 from ..schedulers import Scheduler
 from .config import Config
@@ -62,7 +61,7 @@ def allowed_by(
 def _allowed_by(template: Spec, wishes: Config, most_ctas: int) -> CandidateSet:
     forms = list(_default_forms(template))
     found, _ = _fitting(template, wishes, most_ctas, forms)
-    found = [spec for spec in found if not _spills(spec)] or found
+    found = [spec for spec in found if not chips.kernel_for(spec).spills] or found
     if found:
         return CandidateSet(found)
     tiles = [wishes.tile] if wishes.tile else list(dict.fromkeys(form.tile for form in forms))
@@ -81,7 +80,7 @@ def _allowed_by(template: Spec, wishes: Config, most_ctas: int) -> CandidateSet:
 
 
 def _default_forms(template: Spec) -> Iterator[Config]:
-    step = ROW_BYTES // template.a.size
+    step = k_step(template.a, template.b)
     for rows, widths, pingpong in _SHAPES[template.arch]:
         for columns, swap_ab, cluster in itertools.product(widths, (False, True), CLUSTERS[:3]):
             m, n = (columns, rows) if swap_ab else (rows, columns)
@@ -94,16 +93,6 @@ def _default_forms(template: Spec) -> Iterator[Config]:
         for columns, swap_ab, k_slices in itertools.product(widths, (False, True), depths):
             m, n = (columns, rows) if swap_ab else (rows, columns)
             yield Config((m, n, step), (1, 1), pingpong=False, swap_ab=swap_ab, cluster_k=k_slices)
-
-
-def _spills(spec: Spec) -> bool:
-    """Whether a Hopper kernel has so many sums, and so much else, that the fixup finds too few registers."""
-    if spec.arch != "sm_90a" or not spec.splits:
-        return False
-    sums = spec.tile[0] * spec.tile[1] // (THREADS if spec.pingpong else 2 * THREADS)
-    if spec.summation != "direct":
-        return sums >= 128
-    return sums >= 192 and (spec.formula.gated or spec.cut(spec.mma_axes[1]).granule > 0)
 
 
 def _every_form(
@@ -123,41 +112,29 @@ def _fitting(
     found, reasons = [], []
     for form in forms:
         if all(getattr(wishes, name) in (None, getattr(form, name)) for name in FORM):
-            spec = dataclasses.replace(template, **{name: getattr(form, name) for name in FORM})
-            if reason := _cannot_implement(spec, wishes.stages, most_ctas):
+            fields = {name: getattr(form, name) for name in FORM}
+            kernel = chips.kernel_for(
+                spec := dataclasses.replace(template, stages=wishes.stages or 2, **fields)
+            )
+            if reason := _cannot_launch(spec, most_ctas) or kernel.cannot_implement():
                 reasons.append(reason)
             else:
-                stages = wishes.stages or chips.kernel_for(spec).most_stages
-                found.append(dataclasses.replace(spec, stages=stages))
+                found.append(dataclasses.replace(spec, stages=wishes.stages or kernel.budget.most_stages))
     return found, reasons
 
 
-def _cannot_implement(spec: Spec, stages: int | None, most_ctas: int) -> str | None:
-    kernel, step = chips.kernel_for(spec), ROW_BYTES // spec.a.size
-    if spec.tile[2] != step:
-        return f"a tile's k must span {ROW_BYTES} bytes, which is {step} elements"
+def _cannot_launch(spec: Spec, most_ctas: int) -> str | None:
     if spec.cluster not in CLUSTERS:
         return f"a cluster must be one of {CLUSTERS}"
     if spec.ctas > _LARGEST_CLUSTER:
         return f"a cluster may have {_LARGEST_CLUSTER} CTAs, counting those along k"
     if spec.ctas > most_ctas:
         return f"a cluster of {spec.ctas} does not fit on {most_ctas} SMs"
-    if reason := kernel.cannot_implement():
-        return reason
-    if spec.formula.gated and (spec.swap_ab or spec.tile[1] % 32):
-        return "'swiglu' needs the tile's n to be a multiple of 32, without swap_ab"
-    if any(
-        smem_tile.k_major and smem_tile.rows % (8 * smem_tile.sharers)
-        for smem_tile in (kernel.smem_tile("m"), kernel.smem_tile("n"))
-    ):
-        return "each CTA that shares an operand's tile must load a multiple of 8 of its rows"
-    if not 2 <= (stages or 2) <= kernel.most_stages:
-        return f"stages must be at least 2, and {kernel.most_stages} fit in shared memory"
     return None
 
 
 def _nearest(template: Spec, wishes: Config, most_ctas: int) -> Spec:
-    sides, step = range(16, 257, 16), ROW_BYTES // template.a.size
+    sides, step = range(16, 257, 16), k_step(template.a, template.b)
     tiles = [(m, n, step) for m in sides for n in sides]
     tiles.sort(key=lambda tile: _distance(tile, wishes.tile or (128, 128, step)))
     found = next(

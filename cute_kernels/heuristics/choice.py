@@ -183,7 +183,7 @@ def _most_tiles(problem: Problem, spec: Spec) -> int:
         return sum(_group_tiles(problem, spec))
 
     def count(axis: Axis) -> int:
-        extent, cut = getattr(shape, axis) // spec.halves(axis), getattr(tiling, axis)
+        extent, cut = spec.mapping(axis).outputs(getattr(shape, axis)), getattr(tiling, axis)
         if axis != shape.ragged:
             return -(-extent // cut.size)
         return min(extent, (extent + min(extent, shape.groups) * (cut.size + cut.align - 2)) // cut.size)
@@ -197,7 +197,7 @@ def _listed(problem: Problem) -> bool:
 
 
 def _group_tiles(problem: Problem, spec: Spec) -> list[int]:
-    rows, columns = spec.tiling.m.size, spec.tiling.n.size * spec.halves("n")
+    rows, columns = spec.tiling.m.size, spec.tiling.n.size * spec.mapping("n").inputs
     return [-(-m // rows) * -(-n // columns) for m, n, _ in problem.group_shapes]
 
 

@@ -9,7 +9,7 @@ from ..device.epilogue import activations
 from ..device.epilogue.epilogue import Formula
 from ..device.geometry.forms import Geometry
 from ..device.geometry.gather import Gathered
-from ..device.spec import ROW_BYTES, Axis, Matrix
+from ..device.spec import Axis, Matrix, k_step
 from .config import Config
 
 
@@ -43,7 +43,7 @@ class Problem:
     @property
     def step(self) -> int:
         """Elements of K in a tile."""
-        return ROW_BYTES // self.a.size
+        return k_step(self.a, self.b)
 
     @property
     def gathers(self) -> bool:
@@ -74,7 +74,7 @@ class Problem:
         matrices = [f"{x.dtype.__name__}:{x.minor}" for x in (self.a, self.b, self.d)]
         extras = [term.key for term in self.formula.terms]
         if self.formula.activation is not None:
-            extras.append("gated" if self.formula.gated else activations.key_of(self.formula.activation))
+            extras.append(self.formula.columns.key or activations.key_of(self.formula.activation))
         return " ".join(
             [form, f"{shape.groups}x{shape.m}x{shape.n}x{shape.k}", *matrices, self.summation, *extras]
         ).lower()

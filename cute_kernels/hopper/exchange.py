@@ -6,6 +6,7 @@ A cluster has `cluster_k` slices of CTAs. All take the same tiles, and each slic
 import functools
 import operator
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -22,8 +23,6 @@ from ..device.epilogue.layout import (
     OutputCoords,
     Subtile,
 )
-from ..device.epilogue.store import Store
-from ..device.params import Params
 from ..device.pipeline import ClusterPipelineState, Pipeline
 from ..device.scheduling.queue import WorkTile, k_slice_in_cluster
 from ..device.spec import Spec
@@ -143,10 +142,8 @@ class Exchange(Traced):
 class ClusterSplitKEpilogue(Epilogue):
     """Each slice finishes its own subtiles, from the sums of all."""
 
-    def __init__(
-        self, spec: Spec, params: Params, warpgroup: EpilogueWarpgroup, store: Store, exchange: Exchange
-    ) -> None:
-        super().__init__(spec, params, warpgroup, store)
+    def __init__(self, exchange: Exchange, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._exchange = exchange
 
     def run(self, work_tile: WorkTile, accumulator: Accumulator) -> None:

@@ -1,29 +1,29 @@
 """The Hopper kernel: a producer warpgroup, and one or two consumers that multiply and store."""
 
 import math
+from functools import cached_property
 
 import cutlass.cute as cute
-from cutlass import Int32, Uint8
+from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from ..device import ptx
 from ..device.epilogue.epilogue import Epilogue
 from ..device.epilogue.layout import THREADS, AccumulatorShape, EpilogueWarpgroup
-from ..device.epilogue.store import Staging, store_for
-from ..device.launcher import Kernel
+from ..device.epilogue.store import Staging
+from ..device.kernel import Kernel
 from ..device.load.loader import Loader, Stages, loader_for
 from ..device.params import Params
 from ..device.pipeline import Pipeline, PipelineState, publish_barriers
 from ..device.producer import SCHEDULE_WARP, Producer
+from ..device.resources import BudgetedAllocator, Needs
 from ..device.scheduling.gpc_remap import GpcRemap
 from ..device.scheduling.queue import WorkTile, WorkTileQueue
 from ..schedulers import Traced
 from . import wgmma
 from .exchange import ClusterSplitKEpilogue, Exchange, ReceiveBuffer, ReceiveBuffers
 from .mainloop import HopperMainloop, mainloop_for
-from .scales import StagedScales, scale_bytes
-
-_MOST_ACCUMULATORS = 208  # of a thread's 240 registers
+from .scales import StagedScales, scale_needs
 
 
 class Hopper(Kernel):
@@ -39,43 +39,59 @@ class Hopper(Kernel):
         return 2 if self.spec.pingpong else self.sharers
 
     @property
-    def accumulators(self) -> int:
-        """Registers that a consumer thread needs for its sums, and for FP8 a step's product and scales."""
-        rows, columns = self.spec.mma_tile
-        product = columns // 2 if self.spec.summation != "direct" else 0
-        scales = columns if self.spec.summation == "block-scaled" and self.spec.swap_ab else 0
-        return rows * columns // self.sharers // THREADS + product + scales
+    def sums(self) -> int:
+        """The accumulators of a consumer thread."""
+        return math.prod(self.spec.mma_tile) // self.sharers // THREADS
+
+    def mainloop_needs(self) -> Needs:
+        product = self.spec.mma_tile[1] // 2 if self.spec.summation != "direct" else 0  # of a band's step
+        return Needs(registers=self.sums + product) + scale_needs(self.spec)
+
+    def staging_needs(self) -> Needs:
+        return Needs(smem=self.consumers * self._receive_buffer.bytes if self.spec.cluster_k > 1 else 0)
 
     @property
-    def staging(self) -> Staging:
-        rows, columns = self.spec.mma_tile
-        joins = self.spec.splits or self.spec.cluster_k > 1
-        widest = 64 if self.spec.d.size == 2 and self.accumulators <= 128 and not joins else 32
-        if self.accumulators > 160 and joins and self.spec.formula.gated:
-            widest = 16  # two subtiles and their partial sums must fit beside the accumulators
-        width = math.gcd(self.spec.cut(self.spec.mma_axes[1]).size, widest)
-        return Staging(self.spec, AccumulatorShape(rows // self.sharers, columns, wgmma.ROWS, width))
+    def register_split(self) -> tuple[int, int] | None:
+        if self.consumers == 1 or self.needs.registers <= 64:
+            return None
+        return (24, 240) if self.needs.registers > 192 else (40, 232)
 
-    def cannot_implement(self) -> str | None:
+    @property
+    def spills(self) -> bool:
+        """The fixup needs registers for partial sums, which compete with those of these mainloops."""
+        spec = self.spec
+        if spec.summation != "direct":
+            return spec.splits and self.sums >= 128
+        crowded = spec.mapping("n").inputs > 1 or spec.cut(spec.mma_axes[1]).granule > 0
+        return spec.splits and crowded and self.sums >= 192
+
+    @cached_property
+    def staging(self) -> Staging:
+        spec, (rows, columns), held = self.spec, self.spec.mma_tile, self.needs.registers
+        joins = spec.splits or spec.cluster_k > 1
+        widest = 64 if spec.d.size == 2 and held <= 128 and not joins else 32
+        if held > 160 and joins:
+            widest //= spec.mapping("n").inputs  # each input's subtile and partial sums are held at once
+        width = math.gcd(spec.cut(spec.mma_axes[1]).size, widest)
+        return Staging(spec, AccumulatorShape(rows // self.sharers, columns, wgmma.ROWS, width))
+
+    def cannot_multiply(self) -> str | None:
         rows, columns = self.spec.mma_tile
         allowed = (64, 128, 192) if self.spec.pingpong else (64, 128, 256)
         if rows not in allowed or columns % 16 or columns > 256:
             return f"one side must be among {allowed}, and the other a multiple of 16 up to 256"
-        if self.accumulators > _MOST_ACCUMULATORS:
-            return f"a thread would hold {self.accumulators} accumulators, and {_MOST_ACCUMULATORS} fit"
         return None
 
     @cute.jit
     def body(self, params: Params) -> None:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         remap = GpcRemap(params, self.spec.ctas, asks=warp == SCHEDULE_WARP)
-        smem = SmemAllocator()
-        stages = Stages(smem, self.smem_tile("m"), self.smem_tile("n"))
-        buffers = smem.allocate_array(
-            Uint8, self.consumers * self._buffers * self.staging.bytes, byte_alignment=1024
-        )
+        smem = BudgetedAllocator(self.budget)
+        stages, buffers = self._allocate_tiles(smem)
         loader = self._loader(smem, params, stages)
-        producer = Producer(smem, self.spec, params, loader, 4 * self.consumers, self.prefetches, remap)
+        producer = Producer(
+            smem, self.spec, params, loader, 4 * self.consumers, self.budget.prefetches, remap
+        )
         turns = Pipeline(smem, 1, fills=THREADS, drains=THREADS)
         receive_buffers = self._receive_buffers(smem)
         publish_barriers(self.spec.ctas)
@@ -86,20 +102,8 @@ class Hopper(Kernel):
         else:
             self._set_registers(producing=False)
             self._consumer(
-                params, loader, ptx.address_of(buffers), turns, receive_buffers, (warp >> 2) - 1
+                smem, params, loader, ptx.address_of(buffers), turns, receive_buffers, (warp >> 2) - 1
             ).run(producer.queue)
-
-    @property
-    def side_load_bytes(self) -> int:
-        return scale_bytes(self.spec)
-
-    @property
-    def own_bytes(self) -> int:
-        return (
-            self.consumers * ReceiveBuffer(self.spec, self.staging.shape).bytes
-            if self.spec.cluster_k > 1
-            else 0
-        )
 
     def _loader(self, smem: SmemAllocator, params: Params, stages: Stages) -> Loader:
         spec = self.spec
@@ -107,21 +111,16 @@ class Hopper(Kernel):
             stages.side_load = StagedScales(smem, spec, params)
         return loader_for(spec)(smem, spec, params, stages, drains=4 * self.sharers * spec.slice_ctas)
 
-    def _receive_buffers(self, smem: SmemAllocator) -> ReceiveBuffers | None:
-        buffer = ReceiveBuffer(self.spec, self.staging.shape)
-        return ReceiveBuffers(smem, buffer, self.consumers) if self.spec.cluster_k > 1 else None
+    @property
+    def _receive_buffer(self) -> ReceiveBuffer:
+        return ReceiveBuffer(self.spec, self.staging.shape)
 
-    def _set_registers(self, producing: bool) -> None:
-        """Move registers from the producer to two consumers, if the even share of 168 is short."""
-        if self.consumers == 2 and self.accumulators > 64:
-            producer, consumer = (24, 240) if self.accumulators > 192 else (40, 232)
-            if producing:
-                cute.arch.setmaxregister_decrease(producer)
-            else:
-                cute.arch.setmaxregister_increase(consumer)
+    def _receive_buffers(self, smem: SmemAllocator) -> ReceiveBuffers | None:
+        return ReceiveBuffers(smem, self._receive_buffer, self.consumers) if self.spec.cluster_k > 1 else None
 
     def _consumer(
         self,
+        smem: SmemAllocator,
         params: Params,
         loader: Loader,
         buffers: Int32,
@@ -129,22 +128,18 @@ class Hopper(Kernel):
         receive_buffers: ReceiveBuffers | None,
         index: Int32,
     ) -> "HopperConsumer":
-        spec, staging = self.spec, self.staging
-        warpgroup = EpilogueWarpgroup(staging.shape, part=index if self.sharers > 1 else 0, barrier=1 + index)
+        spec, shape = self.spec, self.staging.shape
+        warpgroup = EpilogueWarpgroup(shape, part=index if self.sharers > 1 else 0, barrier=1 + index)
         mainloop = mainloop_for(spec)(spec, loader, warpgroup)
-        store = store_for(spec)(
-            staging, params, warpgroup, buffers + index * self._buffers * staging.bytes, self._buffers
-        )
+        store = self._store(params, warpgroup, buffers, index)
         if receive_buffers is None:
-            epilogue = Epilogue(spec, params, warpgroup, store)
+            epilogue = Epilogue(smem, spec, params, warpgroup, store)
         else:
             exchange = Exchange(receive_buffers, warpgroup, index, mainloop.sums)
-            epilogue = ClusterSplitKEpilogue(spec, params, warpgroup, store, exchange)
-        return (
-            PingpongConsumer(mainloop, epilogue, turns, index)
-            if spec.pingpong
-            else HopperConsumer(mainloop, epilogue)
-        )
+            epilogue = ClusterSplitKEpilogue(exchange, smem, spec, params, warpgroup, store)
+        if spec.pingpong:
+            return PingpongConsumer(mainloop, epilogue, turns, index)
+        return HopperConsumer(mainloop, epilogue)
 
 
 class HopperConsumer(Traced):

@@ -13,7 +13,7 @@ from ..device.load.loader import Loader
 from ..device.load.smem_tile import SmemTile
 from ..device.pipeline import PipelineState
 from ..device.scheduling.queue import k_slice_in_cluster
-from ..device.spec import GRANULE, ROW_BYTES, Spec
+from ..device.spec import GRANULE, Spec
 from ..schedulers import Traced
 from ..schedulers.spaces.tiling import ceil_div, most
 from . import wgmma
@@ -113,12 +113,8 @@ class HopperMainloop(Traced):
             stages.address(smem_tile.axis, self.state.slot) + quarter * smem_tile.strides[2]
             for smem_tile in (a, b)
         )
-        return (
-            a,
-            a_start + (self.warpgroup.part * self.warpgroup.shape.rows + band * wgmma.ROWS) * ROW_BYTES,
-            b,
-            b_start,
-        )
+        row = self.warpgroup.part * self.warpgroup.shape.rows + band * wgmma.ROWS
+        return a, a_start + row * a.row_bytes, b, b_start
 
     def accumulate(self, width: int, first: Int32 | int = 0, quarters: int = wgmma.QUARTERS) -> None:
         """Issue some quarters of the current stage."""

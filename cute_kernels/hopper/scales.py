@@ -11,6 +11,7 @@ from ..device.epilogue.layout import OutputCoords
 from ..device.load.loader import SideLoad
 from ..device.params import Params
 from ..device.pipeline import PipelineState
+from ..device.resources import Needs
 from ..device.scheduling.queue import WorkTile
 from ..device.spec import BLOCK, GRANULE, Spec
 from ..schedulers.spaces.tiling import choose, div, least
@@ -18,9 +19,14 @@ from ..schedulers.spaces.tiling import choose, div, least
 _COPY = "cp.async.ca.shared.global"
 
 
-def scale_bytes(spec: Spec) -> int:
-    """Of one stage: A's scale for each row, then B's for each granule of columns."""
-    return 4 * (spec.tile[0] + 256 // GRANULE) if spec.summation == "block-scaled" else 0
+def scale_needs(spec: Spec) -> Needs:
+    """A stage has A's scale for each row, then B's for each granule of columns.
+
+    Under `swap_ab` a thread's sums lie in many rows of A, whose scales take about one register a row.
+    """
+    if spec.summation != "block-scaled":
+        return Needs()
+    return Needs(stage_smem=4 * (spec.tile[0] + 256 // GRANULE), registers=spec.tile[0] * spec.swap_ab)
 
 
 class StagedScales(SideLoad):
@@ -31,7 +37,8 @@ class StagedScales(SideLoad):
     def __init__(self, smem: SmemAllocator, spec: Spec, params: Params) -> None:
         self._spec = spec
         self._params = params
-        size = spec.stages * scale_bytes(spec)
+        self._stage_bytes = scale_needs(spec).stage_smem
+        size = spec.stages * self._stage_bytes
         self._start = ptx.address_of(smem.allocate_array(Uint8, size, byte_alignment=16))
         self._sources = cute.make_rmem_tensor(2, Int64)  # this lane's first scale of A, and its scale of B
         self._strides = cute.make_rmem_tensor(3, Int64)  # of those for each step, and of A's for 32 rows
@@ -39,8 +46,9 @@ class StagedScales(SideLoad):
     def begin(self, work_tile: WorkTile) -> None:
         spec, lane, block = self._spec, cute.arch.lane_idx(), div(work_tile.k.begin, BLOCK)
         a, b = (spec.geometry.matrix(scale, work_tile) for scale in self._params.block_scales)
-        half, column = self._granule(work_tile)
-        column += half * spec.geometry.columns(spec, self._params, work_tile)
+        column = spec.mapping("n").source(
+            *self._granule(work_tile), spec.geometry.columns(spec, self._params, work_tile)
+        )
         self._sources[0] = a.at(work_tile.group, spec.cut("m").origin(work_tile.m) + lane, block)
         self._sources[1] = b.at(work_tile.group, block, div(column, BLOCK))
         for i, stride in enumerate((a.column, b.row, 32 * a.row)):
@@ -51,7 +59,7 @@ class StagedScales(SideLoad):
         target = self._stage(state) + 4 * lane
         rows = least(work_tile.m.end - spec.cut("m").origin(work_tile.m), spec.tile[0]) - lane
         granule = (lane < spec.tile[1] // GRANULE) & (self._granule(work_tile)[1] < work_tile.n.end)
-        # As PTX, lest the compiler work out each address anew: this warp has few cycles to spare.
+        # As PTX, so that the compiler does not work out each address anew: this warp has no cycles to spare.
         lines = [".reg .b64 a; .reg .pred p; mov.b64 a, $0; add.u64 $0, $0, $2;"]
         for row in range(0, spec.tile[0], 32):
             lines.append(f"setp.gt.s32 p, $6, {row}; @p {_COPY} [$5+{4 * row}], [a], 4; add.u64 a, a, $4;")
@@ -86,10 +94,10 @@ class StagedScales(SideLoad):
         return [products[key] for key in keys]
 
     def _stage(self, state: PipelineState) -> Int32:
-        return self._start + state.slot * scale_bytes(self._spec)
+        return self._start + state.slot * self._stage_bytes
 
     def _granule(self, work_tile: WorkTile) -> tuple[Int32, Int32]:
-        """The half of a gated tile that this lane's granule lies in, and its first column of the output."""
+        """The input that this lane's granule lies in, and its first column of the output."""
         cut, offset = self._spec.cut("n"), GRANULE * cute.arch.lane_idx()
-        half = choose(offset >= cut.size, 1, 0) if self._spec.formula.gated else Int32(0)
-        return half, cut.origin(work_tile.n) + offset - half * cut.size
+        which = sum(choose(offset >= i * cut.size, 1, 0) for i in range(1, self._spec.mapping("n").inputs))
+        return which, cut.origin(work_tile.n) + offset - which * cut.size

@@ -27,9 +27,9 @@ def step(
     It adds to `sums` if it has them and is to `keep` them. The caller fences, commits and waits.
     """
     count = width // 2
-    types = ".".join(_TYPES[smem_tile.spec.operand(smem_tile.axis).dtype] for smem_tile in (a, b))
-    name = f"wgmma.mma_async.sync.aligned.m{ROWS}n{width}k{32 // a.size}.f32.{types}"
-    transposes = f", {int(not a.k_major)}, {int(not b.k_major)}" if a.size == 2 else ""
+    types = ".".join(_TYPES[smem_tile.operand.dtype] for smem_tile in (a, b))
+    name = f"wgmma.mma_async.sync.aligned.m{ROWS}n{width}k{a.spec.tile[2] // QUARTERS}.f32.{types}"
+    transposes = f", {int(not a.k_major)}, {int(not b.k_major)}" if a.operand.bits == 16 else ""
     lines = [".reg .b32 low; .reg .b64 a, b; .reg .pred add;", f"setp.ne.b32 add, ${count + 2}, 0;"]
     for k in range(quarters):
         for register, smem_tile, operand in (("a", a, count), ("b", b, count + 1)):
@@ -49,5 +49,5 @@ def finish(values: list[Float32]) -> list[Float32]:
 def _descriptor(smem_tile: SmemTile, k: int) -> tuple[int, int]:
     """The two words of a matrix descriptor for the `k`-th quarter of a shared-memory tile at address zero."""
     leading, stride, quarter = smem_tile.strides
-    swizzle = _SWIZZLE_MODES[smem_tile.line * smem_tile.size]
+    swizzle = _SWIZZLE_MODES[smem_tile.line_bytes]
     return (k * quarter >> 4) | (leading >> 4 << 16), (stride >> 4) | (swizzle << 30)

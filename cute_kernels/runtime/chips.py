@@ -1,7 +1,7 @@
 """Which kernel runs on which architecture."""
 
 from ..blackwell import Blackwell
-from ..device.launcher import Kernel
+from ..device.kernel import Kernel
 from ..device.spec import Spec
 from ..hopper import Hopper
 

@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 import cutlass.cute as cute
 from cutlass import Float32, Int32
+from cutlass.memory import SmemAllocator
 
 from ...schedulers import Traced
+from ..columns import IDENTITY, ColumnMap
 from ..params import Params
+from ..resources import Needs
 from ..scheduling.queue import WorkTile
 from ..spec import Spec
 from .activations import Activation
@@ -18,21 +21,29 @@ from .terms import Step, Term
 
 @dataclass(frozen=True)
 class Formula:
-    """What is done to the sums. If `gated`, the activated first half of the columns multiplies the second."""
+    """What is done to the sums: the terms in turn, and then the activation.
+
+    Where a column of D has several inputs, only the first is activated, and it multiplies the others.
+    """
 
     terms: tuple[Term, ...] = ()
     activation: Activation | None = None
-    gated: bool = False
+    columns: ColumnMap = IDENTITY
+
+    def needs(self, spec: Spec) -> Needs:
+        return sum((term.needs(spec) for term in self.terms), Needs())
 
 
 class Epilogue(Traced):
-    def __init__(self, spec: Spec, params: Params, warpgroup: EpilogueWarpgroup, store: Store) -> None:
+    def __init__(
+        self, smem: SmemAllocator, spec: Spec, params: Params, warpgroup: EpilogueWarpgroup, store: Store
+    ) -> None:
         self._spec = spec
         self._params = params
         self._warpgroup = warpgroup
         self._store = store
         fixup = AtomicFixup if spec.scheduler.atomic else Fixup
-        self._fixup = fixup(spec, warpgroup, params.workspace) if spec.splits else None
+        self._fixup = fixup(smem, spec, warpgroup, params.workspace) if spec.splits else None
 
     def coords(self, work_tile: WorkTile) -> OutputCoords:
         return OutputCoords(
@@ -81,7 +92,7 @@ class Epilogue(Traced):
         formula, values = self._spec.formula, linear(subtile)
         if formula.activation is not None:
             values = [Float32(formula.activation(x)) for x in values]
-        if formula.gated:
-            gated = linear(Subtile(subtile.row, subtile.column + self._spec.cut("n").size))
-            values = [x * y for x, y in zip(values, gated, strict=True)]
+        for which in range(1, formula.columns.inputs):
+            others = linear(Subtile(subtile.row, subtile.column + which * self._spec.cut("n").size))
+            values = [x * y for x, y in zip(values, others, strict=True)]
         return values

@@ -33,13 +33,15 @@ _SPARE_REGISTERS = 192  # for accumulators and the partials in flight
 class Fixup(Traced):
     """Each split has a slot, and sums run in rank order, so their bits never depend on who makes them."""
 
-    def __init__(self, spec: Spec, warpgroup: EpilogueWarpgroup, workspace: Workspace) -> None:
+    def __init__(
+        self, smem: SmemAllocator, spec: Spec, warpgroup: EpilogueWarpgroup, workspace: Workspace
+    ) -> None:
         self.spec = spec
         self.warpgroup = warpgroup
         self.workspace = workspace
         self.cta = cute.arch.block_idx_in_cluster() if spec.ctas > 1 else Int32(0)
         self.values = len(warpgroup.shape.elements)
-        notes = SmemAllocator().allocate_array(Int32, WARPGROUPS)
+        notes = smem.allocate_array(Int32, WARPGROUPS)
         self._note = ptx.address_of(notes) + 4 * (warpgroup.barrier & 1)
 
     @cute.jit
@@ -141,7 +143,7 @@ class Fixup(Traced):
 
     def _gather(self, coords: OutputCoords, subtile: Subtile, own: list[Float32]) -> list[Float32]:
         """Load as much at once as the registers allow: several ranks, or else a part of one."""
-        room = max(8, room_for_partials(self.warpgroup.shape) // (1 + self.spec.formula.gated))
+        room = max(8, room_for_partials(self.warpgroup.shape) // self.spec.mapping("n").inputs)
         count = self.values if room >= self.values else 8
         sums = []
         for i in range(0, self.values, count):

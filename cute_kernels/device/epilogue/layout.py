@@ -50,7 +50,7 @@ class AccumulatorShape(Traced):
         return [Subtile(row, column) for row in rows for column in columns]
 
     def results(self, spec: Spec) -> list[Subtile]:
-        """The subtiles of the output: of a gated tile, the first half."""
+        """The subtiles of the output: those of the first input, where a column has several."""
         return [subtile for subtile in self.subtiles if subtile.column < spec.cut(spec.mma_axes[1]).size]
 
     def result_of(self, spec: Spec, subtile: Subtile) -> int:
@@ -111,17 +111,15 @@ class OutputCoords(Traced):
     def origin(self, axis: Axis) -> Int32:
         """The output index of the warpgroup's first row or column."""
         origin = self.spec.cut(axis).origin(getattr(self.work_tile, axis))
-        return (
-            origin + self.warpgroup.part * self.warpgroup.shape.rows
-            if axis == self.spec.mma_axes[0]
-            else origin
-        )
+        if axis != self.spec.mma_axes[0]:
+            return origin
+        return origin + self.warpgroup.part * self.warpgroup.shape.rows
 
     def offset(self, subtile: Subtile, axis: Axis) -> int:
         return subtile[self.spec.mma_axes.index(axis)]
 
     def start(self, subtile: Subtile, axis: Axis) -> Int32:
-        """The output index at which a subtile starts. Both halves of a gated tile start at the origin."""
+        """The output index at which a subtile starts. Each input's subtiles start at the origin."""
         return self.origin(axis) + self.offset(subtile, axis) % self.spec.cut(axis).size
 
     def offsets(self, subtile: Subtile, axis: Axis) -> list[int]:
@@ -134,9 +132,9 @@ class OutputCoords(Traced):
 
     def locate(self, axis: Axis, offset: int, thread_offset: Int32 | int) -> tuple[Int32, Boolean]:
         """A place's index in the product before its activation, and whether it belongs to the work tile."""
-        half, offset = divmod(offset, self.spec.cut(axis).size)
+        which, offset = divmod(offset, self.spec.cut(axis).size)
         index = self.origin(axis) + thread_offset + offset
-        return index + half * self._columns, self.holds(axis, index)
+        return self.spec.mapping(axis).source(which, index, self._columns), self.holds(axis, index)
 
     def holds(self, axis: Axis, index: Int32) -> Boolean:
         span = getattr(self.work_tile, axis)

@@ -12,7 +12,8 @@ from cutlass import Float32, Int64, Numeric
 from ...schedulers.spaces.tiling import div
 from .. import ptx
 from ..memory import Strided
-from ..spec import BLOCK
+from ..resources import Needs
+from ..spec import BLOCK, Spec
 from .layout import OutputCoords, Subtile
 
 Values = Callable[[Subtile], list[Float32]]
@@ -28,6 +29,9 @@ class Term(ABC):
     @abstractmethod
     def fake(self) -> Any:
         """An argument of the type that it takes at launch."""
+
+    def needs(self, spec: Spec) -> Needs:
+        return Needs()
 
     @abstractmethod
     def prepare(self, argument: Any, coords: OutputCoords) -> Step:

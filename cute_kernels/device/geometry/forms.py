@@ -29,6 +29,7 @@ from ..load.loader import Loader
 from ..load.smem_tile import SmemTile, TmaCopy
 from ..memory import Mapped, Strided, fake_tensor
 from ..params import Params
+from ..resources import Needs
 from ..scheduling.queue import WorkTile
 from ..spec import Axis, Spec
 from .zero_fill import zero_runs
@@ -49,9 +50,8 @@ class Geometry(Traced):
         """Whether all groups have one shape."""
         return False
 
-    @property
-    def smem_bytes(self) -> int:
-        return 0
+    def needs(self, spec: Spec) -> Needs:
+        return Needs()
 
     @property
     def trims(self) -> bool:
@@ -135,9 +135,8 @@ class Scanned(Geometry):
     dtype: type[Numeric]
     entries: int
 
-    @property
-    def smem_bytes(self) -> int:
-        return 3 * 4 * self.entries
+    def needs(self, spec: Spec) -> Needs:
+        return Needs(smem=3 * 4 * self.entries)
 
     def fake_sizes(self) -> Any:
         return fake_tensor(self.dtype, 1)

@@ -104,9 +104,9 @@ class GatherLoader(Loader):
 
     @cute.jit
     def _copy(self, work_tile: WorkTile, start: Int32, indices: list[Int32], k: Int32, stage: Int32) -> None:
-        size, smem_tile = self.spec.a.size, self.stages.address("m", stage)
-        k += (cute.arch.lane_idx() & 7) * (16 // size)
-        column = self.params.a.matrix.address + Int64(k) * size
+        a, smem_tile = self.spec.a, self.stages.address("m", stage)
+        k += (cute.arch.lane_idx() & 7) * a.elements_in(16)
+        column = self.params.a.matrix.address + a.bytes_of(Int64(k))
         for batch in cutlass.range_constexpr(len(indices)):
             first = 32 * self.assistants * batch
             if work_tile.m.begin + start + first < work_tile.m.end:

@@ -44,6 +44,7 @@ class GroupTmaCopy(TmaCopy):
     ) -> None:
         super().__init__(smem_tile, template, params.n)
         self._template = template
+        self._size = smem_tile.operand.bytes_of(1)
         self._params = params
         self._group_table = group_table
         self._draft = ptx.address_of(smem.allocate_array(Uint8, DESCRIPTOR_BYTES, byte_alignment=128))
@@ -74,13 +75,12 @@ class GroupTmaCopy(TmaCopy):
     def addressable(self, work_tile: WorkTile) -> Boolean:
         """Whether TMA can load a work tile's group."""
         address, (_, inner_stride), (_, outer_stride) = self._axes(work_tile)
-        starts = address | outer_stride
-        if self.smem_tile.spec.halves(self.smem_tile.axis) == 2 and not self.smem_tile.k_major:
-            starts |= (
-                Int64(self._group_table.columns(self.smem_tile.spec, self._params, work_tile))
-                * self.smem_tile.size
-            )
-        return (inner_stride == self.smem_tile.size) & ((starts & 15) == 0)
+        smem_tile, starts = self.smem_tile, address | outer_stride
+        mapping = smem_tile.spec.mapping(smem_tile.axis)
+        for which in range(1, 1 if smem_tile.k_major else mapping.inputs):
+            columns = self._group_table.columns(smem_tile.spec, self._params, work_tile)
+            starts |= Int64(mapping.source(which, 0, columns)) * self._size
+        return (inner_stride == self._size) & ((starts & 15) == 0)
 
     @cute.jit
     def copy_elements(self, work_tile: WorkTile, k: Int32, target: Int32) -> None:
@@ -89,27 +89,26 @@ class GroupTmaCopy(TmaCopy):
         matrix, shape = self._matrix(work_tile), self._group_table.shape(self._params, work_tile.group)
         for chunk in cutlass.range(cute.arch.lane_idx(), smem_tile.bytes // 16, 32, unroll=1):
             words = self._read_chunk(work_tile, k, chunk, matrix, shape[smem_tile.axis], shape["k"])
-            ptx.store(target + ptx.swizzle(16 * chunk, smem_tile.line * smem_tile.size), *words)
+            ptx.store(target + ptx.swizzle(16 * chunk, smem_tile.line_bytes), *words)
 
     def _read_chunk(
         self, work_tile: WorkTile, k: Int32, chunk: Int32, matrix: Strided, rows: Int32, depth: Int32
     ) -> list[Int32]:
         smem_tile, spec = self.smem_tile, self.smem_tile.spec
-        element = chunk * (16 // smem_tile.size)
+        element = chunk * (16 // self._size)
         line, along = div(element, smem_tile.line), element & (smem_tile.line - 1)
         if smem_tile.k_major:
             row, k = line, k + along
         else:
             row, k = div(line, spec.tile[2]) * smem_tile.line + along, k + (line & (spec.tile[2] - 1))
-        if spec.halves(smem_tile.axis) == 2:
-            half = spec.cut(smem_tile.axis).size
-            row += div(row, half) * ((rows >> 1) - half)
+        mapping = spec.mapping(smem_tile.axis)
+        row = mapping.loaded(row, row, spec.cut(smem_tile.axis).size, mapping.outputs(rows))
         row += getattr(work_tile, smem_tile.axis).begin
         if smem_tile.k_major:
             stride, count = matrix.column, choose(row < rows, depth - k, 0)
         else:
             stride, count = matrix.row, choose(k < depth, rows - row, 0)
-        return _read_elements(matrix.at(Int32(0), row, k), stride, count, smem_tile.size)
+        return _read_elements(matrix.at(Int32(0), row, k), stride, count, self._size)
 
     def _matrix(self, work_tile: WorkTile) -> Strided:
         """A group's operand, with k for its columns."""
@@ -125,7 +124,7 @@ class GroupTmaCopy(TmaCopy):
         inner, outer = (
             (extent, Int64(cutlass.select_(extent > 1, stride, Int64(usual))))  # a lone line has any stride
             for (extent, stride), usual in zip(
-                axes if self.smem_tile.k_major else axes[::-1], (self.smem_tile.size, 16), strict=True
+                axes if self.smem_tile.k_major else axes[::-1], (self._size, 16), strict=True
             )
         )
         return matrix.address, inner, outer

@@ -14,11 +14,13 @@ from cutlass.memory import SmemAllocator
 
 from ...schedulers import Block, Grouped, Sizes, Space, Tiling, Worker, block_of
 from ..assertions import Fault, fail_if
+from ..columns import ColumnMap
 from ..epilogue.store import Store
 from ..load.loader import Loader
 from ..load.smem_tile import SmemTile, TmaCopy
 from ..memory import Mapped, Strided
 from ..params import Params
+from ..resources import Needs
 from ..scheduling.queue import WorkTile
 from ..spec import BLOCK, Axis, Spec
 from .forms import Scanned
@@ -39,10 +41,10 @@ class Role(NamedTuple):
     or_blocks: bool = False  # whether a group with one block of K may have a value for each block of N
 
 
-def extents(m: Any, n: Any, k: Any, gated: bool) -> dict[str, Any]:
+def extents(m: Any, n: Any, k: Any, columns: ColumnMap) -> dict[str, Any]:
     """What a group's matrices measure, on the host or on the device."""
     blocks = {"k_blocks": (k + BLOCK - 1) // BLOCK, "n_blocks": (n + BLOCK - 1) // BLOCK}
-    return {"one": 1, "m": m, "n": n, "k": k, "out_n": n // 2 if gated else n, **blocks}
+    return {"one": 1, "m": m, "n": n, "k": k, "out_n": n // columns.inputs, **blocks}
 
 
 class TableArgument(NamedTuple):
@@ -57,7 +59,7 @@ class GroupTable(Scanned):
 
     key = "members"
     roles: tuple[Role, ...]
-    gated: bool
+    mapping: ColumnMap
 
     @property
     def row_words(self) -> int:
@@ -70,9 +72,8 @@ class GroupTable(Scanned):
     def fake_sizes(self) -> TableArgument:
         return TableArgument(Int64(0), Int32(0), Int64(0))
 
-    @property
-    def smem_bytes(self) -> int:
-        return super().smem_bytes + 3 * DESCRIPTOR_BYTES  # one for each operand, and their alignment
+    def needs(self, spec: Spec) -> Needs:
+        return super().needs(spec) + Needs(smem=3 * DESCRIPTOR_BYTES)  # one for each operand, and padding
 
     @property
     def trims(self) -> bool:
@@ -112,7 +113,7 @@ class GroupTable(Scanned):
     def block(self, params: Params, group: Int32) -> Block:
         """What a group's tiles cover: its output, and all of its K."""
         m, n, k = self.shape(params, group).values()
-        return block_of(m, n >> int(self.gated), k)
+        return block_of(m, self.mapping.outputs(n), k)
 
     def _matrix_at(self, first: Int64, group: Int32) -> Strided:
         address, row, column = self._words(first, group)

@@ -130,7 +130,7 @@ class TableWriter(Traced):
     def _describe(self, table: Int64, group: Int32, live: Boolean, readers: dict[str, BufferReader]) -> None:
         found = {name: reader.read(group, live) for name, reader in readers.items()}
         shape = found["a"].rows, found["b"].columns, found["a"].columns
-        wanted, roles = extents(*shape, self.group_table.gated), self.group_table.roles
+        wanted, roles = extents(*shape, self.group_table.mapping), self.group_table.roles
         fault = functools.reduce(operator.or_, (_fault(role, found[role.name], wanted) for role in roles))
         words = [_choose(fault == 0, extent, 0) for extent in shape]
         words.append(fault | _choose(readers["out"].is_unordered(found["out"]), UNORDERED, 0))

@@ -13,7 +13,7 @@ from ...schedulers.spaces.tiling import ceil_div, choose, div, least, most
 from .. import ptx
 from ..memory import Box, Mapped
 from ..scheduling.queue import WorkTile, k_slice_in_cluster, place_in_cluster
-from ..spec import ROW_BYTES, Axis, Spec
+from ..spec import ROW_BYTES, Axis, Matrix, Spec
 
 
 @dataclass(frozen=True)
@@ -33,21 +33,31 @@ class SmemTile(Traced):
     @staticmethod
     def multicast(spec: Spec, axis: Axis) -> "SmemTile":
         """The whole tile, shared with the CTAs that lie along the other axis."""
-        trims = spec.slice_ctas == 1 and spec.halves(axis) == 1 and spec.geometry.trims
+        trims = spec.slice_ctas == 1 and spec.mapping(axis).inputs == 1 and spec.geometry.trims
         sharers = spec.slice_ctas // spec.partners(axis)
         return SmemTile(spec, axis, spec.extent(axis), sharers, trims and spec.operand(axis).minor == "k")
 
+    def cannot_implement(self) -> str | None:
+        if self.k_major and self.rows % (8 * self.sharers):  # the swizzle repeats after 8 lines
+            return "each CTA that shares an operand's tile must load a multiple of 8 of its rows"
+        return None
+
+    @property
+    def operand(self) -> Matrix:
+        return self.spec.operand(self.axis)
+
     @property
     def k_major(self) -> bool:
-        return self.spec.operand(self.axis).minor == "k"
+        return self.operand.minor == "k"
 
     @property
     def bytes(self) -> int:
-        return self.rows * ROW_BYTES
+        return self.rows * self.row_bytes
 
     @property
-    def size(self) -> int:
-        return self.spec.operand(self.axis).size
+    def row_bytes(self) -> int:
+        """What one row takes in one K step."""
+        return self.operand.bytes_of(self.spec.tile[2])
 
     @property
     def run(self) -> int:
@@ -57,7 +67,11 @@ class SmemTile(Traced):
     @property
     def line(self) -> int:
         """Elements in one swizzled line."""
-        return self.spec.tile[2] if self.k_major else math.gcd(self.run, self.spec.tile[2])
+        return self.spec.tile[2] if self.k_major else math.gcd(self.run, self.operand.elements_in(ROW_BYTES))
+
+    @property
+    def line_bytes(self) -> int:
+        return self.operand.bytes_of(self.line)
 
     @property
     def box(self) -> tuple[int, int]:
@@ -68,7 +82,7 @@ class SmemTile(Traced):
         return self.line, self.spec.tile[2] // self.sharers
 
     def live_rows(self, work_tile: WorkTile) -> Int32:
-        """The rows up to the end of the last box that a work tile needs. If gated, those of each half."""
+        """The rows up to the end of the last box that a work tile needs. Each input has as many."""
         span, cut = getattr(work_tile, self.axis), self.spec.cut(self.axis)
         rows = self.box[1] if self.k_major else self.line
         return least(ceil_div(most(span.end - cut.origin(span), 0), rows) * rows, cut.size)
@@ -79,14 +93,14 @@ class SmemTile(Traced):
         if self.k_major:
             each = self.rows // self.sharers
             firsts = [part * each + row for row in range(0, each, lines)]
-            return [(row, 0, row * ROW_BYTES) for row in firsts]
+            return [(row, 0, row * self.row_bytes) for row in firsts]
         k = part * lines
-        return [(row, k, row * ROW_BYTES + k * line * self.size) for row in range(0, self.rows, line)]
+        return [(row, k, row * self.row_bytes + k * self.line_bytes) for row in range(0, self.rows, line)]
 
     @property
     def strides(self) -> tuple[int, int, int]:
         """For an MMA's descriptor: the bytes from panel to panel, per 8 lines, and per quarter of k."""
-        line_bytes, k = self.line * self.size, self.spec.tile[2]
+        line_bytes, k = self.line_bytes, self.spec.tile[2]
         if self.k_major:
             return 0, 8 * line_bytes, line_bytes // 4
         return k * line_bytes, 8 * line_bytes, k // 4 * line_bytes
@@ -94,13 +108,13 @@ class SmemTile(Traced):
     @cute.jit
     def zero_outside(self, start: Int32, begin: Int32, end: Int32) -> None:
         """Zero every k that is not in `[begin, end)`. One warp runs it."""
-        per_chunk, line_bytes = 16 // self.size, self.line * self.size
+        per_chunk, line_bytes = self.operand.elements_in(16), self.line_bytes
         for chunk in cutlass.range(cute.arch.lane_idx(), self.bytes // 16, 32, unroll=1):
             address = start + ptx.swizzle(16 * chunk, line_bytes)
             if cutlass.const_expr(self.k_major):
-                k = (chunk & 7) * per_chunk
+                k = (chunk & (line_bytes // 16 - 1)) * per_chunk
                 if (k < begin) | (k + per_chunk > end):
-                    _keep_bytes(address, (begin - k) * self.size, (end - k) * self.size)
+                    _keep_bytes(address, self.operand.bytes_of(begin - k), self.operand.bytes_of(end - k))
             else:
                 k = div(16 * chunk, line_bytes) & (self.spec.tile[2] - 1)
                 if (k < begin) | (k >= end):
@@ -136,19 +150,20 @@ class TmaCopy(Traced):
         """One sharer's boxes of the step at `k`, each with its offset in the shared-memory tile."""
         smem_tile = self.smem_tile
         span, cut = getattr(work_tile, smem_tile.axis), smem_tile.spec.cut(smem_tile.axis)
-        boxes = []
+        mapping, boxes = smem_tile.spec.mapping(smem_tile.axis), []
         for row, k_offset, offset in smem_tile.parts(part):
-            index = cut.origin(span) + first_row + row
-            if smem_tile.spec.halves(smem_tile.axis) == 2:
-                index += div(Int32(first_row + row), cut.size) * (self._columns - cut.size)
+            index = mapping.loaded(
+                cut.origin(span) + first_row + row, first_row + row, cut.size, self._columns
+            )
             place = (k, index, span.end) if smem_tile.k_major else (index, k + k_offset, work_tile.k.end)
             boxes.append((self._source.box(work_tile.group, *place), Int32(offset)))
         return boxes
 
     def live_bytes(self, work_tile: WorkTile) -> Int32:
         """What `load` brings into each sharer's shared-memory tile, from all sharers."""
-        rows = self._if_trimmed(self._source.trimmed, self.smem_tile.live_rows(work_tile))
-        return rows * (self.smem_tile.spec.halves(self.smem_tile.axis) * ROW_BYTES)
+        smem_tile = self.smem_tile
+        rows = self._if_trimmed(self._source.trimmed, smem_tile.live_rows(work_tile))
+        return rows * (smem_tile.spec.mapping(smem_tile.axis).inputs * smem_tile.row_bytes)
 
     def load(self, work_tile: WorkTile, k: Int32, target: Int32, barrier: Int32) -> None:
         """Load this CTA's part for all sharers."""
@@ -169,12 +184,11 @@ class TmaCopy(Traced):
         What lies past the work tile only goes into sums that are never stored. Such boxes are left out, for
         TMA is several times slower at filling a row with zeros than at loading it.
         """
-        rows, end = (
-            self.smem_tile.spec.cut(self.smem_tile.axis).size,
-            self._if_trimmed(1, self.smem_tile.live_rows(work_tile)),
-        )
+        smem_tile = self.smem_tile
+        rows = smem_tile.spec.cut(smem_tile.axis).size
+        end = self._if_trimmed(1, smem_tile.live_rows(work_tile))
         for (box, offset), (row, _, _) in zip(
-            self.boxes(work_tile, k, part), self.smem_tile.parts(part), strict=True
+            self.boxes(work_tile, k, part), smem_tile.parts(part), strict=True
         ):
             yield box, offset, row - div(Int32(row), rows) * rows < end
 

@@ -10,6 +10,7 @@ from ...schedulers import Span, Traced, Work
 from ...schedulers.spaces.tiling import choose, div, least
 from .. import ptx
 from ..pipeline import Pipeline, PipelineState
+from ..resources import Needs
 from ..spec import OUTPUT_AXES, Spec
 
 _WORDS = 12  # a work tile, in three 16-byte accesses
@@ -62,6 +63,11 @@ class WorkTileQueue(Traced):
 
     def _word(self, index: int) -> Int32:
         return self._records + 4 * (self._state.slot * _WORDS + index)
+
+
+def queue_needs(spec: Spec) -> Needs:
+    """A record and two barriers for each slot. A short queue counts as four, and gets no other stages."""
+    return Needs(smem=(4 * _WORDS + 16) * max(spec.scheduler.lookahead, 4))
 
 
 def work_tile_of(spec: Spec, work: Work) -> WorkTile:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from ...device.columns import ColumnMap
 from ...device.geometry.group_table import DeviceGroupTable, Role, extents
 from ...device.geometry.table_writer import TableWriter, write_table
 from ...device.spec import Axis, Matrix
@@ -61,7 +62,7 @@ class FlatPlan:
         a, b = operands["a"], operands["b"]
         samples = {name: x.data for name, x in operands.items()}
         product = GroupedProduct(call, samples, _read_scales(operands), len(a), DeviceGroupTable)
-        if product.gated and b.last_dims is not None:
+        if product.columns.inputs > 1 and b.last_dims is not None:
             raise ValueError(
                 "activation 'swiglu' pairs the columns, so N must be fixed: b may have no last_dims"
             )
@@ -147,19 +148,19 @@ def _read_scales(operands: Operands) -> tuple[Role, ...]:
     return BLOCK_SCALES
 
 
-def _known_extents(fixed: dict[str, int | None], gated: bool) -> dict[str, int]:
+def _known_extents(fixed: dict[str, int | None], columns: ColumnMap) -> dict[str, int]:
     """Those that come out the same whatever the varying ones may be."""
 
     def guessing(guess: int) -> dict[str, int]:
         m, n, k = (guess if extent is None else extent for extent in fixed.values())
-        return extents(m, n, k, gated)
+        return extents(m, n, k, columns)
 
     return dict(guessing(0).items() & guessing(256).items())
 
 
 def _check_operands(operands: Operands, product: GroupedProduct, fixed: dict[str, int | None]) -> None:
     """What the host can see: devices, and the extents that do not vary."""
-    known = _known_extents(fixed, product.gated)
+    known = _known_extents(fixed, product.columns)
     device = operands["a"].device
     for role in product.geometry.roles:
         if (x := operands.get(role.name)) is None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from ...device.columns import IDENTITY, ColumnMap
 from ...device.geometry.group_table import GroupTable, Role, extents
 from ...device.spec import Axis, Matrix
 from ...heuristics.problem import Shape
@@ -74,7 +75,7 @@ class ListPlan:
             _check_group(index, lists, product, dims)
 
         # The gated half of an N-major B would start where it may, and TMA needs a 16-byte boundary.
-        odd_half = product.gated and any(n % 16 for _, n, _ in group_shapes)
+        odd_half = product.columns.inputs > 1 and any(n % 16 for _, n, _ in group_shapes)
         a, copies_a = _common_layout(lists["a"], ("m", "k"), k_major=False)
         b, copies_b = _common_layout(lists["b"], ("k", "n"), k_major=odd_half)
         m, n, k = map(max, zip(*group_shapes, strict=True))
@@ -84,7 +85,7 @@ class ListPlan:
         self._target = target
         self._product = product
         self._group_shapes = group_shapes
-        self._out_shapes = [(m, n >> product.gated) for m, n, _ in group_shapes]
+        self._out_shapes = [(m, product.columns.outputs(n)) for m, n, _ in group_shapes]
         self._copies = {"a": copies_a, "b": copies_b}
         self._reaches = {name: [reach(x) for x in tensors] for name, tensors in lists.items()}
         self._known_apart: list[int] = []  # the outputs' distances from the first, when last checked
@@ -184,14 +185,14 @@ def _read_dims(index: int, a: Tensor, b: Tensor) -> Dims:
     return shape.m, shape.n, shape.k
 
 
-def _shape(role: Role, dims: Dims, gated: bool = False) -> tuple[int, ...]:
-    sizes = extents(*dims, gated)
+def _shape(role: Role, dims: Dims, columns: ColumnMap = IDENTITY) -> tuple[int, ...]:
+    sizes = extents(*dims, columns)
     return (sizes["n"],) if role.name == "bias" else (sizes[role.rows], sizes[role.columns])
 
 
-def _fits(x: Tensor, role: Role, dims: Dims, gated: bool = False) -> bool:
+def _fits(x: Tensor, role: Role, dims: Dims, columns: ColumnMap = IDENTITY) -> bool:
     """A group's scale of one value is read as row scales that are all the same."""
-    return x.shape == _shape(role, dims, gated) or (role in ROW_SCALES and x.numel() == 1)
+    return x.shape == _shape(role, dims, columns) or (role in ROW_SCALES and x.numel() == 1)
 
 
 def _read_scales(lists: Lists, group_shapes: tuple[Dims, ...]) -> tuple[Role, ...]:
@@ -227,8 +228,8 @@ def _read_scales(lists: Lists, group_shapes: tuple[Dims, ...]) -> tuple[Role, ..
 
 def _check_group(index: int, lists: Lists, product: GroupedProduct, dims: Dims) -> None:
     for role in product.geometry.roles:
-        if role.name in lists and not _fits(x := lists[role.name][index], role, dims, product.gated):
-            shape = _shape(role, dims, product.gated)
+        if role.name in lists and not _fits(x := lists[role.name][index], role, dims, product.columns):
+            shape = _shape(role, dims, product.columns)
             raise ValueError(f"{role.name}[{index}] must have shape {shape}, not {tuple(x.shape)}")
     if "out" in lists:
         with _naming(index):

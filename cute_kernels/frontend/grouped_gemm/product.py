@@ -7,6 +7,7 @@ from typing import Any
 from cutlass import Int64
 from torch import Tensor
 
+from ...device.columns import IDENTITY
 from ...device.epilogue.terms import Coefficient, Scale
 from ...device.geometry.forms import table_entries
 from ...device.geometry.group_loads import DESCRIPTOR_BYTES, descriptor_slots
@@ -28,7 +29,7 @@ ROW_SCALES = (Role("scale_a", "m", "one"), Role("scale_b", "one", "n"))
 BLOCK_SCALES = (Role("scale_a", "m", "k_blocks"), Role("scale_b", "k_blocks", "n_blocks"))
 EITHER_SCALES = (ROW_SCALES[0], ROW_SCALES[1]._replace(or_blocks=True))
 
-_STAND_IN = extents(512, 512, 512, gated=False)  # no two scale recipes look alike at this size
+_STAND_IN = extents(512, 512, 512, IDENTITY)  # no two scale recipes look alike at this size
 
 
 def per_group(call: Call, stacks: Container[str] = ()) -> dict[str, Any]:
@@ -80,8 +81,8 @@ class GroupedProduct:
         self.config = read_config(call.config)
         if self.config.space is not None:
             raise ValueError("config.space is for dense and batched products: leave it out of grouped_gemm")
-        self.gated = self._options.formula.gated
-        self.geometry = kind(Int64, table_entries(groups), roles, self.gated)
+        self.columns = self._options.formula.columns
+        self.geometry = kind(Int64, table_entries(groups), roles, self.columns)
         self._groups = groups
         self._scheduler = call.scheduler
         self.reaches = [reach(x) for name, x in call.tensors().items() if name not in samples]
@@ -89,7 +90,7 @@ class GroupedProduct:
 
     def check_halves(self, n: int) -> None:
         unit = 2 * BLOCK if self._options.block_scales else 2
-        if self.gated and n % unit:
+        if self.columns.inputs > 1 and n % unit:
             raise ValueError(
                 f"activation 'swiglu' halves N, which must be a multiple of {unit} here, not {n}"
             )

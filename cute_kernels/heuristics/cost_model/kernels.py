@@ -31,7 +31,7 @@ class Kernels:
         self.box = {
             axis: column([s.box[1] if s.k_major else s.line for s in tiles[axis]]) for axis in OUTPUT_AXES
         }
-        self.line = {axis: column([s.line * s.size / ROW_BYTES for s in tiles[axis]]) for axis in OUTPUT_AXES}
+        self.line = {axis: column([s.line_bytes / ROW_BYTES for s in tiles[axis]]) for axis in OUTPUT_AXES}
         self.boxes = column([len(a.parts(0) + b.parts(0)) for a, b in zip(*tiles.values(), strict=True)])
         self.gatherers = column([gatherers(spec) for spec in specs])
         self.trims = {axis: column([s.trims for s in tiles[axis]]) > 0 for axis in OUTPUT_AXES}
@@ -48,7 +48,7 @@ class Kernels:
         self.ranks_at_once = column(
             [max(1, room_for_partials(shape) // len(shape.elements)) for shape in shapes]
         )
-        self.prefetches = column([kernel.prefetches for kernel in kernels]) > 0
+        self.prefetches = column([kernel.budget.prefetches for kernel in kernels]) > 0
         self.order = np.array([raster.order for raster in rasters])[:, None]
         self.band = column([raster.band for raster in rasters])
         self.stages = column([spec.stages for spec in specs])

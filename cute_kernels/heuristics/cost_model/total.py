@@ -91,7 +91,7 @@ def _fixup(kernels: Kernels, spread: Balance, rates: Rates) -> Array:
 
 
 def _start(problem: Problem, kernels: Kernels, load: Workload, rates: Rates) -> Array:
-    scan = (rates.scan + rates.unprefetched * ~kernels.prefetches) * (problem.geometry.smem_bytes > 0)
+    scan = (rates.scan + rates.unprefetched * ~kernels.prefetches) * (not problem.geometry.even)
     launch = rates.launch + scan + rates.cluster * (kernels.ctas > 1) + rates.remap * load.remapped
     return launch + rates.ticket * kernels.dynamic + rates.planning * kernels.streams
 

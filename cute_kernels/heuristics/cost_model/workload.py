@@ -167,7 +167,7 @@ def _multiply_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, rates
 
 def _epilogue(problem: Problem, kernels: Kernels, area: Array, rates: Rates) -> Array:
     formula = problem.formula
-    activation = 0 if formula.activation in (None, activations.relu) else 1.5 / (1 + formula.gated)
+    activation = 0 if formula.activation in (None, activations.relu) else 1.5 / formula.columns.inputs
     effort = 1 + activation + 0.2 * len(formula.terms) + rates.threaded * (not problem.d.tma)
     store = (
         rates.store

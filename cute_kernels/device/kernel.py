@@ -1,0 +1,114 @@
+"""What the chips' kernels have in common."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import cutlass.cute as cute
+from cutlass import Int32, Uint8
+from cutlass.memory import SmemAllocator
+
+from ..schedulers import Traced
+from .epilogue.layout import THREADS, EpilogueWarpgroup
+from .epilogue.store import Staging, Store, store_for
+from .l2_prefetch import prefetch_bytes
+from .load.loader import Stages
+from .load.smem_tile import SmemTile
+from .params import Params
+from .resources import Budget, Needs
+from .scheduling.queue import queue_needs
+from .spec import OUTPUT_AXES, Axis, Spec
+
+_BARRIERS = Needs(smem=768)  # of all pipelines, with the few words that they guard
+
+
+class Kernel(Traced, ABC):
+    """A chip brings its rules, its needs, its shapes in shared memory, and its warp roles."""
+
+    least_smem = 0  # see `Budget.least_bytes`
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    @property
+    @abstractmethod
+    def consumers(self) -> int:
+        """The warpgroups that run epilogues."""
+
+    @property
+    @abstractmethod
+    def staging(self) -> Staging: ...
+
+    @abstractmethod
+    def cannot_multiply(self) -> str | None:
+        """The rule of the chip's MMA that the spec breaks, if any."""
+
+    @abstractmethod
+    def mainloop_needs(self) -> Needs:
+        """What the chip takes to multiply the operands' formats, beside their tiles."""
+
+    @property
+    @abstractmethod
+    def register_split(self) -> tuple[int, int] | None:
+        """The registers of a producer and of a consumer thread, if the even share of 168 is too few."""
+
+    @abstractmethod
+    def body(self, params: Params) -> None:
+        """The device code."""
+
+    @property
+    def spills(self) -> bool:
+        """Whether it is valid, but so short of registers that any other kernel is the better choice."""
+        return False
+
+    def smem_tile(self, axis: Axis) -> SmemTile:
+        return SmemTile.multicast(self.spec, axis)
+
+    def cannot_implement(self) -> str | None:
+        """The first rule that the spec breaks, or None if the chip can run it."""
+        return (
+            self.spec.cannot_implement()
+            or self.cannot_multiply()
+            or self.smem_tile("m").cannot_implement()
+            or self.smem_tile("n").cannot_implement()
+            or self.budget.cannot_implement()
+        )
+
+    @property
+    def threads(self) -> int:
+        return THREADS * (1 + self.consumers)
+
+    @cached_property
+    def needs(self) -> Needs:
+        """Of all but the epilogue's staging, whose shape depends on the registers that these leave."""
+        tiles = Needs(stage_smem=sum(self.smem_tile(axis).bytes for axis in OUTPUT_AXES))
+        return self.spec.needs() + tiles + self.mainloop_needs() + queue_needs(self.spec) + _BARRIERS
+
+    def staging_needs(self) -> Needs:
+        """What the chip takes in proportion to the epilogue's subtiles, beside the staging buffers."""
+        return Needs()
+
+    @cached_property
+    def budget(self) -> Budget:
+        spec, staging = self.spec, self.staging
+        sizes = staging.bytes, len(staging.shape.subtiles), prefetch_bytes(spec), self.least_smem
+        return Budget(self.needs + self.staging_needs(), spec.stages, self.consumers, *sizes)
+
+    def _allocate_tiles(self, smem: SmemAllocator) -> tuple[Stages, cute.Pointer]:
+        """The stages and the staging buffers come first, as swizzling needs them aligned."""
+        stages = Stages(smem, self.smem_tile("m"), self.smem_tile("n"))
+        return stages, smem.allocate_array(Uint8, self.budget.staging_bytes, byte_alignment=1024)
+
+    def _store(self, params: Params, warpgroup: EpilogueWarpgroup, buffers: Int32, index: Int32) -> Store:
+        """That of the `index`-th consumer."""
+        staging, count = self.staging, self.budget.buffers
+        return store_for(self.spec)(
+            staging, params, warpgroup, buffers + index * count * staging.bytes, count
+        )
+
+    def _set_registers(self, producing: bool) -> None:
+        if self.register_split is None:
+            return
+        if producing:
+            cute.arch.setmaxregister_decrease(self.register_split[0])
+        else:
+            cute.arch.setmaxregister_increase(self.register_split[1])

@@ -1,0 +1,97 @@
+"""What a kernel's parts need of an SM, and the budget that divides shared memory among them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass.memory import SmemAllocator
+
+from ..schedulers import Traced
+
+SMEM_BYTES = 227 * 1024
+MOST_REGISTERS = 208  # that the parts may hold, of a consumer thread's 240
+_MOST_STAGES = 12  # more would only share memory's bandwidth out less evenly
+
+
+@dataclass(frozen=True)
+class Needs:
+    smem: int = 0  # bytes for each CTA
+    stage_smem: int = 0  # bytes for each stage of the load pipeline
+    registers: int = 0  # that a consumer thread holds through the mainloop
+
+    def __add__(self, other: "Needs") -> "Needs":
+        return Needs(
+            self.smem + other.smem, self.stage_smem + other.stage_smem, self.registers + other.registers
+        )
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Shared memory goes first to the `needs`, and to two staging buffers for each consumer.
+
+    Then come the stages, the L2 prefetch if it still fits, and more buffers, up to one for each subtile.
+    """
+
+    needs: Needs
+    stages: int
+    consumers: int
+    buffer_bytes: int
+    subtiles: int
+    prefetch_bytes: int = 0  # zero if the prefetch does not suit the kernel
+    least_bytes: int = 0  # of the stages and buffers together, which padding makes up
+
+    def cannot_implement(self) -> str | None:
+        if self.needs.registers > MOST_REGISTERS:
+            return f"a thread would hold {self.needs.registers} accumulators, and {MOST_REGISTERS} fit"
+        if not 2 <= self.stages <= self.most_stages:
+            return f"stages must be at least 2, and {self.most_stages} fit in shared memory"
+        return None
+
+    @property
+    def most_stages(self) -> int:
+        return min(_MOST_STAGES, self._free_bytes // self.needs.stage_smem)
+
+    @property
+    def prefetches(self) -> bool:
+        return 0 < self.prefetch_bytes <= self._free_bytes - self._stages_bytes
+
+    @property
+    def buffers(self) -> int:
+        """The staging buffers of each consumer."""
+        left = self._free_bytes - self._stages_bytes - self.prefetches * self.prefetch_bytes
+        return max(2, min(self.subtiles, 2 + left // self.consumers // self.buffer_bytes))
+
+    @property
+    def staging_bytes(self) -> int:
+        return max(self.consumers * self.buffers * self.buffer_bytes, self.least_bytes - self._stages_bytes)
+
+    @property
+    def bytes(self) -> int:
+        """All that the kernel may allocate."""
+        prefetch = self.prefetches * self.prefetch_bytes
+        return self.needs.smem + self._stages_bytes + self.staging_bytes + prefetch
+
+    @property
+    def _stages_bytes(self) -> int:
+        return self.stages * self.needs.stage_smem
+
+    @property
+    def _free_bytes(self) -> int:
+        return SMEM_BYTES - self.needs.smem - 2 * self.consumers * self.buffer_bytes
+
+
+class BudgetedAllocator(SmemAllocator, Traced):
+    """Stops the compile if a kernel allocates more shared memory than its parts have declared."""
+
+    def __init__(self, budget: Budget) -> None:
+        super().__init__()
+        self._limit = budget.bytes
+        self._used = 0
+
+    def allocate(self, size: int, byte_alignment: int = 1, **options: Any) -> Any:
+        self._used += -self._used % byte_alignment + size
+        if self._used > self._limit:
+            raise RuntimeError(
+                f"the kernel allocates at least {self._used} bytes of shared memory, and its budget is"
+                f" {self._limit}: a part has left some out of its `needs`"
+            )
+        return super().allocate(size, byte_alignment, **options)
