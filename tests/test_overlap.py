@@ -4,6 +4,7 @@ import random
 
 import torch
 
+from cute_kernels.frontend.description import Description
 from cute_kernels.frontend.overlap import overlapping_pair, overlaps_itself
 
 PLACES = torch.arange(4096, dtype=torch.int16)  # each element holds its own address
@@ -17,7 +18,7 @@ def any_view(draw, rank):
 def test_one_tensor():
     draw = random.Random(0)
     for x in (any_view(draw, draw.choice([2, 3])) for _ in range(3000)):
-        assert overlaps_itself(x) == (len(x.unique()) < x.numel()), (x.shape, x.stride())
+        assert overlaps_itself(Description.of(x)) == (len(x.unique()) < x.numel()), (x.shape, x.stride())
 
 
 def test_several_matrices():

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..heuristics.config import Config
 from ..schedulers import Scheduler
+from .description import signature_of
 
 _NUMBERS = frozenset({float, int, np.float32, np.float64})
 
@@ -78,19 +79,6 @@ def _of_coefficient(value: Any, rooms: list[int]) -> Any:
     if type(value) in _NUMBERS:
         return value == 0, value == 1
     return signature_of(value, rooms) if isinstance(value, Tensor) else value
-
-
-def signature_of(tensor: Tensor, rooms: list[int]) -> tuple[Any, ...]:
-    """Also adds to `rooms` the bytes that the tensor's storage has from its first element on.
-
-    Resizing a storage changes nothing else that a tensor shows. Planning checks that each room holds its
-    tensor's reach, and so a plan serves a later call only if that is still so.
-    """
-    storage = tensor.untyped_storage()
-    start, at = storage.data_ptr(), tensor.data_ptr()
-    rooms.append(storage.nbytes() if at == start else start + storage.nbytes() - at)
-    place = tensor.get_device() if start else tensor.device  # so one with no memory matches none that has
-    return tensor.shape, tensor.stride(), tensor.dtype, place, at & 15, tensor.is_neg(), type(tensor)
 
 
 def refuse_unknown(function: str, given: Iterable[str], accepted: Collection[str]) -> None:

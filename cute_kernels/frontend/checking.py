@@ -24,12 +24,12 @@ def is_on() -> bool:
     return meaning
 
 
-def check_groups(call: Call, shape: Shape) -> None:
-    """Of `offs` or `counts`, and of `gather`."""
+def check_groups(call: Call, shape: Shape, m: int) -> None:
+    """Of `offs` or `counts`, and of `gather`. The shape may be that of a call with another M."""
     name, axis = ("offs", shape.ragged) if shape.ragged else ("counts", "m")
     if call.a.is_meta:
         return
-    least, extent = 0, getattr(shape, axis)
+    least, extent = 0, m if axis == "m" else getattr(shape, axis)
     for index, value in enumerate(getattr(call, name).tolist()):
         if not least <= value <= extent:
             raise ValueError(

@@ -1,7 +1,7 @@
 """Launches an author's own kernel wherever the library's would run, through the same cache."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32
 from cutlass.cute.runtime import make_fake_stream
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..device.memory import fake_tensor
 from ..runtime import targets
-from ..schedulers.dsl.watch import Watch
 from ..schedulers.protocol import require_no_tensor
 from .layouts import DTYPES
 from .storage import check_memory
@@ -37,17 +36,31 @@ def launch(launcher: Callable[..., None], *arguments: Any) -> None:
             raise TypeError(f"a tensor must be one of {', '.join(map(str, DTYPES))}, not {tensor.dtype}")
     target = targets.target_of(tensors[0], "the first tensor")
     constants = [x for x in arguments if not _is_dynamic(x)]
-    signature = (launcher, *map(_kind, arguments))
     require_no_tensor("a constant argument", constants, "pass each tensor as an argument of its own")
-    kernel, watch = target.plans.get(signature, (None, None))
-    if kernel is None or watch.changed():
-        kernel = target.kernel(
-            launcher,
-            lambda: (*map(_fake, arguments), make_fake_stream(use_tvm_ffi_env_stream=True)),
-            signature[1:],
-        )
-        target.remember(signature, (kernel, Watch(launcher, *constants)))
-    kernel(*(x for x in arguments if _is_dynamic(x)))
+    load(target, launcher, tuple(map(_kind, arguments)), constants)(*filter(_is_dynamic, arguments))
+
+
+class Constant(NamedTuple):
+    """An argument that is compiled in."""
+
+    value: Any
+    types: Any = None  # `(2,)` equals `(2.0,)`, and compiles to other code
+
+
+def load(
+    target: targets.Target,
+    launcher: Callable[..., None],
+    kinds: tuple[Any, ...],
+    authored: Sequence[Any] = (),
+) -> Callable[..., None]:
+    """A launcher that takes its run-time arguments, unchecked.
+
+    Each of its parameters but the stream has a kind: a `Constant`, `int`, `float`, a tensor's type and rank,
+    or None for one that is always None.
+    """
+    return target.kernel(
+        launcher, kinds, lambda: (*map(_fake, kinds), make_fake_stream(use_tvm_ffi_env_stream=True)), authored
+    )
 
 
 def _is_dynamic(value: Any) -> bool:
@@ -55,18 +68,18 @@ def _is_dynamic(value: Any) -> bool:
 
 
 def _kind(value: Any) -> Any:
-    """What the compiled code depends on."""
     if isinstance(value, Tensor):
-        return "tensor", str(value.dtype), value.ndim
-    return type(value) if _is_dynamic(value) else ("constant", value, _types(value))
+        return value.dtype, value.ndim
+    return type(value) if _is_dynamic(value) else Constant(value, _types(value))
 
 
 def _types(value: Any) -> Any:
-    """`(2,)` equals `(2.0,)`, and compiles to other code."""
     return tuple(map(_types, value)) if isinstance(value, tuple) else type(value)
 
 
-def _fake(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return fake_tensor(DTYPES[value.dtype], value.ndim)
-    return {int: Int32, float: Float32}[type(value)](0) if _is_dynamic(value) else value
+def _fake(kind: Any) -> Any:
+    if isinstance(kind, Constant):
+        return kind.value
+    if isinstance(kind, tuple):
+        return fake_tensor(DTYPES[kind[0]], kind[1])
+    return kind and {int: Int32, float: Float32}[kind](0)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..device.spec import Axis, Matrix
+from .description import Description
 from .storage import reach
 
 DTYPES = {
@@ -24,51 +25,55 @@ Copy = Callable[[Tensor], Tensor]
 
 
 def read_operand(
-    tensor: Tensor, axes: tuple[Axis, Axis], k_major: bool = False, k_strided: bool = False
+    tensor: Description, axes: tuple[Axis, Axis], k_major: bool = False, k_strided: bool = False
 ) -> tuple[Matrix, Copy | None]:
     """How the kernel sees an operand whose last two axes are `axes`, and how to copy it if it must.
 
     The tensor cores transpose only 16-bit elements, so the others are K-major in spite of `k_strided`.
     """
     dims = [axes.index("k") - 2, -1 - axes.index("k")]
-    if k_major or tensor.element_size() != 2:
+    if k_major or tensor.dtype.itemsize != 2:
         del dims[1]
     elif k_strided:
         del dims[0]
     dim = next((dim for dim in dims if addressable(tensor, dim)), None)
     copy = None
     if dim is None:
-        dim = dims[0] if tensor.stride(dims[0]) == 1 else min(dims, key=tensor.stride)
+        dim = dims[0] if tensor.strides[dims[0]] == 1 else min(dims, key=tensor.strides.__getitem__)
         copy = copier(dim)
     dtype = cutlass.TFloat32 if tensor.dtype == torch.float32 else DTYPES[tensor.dtype]
     return Matrix(dtype, axes[dim], tensor.ndim == 3), copy
 
 
-def read_output(out: Tensor, ragged: Axis | None, operands: tuple[Matrix, Matrix]) -> Matrix:
+def read_output(out: Description, ragged: Axis | None, operands: tuple[Matrix, Matrix]) -> Matrix:
     """TMA stores whole 16-byte units along the minor axis, and clips a ragged axis only at a group's end.
 
     So the minor axis must end on such a unit, and no tensor may be contiguous along a ragged M or N,
     for tiles would then start before their groups.
     """
-    dim = -2 if out.stride(-2) < out.stride(-1) and out.shape[-2] > 1 else -1
-    minor: Axis = "n" if dim == -1 else "m"
+    minor = output_minor(out)
+    dim = -1 if minor == "n" else -2
     clippable = ragged == "k" or ragged not in (minor, *(x.minor for x in operands))
-    tma = addressable(out, dim) and out.shape[dim] * out.element_size() % 16 == 0 and clippable
+    tma = addressable(out, dim) and out.shape[dim] * out.dtype.itemsize % 16 == 0 and clippable
     return Matrix(DTYPES[out.dtype], minor, out.ndim == 3, tma)
 
 
-def addressable(tensor: Tensor, dim: int) -> bool:
+def output_minor(out: Description) -> Axis:
+    return "m" if out.strides[-2] < out.strides[-1] and out.shape[-2] > 1 else "n"
+
+
+def addressable(tensor: Description, dim: int) -> bool:
     """Whether `dim` is contiguous, and the address and the other strides are multiples of 16 bytes."""
-    size = tensor.element_size()
-    if tensor.numel() == 0:  # never read, but it has a descriptor too
-        return max(tensor.stride()) * size < _MAX_STRIDE_BYTES
-    strides = {i: tensor.stride(i) * size for i in range(-tensor.ndim, 0) if tensor.shape[i] > 1}
-    contiguous = strides.pop(dim, size) == size
-    return (
-        contiguous
-        and tensor.data_ptr() % 16 == 0
-        and all(s % 16 == 0 and s < _MAX_STRIDE_BYTES for s in strides.values())
-    )
+    shape, strides, size = tensor.shape, tensor.strides, tensor.dtype.itemsize
+    if 0 in shape:  # never read, but it has a descriptor too
+        return max(strides) * size < _MAX_STRIDE_BYTES
+    if tensor.misalignment or (strides[dim] != 1 and shape[dim] > 1):
+        return False
+    for other in range(-len(shape), 0):
+        stride = strides[other] * size
+        if other != dim and shape[other] > 1 and (stride % 16 or stride >= _MAX_STRIDE_BYTES):
+            return False
+    return True
 
 
 def copier(dim: int) -> Copy:

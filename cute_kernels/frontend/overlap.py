@@ -1,19 +1,51 @@
-"""Whether the elements of outputs share memory. Their address ranges may interleave though they do not."""
+"""Whether a launch would write over its inputs, or write one element of its outputs twice."""
 
+import bisect
+import itertools
 import types
 from collections.abc import Sequence
+from operator import lt
 
 import numpy as np
 from torch import Tensor
 
-from .storage import reach
+from .description import Description
 
 _MOST_WORK = 10**6  # candidate solutions for numpy's exact test, which takes exponential time at worst
 
 
-def overlaps_itself(tensor: Tensor) -> bool:
+def overwritten(
+    inputs: Sequence[Tensor], reaches: Sequence[int], outputs: Sequence[Tensor], written: Sequence[int]
+) -> list[int]:
+    """The indices of the inputs whose address ranges meet an output's. Outputs reach `written` bytes."""
+    if len(outputs) == 1:  # as in most calls, which have no time for the sort
+        begin = outputs[0].data_ptr()
+        end = begin and begin + written[0]
+        return [i for i, x in enumerate(inputs) if begin - reaches[i] < x.data_ptr() < end]
+    begins, ends = _address_ranges(outputs, written)
+
+    def meets(begin: int, size: int) -> bool:
+        earlier = bisect.bisect_left(begins, begin + size)
+        return size > 0 and earlier > 0 and ends[earlier - 1] > begin
+
+    return [i for i, x in enumerate(inputs) if meets(x.data_ptr(), reaches[i])]
+
+
+def interleave(tensors: Sequence[Tensor], reaches: Sequence[int]) -> bool:
+    """Whether any two address ranges meet. The tensors' elements may still lie apart."""
+    begins, ends = _address_ranges(tensors, reaches)
+    return any(map(lt, begins[1:], ends))
+
+
+def _address_ranges(tensors: Sequence[Tensor], reaches: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Where they begin, in order, and the furthest end up to each."""
+    spans = sorted([span for span in zip(map(Tensor.data_ptr, tensors), reaches, strict=True) if all(span)])
+    return [begin for begin, _ in spans], list(itertools.accumulate(map(sum, spans), max))
+
+
+def overlaps_itself(tensor: Description) -> bool:
     """Strides that are too tangled to decide count as overlapping."""
-    if tensor.numel() == 0 or _is_orderly(tensor):
+    if tensor.numel == 0 or _is_orderly(tensor):
         return False
     # Two indices differ first on some axis. Moving both leaves zeros before it, and a zero on it in one.
     array = _outline(tensor, address=1)
@@ -23,46 +55,46 @@ def overlaps_itself(tensor: Tensor) -> bool:
 
 def overlapping_pair(matrices: Sequence[Tensor]) -> tuple[int, int] | None:
     """The indices of two matrices that are sure to share an element, if there are such."""
-    order = sorted((i for i, x in enumerate(matrices) if x.numel()), key=lambda i: matrices[i].data_ptr())
-    begins = np.array([matrices[i].data_ptr() for i in order])
-    pitches, widths = np.array([_lines(matrices[i]) for i in order]).reshape(-1, 2).T
+    addresses, layouts = [x.data_ptr() for x in matrices], list(map(Description.of, matrices))
+    order = sorted((i for i, x in enumerate(layouts) if x.numel), key=addresses.__getitem__)
+    begins = np.array([addresses[i] for i in order])
+    pitches, widths = np.array([_lines(layouts[i]) for i in order]).reshape(-1, 2).T
     for place, index in enumerate(order):
-        one = matrices[index]
-        later = slice(place + 1, np.searchsorted(begins, begins[place] + reach(one)))
+        later = slice(place + 1, np.searchsorted(begins, begins[place] + layouts[index].reach))
         # Blocks of columns of one matrix all interleave, and their places in its rows tell them apart.
         pitch = np.maximum(np.gcd(pitches[place], pitches[later]), 1)
         shift = (begins[later] - begins[place]) % pitch
         for near in np.flatnonzero((shift < widths[place]) | (pitch - shift < widths[later])):
-            other = matrices[second := order[later.start + near]]
-            if _meet(_outline(one, one.data_ptr()), _outline(other, other.data_ptr())):
+            second = order[later.start + near]
+            if _meet(*(_outline(layouts[i], addresses[i]) for i in (index, second))):
                 return min(index, second), max(index, second)
     return None
 
 
-def _is_orderly(tensor: Tensor) -> bool:
+def _is_orderly(tensor: Description) -> bool:
     """Whether each stride steps over all that the smaller ones reach, as in any slice or transpose."""
     span = 1
-    for stride, extent in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+    for stride, extent in sorted(zip(tensor.strides, tensor.shape, strict=True)):
         if extent > 1 and stride < span:
             return False
         span += stride * (extent - 1)
     return True
 
 
-def _lines(matrix: Tensor) -> tuple[int, int]:
+def _lines(matrix: Description) -> tuple[int, int]:
     """The bytes from one line to the next, and those that a line reaches."""
-    (inner, length), (outer, _) = sorted(zip(matrix.stride(), matrix.shape, strict=True))
-    return outer * matrix.itemsize, (inner * (length - 1) + 1) * matrix.itemsize
+    (inner, length), (outer, _) = sorted(zip(matrix.strides, matrix.shape, strict=True))
+    return outer * matrix.dtype.itemsize, (inner * (length - 1) + 1) * matrix.dtype.itemsize
 
 
-def _outline(tensor: Tensor, address: int) -> np.ndarray:
+def _outline(tensor: Description, address: int) -> np.ndarray:
     """An array with a tensor's layout. It is never read, so its address may be a GPU's."""
     interface = {
         "version": 3,
         "data": (address, True),
-        "typestr": f"|V{tensor.itemsize}",
+        "typestr": f"|V{tensor.dtype.itemsize}",
         "shape": tuple(tensor.shape),
-        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+        "strides": tuple(stride * tensor.dtype.itemsize for stride in tensor.strides),
     }
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 

@@ -1,33 +1,31 @@
-"""All that a call's signature decides, worked out once, so that the next such call only launches."""
+"""Finds or makes the plan for a call of `gemm` or `grouped_mm`, and runs it.
 
-import dataclasses
-from collections.abc import Callable
-from operator import lt
-from typing import Any, Literal
+A call with a known signature only launches. One that differs from a known call in M alone shares that call's
+validation and kernel, if its M lies in the range that they hold for.
+"""
 
-import torch
+import bisect
+from operator import attrgetter, itemgetter, lt
+from typing import Any
+
 from torch import Tensor
 from torch._C import _increment_version
 
-from ..device import launcher
-from ..device.epilogue.fixup import COUNTER_BYTES
-from ..device.geometry.forms import Geometry, Masked, Ragged, Uniform, table_entries
-from ..device.geometry.gather import Gathered
-from ..device.spec import Matrix
-from ..heuristics.choice import Choice, choose
-from ..heuristics.config import Config
-from ..heuristics.problem import Problem, Shape
-from ..runtime import chips, targets
-from ..schedulers import Dense, Persistent
-from ..schedulers.dsl.watch import Watch
+from ..runtime import targets
+from ..runtime.plans import CachedPlan
 from . import checking, layouts, realign
-from .call import Call, signature_of
-from .options import EpilogueOptions, read_options, refuse_ambiguous_scales
-from .shapes import FP8, MOST_EXTENT, read_output_type, read_shape, tf32_allowed
-from .storage import reach
+from .call import Call
+from .description import packed_strides, signature_of
+from .overlap import overwritten
+from .product import TensorProduct
+from .shapes import MOST_EXTENT, describe
 
-_TICKET_BYTES = 256
-_C = Call._fields.index("c")
+Signature = tuple[Any, ...]
+
+_MISTAKES = (AttributeError, TypeError, RuntimeError, IndexError)  # of a wrong argument, which planning names
+_GATHER = Call._fields.index("gather")
+_WITH_ROWS = [Call._fields.index(name) for name in ("gather", "c", "scale_a", "out")]
+_MOST_RANGES = 1024  # for one signature
 
 
 def product(call: Call) -> Tensor:
@@ -37,145 +35,57 @@ def product(call: Call) -> Tensor:
     target = targets.target_of(call.a)
     rooms: list[int] = []
     try:
-        plan = target.plans.get(call.signature(rooms))
-    except (AttributeError, TypeError, RuntimeError):  # an argument of a wrong kind, which planning will name
+        signature = call.signature(rooms)
+        plan = target.plans.find(signature, rooms) or _plan_in_range(signature, rooms, target)
+    except _MISTAKES:
         plan = None
-    if plan is None or (plan.outdated and plan.outdated()) or any(map(lt, rooms, plan.reaches)):
-        plan = CallPlan(call, target)
-        target.remember(call.signature(rooms), plan)
-    return plan.run(call)
+    return (plan or _new_plan(call, target)).run(call)
 
 
 def bare_product(a: Tensor, b: Tensor) -> Tensor:
-    """`product(Call(a, b))`, which has `torch.mm`'s host time to beat."""
+    """`product(Call(a, b))`, which has `torch.mm`'s host time to beat. Its signature has two entries."""
     target = targets.target_of(a)
     rooms: list[int] = []
     try:
-        plan = target.plans.get(signature := (signature_of(a, rooms), signature_of(b, rooms)))
-    except RuntimeError:  # a tensor with no address
-        return product(Call(a, b))
-    if (
-        plan is None
-        or (plan.outdated and plan.outdated())
-        or rooms[0] < plan.reaches[0]
-        or rooms[1] < plan.reaches[1]
-    ):
-        plan = CallPlan(Call(a, b), target)
-        target.remember(signature, plan)
-    return plan.run_bare(a, b)
+        signature = signature_of(a, rooms), signature_of(b, rooms)
+        plan = target.plans.find(signature, rooms) or _plan_in_range(signature, rooms, target)
+    except _MISTAKES:
+        plan = None
+    return (plan or _new_plan(Call(a, b), target, entries=2)).run_bare(a, b)
 
 
-class LoadedKernel:
-    """A chosen kernel on a target, with the workspace that its scheduler needs."""
-
-    def __init__(self, choice: Choice, target: targets.Target) -> None:
-        spec = choice.spec
-        self._choice = choice
-        self._grid = choice.ctas, choice.workers, choice.quota
-        self._target = target
-        self._report = 0 if spec.geometry.even else target.report()
-        self._launch = target.kernel(
-            launcher.launch, lambda: (chips.kernel_for(spec), *launcher.fake_arguments(spec)), spec
-        )
-        counters = -(-choice.slots * spec.ctas * COUNTER_BYTES // 256) * 256
-        partials = choice.partial_bytes
-        self._partials_at = _TICKET_BYTES + counters
-        self._zero_bytes = self._partials_at + partials * spec.scheduler.atomic
-        if type(spec.scheduler) is Persistent and not choice.remapped:  # any other may draw tickets
-            self._zero_bytes = 0
-        self._scratch_bytes = partials * (not spec.scheduler.atomic)
-
-    def launch(
-        self, a: Tensor, b: Tensor, d: Tensor, sizes: Any, terms: Any, scales: Any, zero_ungrouped: int
-    ) -> None:
-        """The arguments are those of `launcher.launch`."""
-        target, (ctas, workers, quota) = self._target, self._grid
-        if target.choices is not None:
-            target.choices.append(self._choice)
-        # Once it is dropped, the scratch goes only to later work on this stream.
-        scratch = target.scratch(self._scratch_bytes) if self._scratch_bytes else None
-        zeros = target.zeros(self._zero_bytes) if self._zero_bytes else 0
-        partials = zeros + self._partials_at if scratch is None else target.address(scratch)
-        workspace = zeros, zeros + _TICKET_BYTES, partials, self._report
-        try:
-            self._launch(a, b, d, sizes, terms, scales, workspace, ctas, workers, quota, zero_ungrouped)
-        finally:
-            if zeros:
-                target.launched(zeros)
-
-
-class CallPlan:
-    def __init__(self, call: Call, target: targets.Target) -> None:
-        config = read_config(call.config)
-        shape = read_shape(call)
-        options = read_options(call, shape)
-        refuse_ambiguous_scales(call, shape.groups, shape.m, shape.n)
-        self._has_sizes = call.offs is not None or call.counts is not None
-        self._target = target
-        self._options = options
-        self._shape = shape
-        self._out_shape = shape.output(options.formula.columns.outputs(shape.n))
-        self._out_dtype = read_output_type(call, self._out_shape)
-
-        a, b, shape = self._read_operands(call, config)
-        geometry = _geometry(call, shape, config)
-        out = (
-            torch.empty(self._out_shape, dtype=self._out_dtype, device="meta")
-            if call.out is None
-            else call.out
-        )
-        d = layouts.read_output(out, geometry.ragged, (a, b))
-        problem = Problem(shape, a, b, d, geometry, options.formula, summation(call.a.dtype, options, config))
-        choice = choose(problem, target, config, call.scheduler)
-        self._kernel = LoadedKernel(choice, target) if out.numel() and shape.groups else None
-        self._allocate = target.allocator(self._out_shape, self._out_dtype)
-        self._clears = self._kernel is None or config.space is not None  # as a space may skip tiles
-        self.reaches = [reach(x) for x in call.tensors().values()]
-        self.outdated = outdating(call, call.a.dtype)
-        inputs = call._replace(out=None).tensors()
-        self._inputs = [(call._fields.index(name), reach(x)) for name, x in inputs.items()]
-        self._out_reach = reach(out)
-
-    def _read_operands(self, call: Call, config: Config) -> tuple[Matrix, Matrix, Shape]:
-        """How the kernel sees A, B and their shape, after any copies."""
-        shape = self._shape
-        # The gated half of an N-major B would start where it may, and TMA needs a 16-byte boundary.
-        odd_half = self._options.formula.columns.inputs > 1 and shape.n % 16 != 0
-        # Along a contiguous K, a group's steps start at a 16-byte boundary, so earlier groups shift its sums.
-        k_strided = config.batch_invariant and shape.ragged == "k"
-        a, self._copy_a = layouts.read_operand(call.a, ("m", "k"), call.gather is not None, k_strided)
-        b, self._copy_b = layouts.read_operand(call.b, ("k", "n"), odd_half, k_strided)
-        if call.gather is not None and shape.k * a.size % 16:
-            self._copy_a = layouts.padded
-        self._aligned_depth = realign.aligned_depth(shape, a.size) * (k_strided and "k" in (a.minor, b.minor))
-        if not self._aligned_depth:
-            return a, b, shape
-        if self._aligned_depth > MOST_EXTENT:
-            raise ValueError(
-                f"K is {self._aligned_depth} with its groups aligned, and the limit is {MOST_EXTENT}"
-            )
-        self._copy_a = self._copy_b = None
-        a, b = (dataclasses.replace(x, minor="k") for x in (a, b))
-        return a, b, dataclasses.replace(shape, k=self._aligned_depth)
+class CallPlan(CachedPlan):
+    def __init__(self, shared: "_Range", m: int, reaches: list[int]) -> None:
+        self._product = product = shared.product
+        self._shared = shared
+        self._launch = None if product.idle else product.lowered.launcher(m)
+        self._m = m
+        shape = product.out.shape
+        self._new_out = (m, shape[1]) if len(shape) == 2 else shape, shared.out_strides, product.out.dtype
+        self.reaches = reaches
+        self.outdated = product.outdated
 
     def run(self, call: Call) -> Tensor:
-        if self._has_sizes and checking.is_on():
-            checking.check_groups(call, self._shape)
-        out = call.out
+        product, out = self._product, call.out
+        sizes = call.counts if call.offs is None else call.offs
+        if sizes is not None and checking.is_on():
+            checking.check_groups(call, product.shape, self._m)
         if out is None:
-            out = self._allocate().zero_() if self._clears else self._allocate()
+            out = product.target.empty(*self._new_out)
+            if product.clears:
+                out.zero_()
         else:
             call = self._apart_from(out, call)
             _increment_version((out,))  # so that autograd notices if it had saved the old values
-        if self._kernel is None:
+        if self._launch is None:
             return out
-        if self._aligned_depth:
-            call = realign.aligned(call, self._aligned_depth)
-        sizes = call.counts if call.offs is None else call.offs
-        terms, scales = self._options.values(call, self._target.address)
-        self._kernel.launch(
-            call.a if self._copy_a is None else self._copy_a(call.a),
-            call.b if self._copy_b is None else self._copy_b(call.b),
+        if product.aligned_depth:
+            call = realign.aligned(call, product.aligned_depth)
+            sizes = call.offs
+        terms, scales = product.formula.pack(call, product.target.address)
+        self._launch(
+            call.a if product.copy_a is None else product.copy_a(call.a),
+            call.b if product.copy_b is None else product.copy_b(call.b),
             out,
             sizes if call.gather is None else (sizes, call.gather),
             terms,
@@ -185,59 +95,95 @@ class CallPlan:
         return out
 
     def run_bare(self, a: Tensor, b: Tensor) -> Tensor:
-        if self._kernel is None or self._copy_a or self._copy_b:
+        product = self._product
+        if self._launch is None or product.copy_a or product.copy_b:
             return self.run(Call(a, b))
-        out = self._allocate()
-        self._kernel.launch(a, b, out, None, None, None, 0)
+        out = product.target.empty(*self._new_out)
+        self._launch(a, b, out, None, None, None, 0)
         return out
 
     def _apart_from(self, out: Tensor, call: Call) -> Call:
         """Copy any input that may share memory with `out`, except a C that is `out` itself."""
-        begin = out.data_ptr()
-        end = begin + self._out_reach
-        for index, size in self._inputs:
-            x: Any = call[index]
-            if begin - size < x.data_ptr() < end and begin and not (index == _C and layouts.same(x, out)):
-                call = Call._make([*call[:index], layouts.twin(x), *call[index + 1 :]])
+        inputs = self._shared.inputs(call)
+        for index in overwritten(inputs, self.reaches, (out,), self.reaches[-1:]):
+            name = self._shared.names[index]
+            if not (name == "c" and layouts.same(inputs[index], out)):
+                call = call._replace(**{name: layouts.twin(inputs[index])})  # type: ignore[arg-type]
         return call
 
 
-def outdating(call: Call, dtype: torch.dtype) -> Callable[[], bool] | None:
-    """Tells when a plan for operands of this type no longer holds. None if it always will.
+class _Range:
+    """A product, and how its tensors' reaches grow with M."""
 
-    TF32 may be switched off, and a value that an author's code reads may change.
-    """
-    watch = Watch(call.activation, call.scheduler, call.config and call.config.space)
-    if dtype == torch.float32:
-        return lambda: not tf32_allowed() or watch.changed()
-    return watch.changed if watch else None
+    def __init__(self, product: TensorProduct) -> None:
+        self.product = product
+        self.rows = product.rows
+        self.start = self.rows.start
+        self.names = [name for name in product.tensors if name != "out"]
+        self.inputs = itemgetter(*map(Call._fields.index, self.names))
+        self.out_strides = packed_strides(product.out.shape)
+        self._lines = []
+        for name, x in product.tensors.items():
+            grows = name == "a" or (
+                Call._fields.index(name) in _WITH_ROWS and x.shape[:1] == (product.shape.m,)
+            )
+            step = x.strides[0] * x.dtype.itemsize if grows and x.numel else 0
+            self._lines.append((x.reach - (step and step * x.shape[0]), step))
 
-
-def read_config(config: object) -> Config:
-    if config is None:
-        return Config()
-    if not isinstance(config, Config):
-        raise TypeError(
-            f"config must be a cute_kernels.Config, such as Config(tile=(128, 256, 64)), not {config!r}"
-        )
-    return config
-
-
-def summation(
-    dtype: torch.dtype, options: EpilogueOptions, config: Config
-) -> Literal["direct", "promoted", "block-scaled"]:
-    if options.block_scales:
-        return "block-scaled"
-    return "promoted" if dtype in FP8 and not config.fast_accum else "direct"
+    def reaches(self, m: int, a_rows: int) -> list[int]:
+        """With `gather`, the rows of `a` are not M."""
+        reaches = [base + step * m for base, step in self._lines]
+        reaches[0] += self._lines[0][1] * (a_rows - m)
+        return reaches
 
 
-def _geometry(call: Call, shape: Shape, config: Config) -> Geometry:
-    sizes = call.counts if call.offs is None else call.offs
-    if sizes is None:
-        return Uniform(config.space or Dense, shape.batched)
-    if config.space is not None:
-        raise ValueError("config.space is for dense and batched products: leave it out with offs or counts")
-    dtype, entries = layouts.DTYPES[sizes.dtype], table_entries(shape.groups)
-    if call.gather is not None:
-        return Gathered(dtype, entries, "m", layouts.DTYPES[call.gather.dtype])
-    return Masked(dtype, entries) if shape.ragged is None else Ragged(dtype, entries, shape.ragged)
+class _Ranges(CachedPlan):
+    """The products of the calls that differ in M alone, in the order of their ranges."""
+
+    def __init__(self) -> None:
+        self.known: list[_Range] = []
+
+    @property
+    def weight(self) -> int:  # type: ignore[override]
+        return len(self.known)
+
+
+def _new_plan(call: Call, target: targets.Target, entries: int | None = None) -> CallPlan:
+    shared = _Range(TensorProduct(call, tensors := describe(call), target))
+    plan = CallPlan(shared, shared.product.shape.m, [x.reach for x in tensors.values()])
+    signature = call.signature([])[:entries]
+    m, a_rows, key = _without_rows(signature)
+    if m in shared.rows and a_rows > 1:
+        ranges = target.plans.find(key) or target.plans.add(key, _Ranges())
+        others = [each for each in ranges.known[:_MOST_RANGES] if m not in each.rows]
+        ranges.known = sorted([*others, shared], key=_START)
+    return target.plans.add(signature, plan)
+
+
+def _plan_in_range(signature: Signature, rooms: list[int], target: targets.Target) -> CallPlan | None:
+    m, a_rows, key = _without_rows(signature)
+    known = (target.plans.find(key) or _NO_RANGES).known
+    if not (place := bisect.bisect(known, m, key=_START)):
+        return None
+    shared = known[place - 1]
+    outdated, reaches = shared.product.outdated, shared.reaches(m, a_rows)
+    if m not in shared.rows or not 1 < a_rows <= MOST_EXTENT or any(map(lt, rooms, reaches)):
+        return None
+    return None if outdated and outdated() else target.plans.add(signature, CallPlan(shared, m, reaches))
+
+
+def _without_rows(signature: Signature) -> tuple[int, int, Signature]:
+    """M, the rows of `a`, and the signature with those left out. They are right for a 2-D `a`."""
+    a = signature[0]
+    m = a_rows = a[0][0]
+    key = [(tuple(a[0])[1:], a[1:]), *signature[1:]]
+    if len(key) > 2:
+        m = m if key[_GATHER] is True else key[_GATHER][0][0]
+        for index in _WITH_ROWS:
+            if (x := key[index]) is not True and (shape := tuple(x[0]))[:1] == (m,):
+                key[index] = shape[1:], x[1:]
+    return m, a_rows, tuple(key)
+
+
+_START = attrgetter("start")
+_NO_RANGES = _Ranges()

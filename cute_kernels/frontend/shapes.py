@@ -7,41 +7,48 @@ from ..device.spec import Axis
 from ..heuristics.problem import Shape
 from ..schedulers.checker.product import MOST_EXTENT, MOST_GROUPS
 from .call import Call
+from .description import Description
 from .overlap import overlaps_itself
 from .storage import check_memory
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 OUTPUT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
+Descriptions = dict[str, Description]
+
 _TENSORS = ("a", "b", "offs", "counts", "gather", "c", "bias", "scale_a", "scale_b", "out")
 _RAGGED: dict[tuple[int, int], Axis | None] = {(2, 3): "m", (2, 2): "k", (3, 2): "n", (3, 3): None}
 
 
-def read_shape(call: Call) -> Shape:
+def describe(call: Call) -> Descriptions:
+    """A call's tensors by name, once it is known that kernels can read them where they lie."""
     check_tensors(call)
-    for name, value in call.tensors().items():
+    tensors = call.tensors()
+    for name, value in tensors.items():
         check_memory(name, value)
-    _check_input_types(call.a, call.b)
-    a, b = call.a, call.b
+    return {name: Description.of(x) for name, x in tensors.items()}
+
+
+def read_shape(tensors: Descriptions, grouped: bool) -> Shape:
+    a, b, gather = tensors["a"], tensors["b"], tensors.get("gather")
+    check_operand_types(a.dtype, b.dtype)
     ranks = a.ndim, b.ndim
-    if ranks not in (_RAGGED if call.grouped else ((2, 2), (3, 3))):
-        rule = (
-            "each be 2-D or 3-D" if call.grouped else "both be 2-D, (M,K)@(K,N), or both 3-D, (L,M,K)@(L,K,N)"
-        )
+    if ranks not in (_RAGGED if grouped else ((2, 2), (3, 3))):
+        rule = "each be 2-D or 3-D" if grouped else "both be 2-D, (M,K)@(K,N), or both 3-D, (L,M,K)@(L,K,N)"
         raise ValueError(f"a and b must {rule}; their shapes are {tuple(a.shape)} and {tuple(b.shape)}")
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(
             f"a is {tuple(a.shape)}, so b must have K = {a.shape[-1]} rows, but it is {tuple(b.shape)};"
             " pass weights that are stored (N, K) as w.mT"
         )
-    if ranks == (3, 3) and len(a) != len(b):
-        raise ValueError(f"a holds {len(a)} matrices, so b must hold {len(a)} too, not {len(b)}")
-    ragged = _RAGGED[ranks] if call.grouped else None
-    groups = next((len(x) for x in (a, b) if x.ndim == 3), None)
-    groups = _read_groups(call, ragged, groups)
-    if call.gather is not None and max(a.stride(-2), a.shape[-1] + 16) * a.element_size() >= 2**32:
+    if ranks == (3, 3) and a.shape[0] != b.shape[0]:
+        raise ValueError(f"a holds {a.shape[0]} matrices, so b must hold {a.shape[0]} too, not {b.shape[0]}")
+    ragged = _RAGGED[ranks] if grouped else None
+    groups = next((x.shape[0] for x in (a, b) if x.ndim == 3), None)
+    groups = _read_groups(tensors, ragged, groups)
+    if gather is not None and max(a.strides[-2], a.shape[-1] + 16) * a.dtype.itemsize >= 2**32:
         raise ValueError("with gather, the limit on a row of a, and on the stride between rows, is 4 GiB")
-    m = a.shape[-2] if call.gather is None else _read_gather(call.gather, ragged)
+    m = a.shape[-2] if gather is None else _read_gather(gather, ragged)
     shape = Shape(m, b.shape[-1], a.shape[-1], groups, ragged, ranks == (3, 3) or ragged == "k")
     for name, extent in (("M", max(m, a.shape[-2])), ("N", shape.n), ("K", shape.k)):
         if extent > MOST_EXTENT:
@@ -51,20 +58,19 @@ def read_shape(call: Call) -> Shape:
     return shape
 
 
-def read_output_type(call: Call, shape: tuple[int, ...]) -> torch.dtype:
-    out, dtype = call.out, call.out_dtype
-    if out is not None:
-        if out.shape != shape:
-            raise ValueError(f"out must have shape {shape}, not {tuple(out.shape)}")
-        if dtype not in (None, out.dtype):
-            raise TypeError(f"out_dtype is {dtype} but out is {out.dtype}: leave out_dtype out")
-        if overlaps_itself(out):
-            raise ValueError(
-                f"elements of out share memory (strides {out.stride()}): pass a contiguous tensor"
-            )
-        dtype = out.dtype
-    dtype = result_type(call.a.dtype, dtype)
-    if dtype not in OUTPUT_TYPES:
+def check_output(out: Description, shape: tuple[int, ...]) -> None:
+    if out.shape != shape:
+        raise ValueError(f"out must have shape {shape}, not {tuple(out.shape)}")
+    if overlaps_itself(out):
+        raise ValueError(f"elements of out share memory (strides {out.strides}): pass a contiguous tensor")
+
+
+def read_output_type(
+    operands: torch.dtype, out: torch.dtype | None, wanted: torch.dtype | None
+) -> torch.dtype:
+    if out is not None and wanted not in (None, out):
+        raise TypeError(f"out_dtype is {wanted} but out is {out}: leave out_dtype out")
+    if (dtype := result_type(operands, out or wanted)) not in OUTPUT_TYPES:
         name = "out_dtype" if out is None else "out"
         raise TypeError(f"{name} must be torch.bfloat16, torch.float16 or torch.float32, not {dtype}")
     return dtype
@@ -87,15 +93,15 @@ def check_tensors(call: Call) -> None:
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
-def _check_input_types(a: Tensor, b: Tensor) -> None:
+def check_operand_types(a: torch.dtype, b: torch.dtype) -> None:
     for name, x in (("a", a), ("b", b)):
-        if x.dtype not in (*OUTPUT_TYPES, *FP8):
+        if x not in (*OUTPUT_TYPES, *FP8):
             raise TypeError(
-                f"{name} must be bfloat16, float16, float8_e4m3fn, float8_e5m2 or float32, not {x.dtype}"
+                f"{name} must be bfloat16, float16, float8_e4m3fn, float8_e5m2 or float32, not {x}"
             )
-    if a.dtype != b.dtype and not (a.dtype in FP8 and b.dtype in FP8):
-        raise TypeError(f"a is {a.dtype} but b is {b.dtype}, and only FP8 types mix: pass b.to(a.dtype)")
-    if a.dtype == torch.float32 and not tf32_allowed():
+    if a != b and not (a in FP8 and b in FP8):
+        raise TypeError(f"a is {a} but b is {b}, and only FP8 types mix: pass b.to(a.dtype)")
+    if a == torch.float32 and not tf32_allowed():
         raise TypeError(
             "a and b are float32, which runs only as TF32: set torch.backends.cuda.matmul.allow_tf32 = True,"
             " or pass bfloat16"
@@ -107,30 +113,30 @@ def tf32_allowed() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def _read_groups(call: Call, ragged: Axis | None, groups: int | None) -> int:
-    if ragged is None and call.offs is not None:
+def _read_groups(tensors: Descriptions, ragged: Axis | None, groups: int | None) -> int:
+    if ragged is None and "offs" in tensors:
         raise ValueError("offs has nothing to cut when a and b are both 3-D: leave it out, or pass counts")
-    if ragged is not None and call.counts is not None:
+    if ragged is not None and "counts" in tensors:
         raise ValueError("counts needs a 3-D a and a 3-D b: with a 2-D operand, pass offs")
-    if ragged is not None and call.offs is None:
+    if ragged is not None and "offs" not in tensors:
         raise ValueError("offs is needed when a or b is 2-D: pass the cumulative ends, sizes.cumsum(0)")
-    name, sizes = ("offs", call.offs) if ragged else ("counts", call.counts)
-    if sizes is None:
+    name = "offs" if ragged else "counts"
+    if (sizes := tensors.get(name)) is None:
         return 1 if groups is None else groups
     _check_indices(name, sizes)
-    if groups not in (None, len(sizes)):
-        raise ValueError(f"{name} must have one entry for each of the {groups} groups, not {len(sizes)}")
-    return len(sizes)
+    if groups not in (None, sizes.shape[0]):
+        raise ValueError(f"{name} must have one entry for each of the {groups} groups, not {sizes.shape[0]}")
+    return sizes.shape[0]
 
 
-def _read_gather(gather: Tensor, ragged: Axis | None) -> int:
+def _read_gather(gather: Description, ragged: Axis | None) -> int:
     if ragged != "m":
         raise ValueError("gather needs a 2-D a and a 3-D b, with offs cutting the gathered rows")
     _check_indices("gather", gather)
-    return len(gather)
+    return gather.shape[0]
 
 
-def _check_indices(name: str, indices: Tensor) -> None:
+def _check_indices(name: str, indices: Description) -> None:
     if indices.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be torch.int32 or torch.int64, not {indices.dtype}")
     if indices.ndim != 1:

@@ -5,12 +5,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from cutlass.cute.runtime import make_fake_stream
 from torch import Tensor
 from torch._C import _has_storage
 
-from ..device.memory import fake_tensor
-from ..frontend.layouts import DTYPES
+from ..frontend import launching
 from ..frontend.storage import check_memory, check_storage
 from ..runtime import targets
 from ..torch_ops.operators import Gradient, saved_tensors
@@ -135,16 +133,8 @@ def _width(*matrices: Tensor) -> int:
 
 def _launch(function: Callable[..., None], constants: tuple[int, ...], *tensors: Any) -> None:
     """Run a launcher whose parameters are constants, then tensors or None, then the stream."""
-    target = targets.target_of(tensors[0])
-    types = tuple([None if x is None else (x.dtype, x.ndim) for x in tensors])
-    launch = target.plans.get((function, constants, types))
-    if launch is None:
-        arguments = functools.partial(_fake_arguments, constants, types)
-        launch = target.kernel(function, arguments, constants, types)
-        target.plans[function, constants, types] = launch
-    launch(*tensors)
+    kinds = (*map(_constant, constants), *[None if x is None else (x.dtype, x.ndim) for x in tensors])
+    launching.load(targets.target_of(tensors[0]), function, kinds)(*tensors)
 
 
-def _fake_arguments(constants: tuple[int, ...], types: tuple[Any, ...]) -> tuple[Any, ...]:
-    tensors = [None if kind is None else fake_tensor(DTYPES[kind[0]], kind[1]) for kind in types]
-    return *constants, *tensors, make_fake_stream(use_tvm_ffi_env_stream=True)
+_constant = functools.cache(launching.Constant)

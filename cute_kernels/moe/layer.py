@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..frontend.plan import read_config
+from ..frontend.lowering import read_config
 from ..frontend.shapes import MOST_EXTENT, OUTPUT_TYPES
 from ..frontend.storage import check_before_copy
 from ..heuristics.config import Config

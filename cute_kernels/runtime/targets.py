@@ -4,22 +4,30 @@ import contextlib
 import contextvars
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import cutlass.cute as cute
 import torch
 from cuda.bindings import driver
 
+from ..schedulers.dsl.watch import Watch
 from ..schedulers.protocol import require_positive
 from . import chips, jit
 from .cache import Binary
 from .contexts import primary_context
+from .plans import CachedPlan, PlanTable
 from .reports import Report
 from .workspace import Constants, Scratch, Zeros
 
-_MOST_PLANS = 4096  # for each target
 _empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)  # a CPU build of torch has none
+
+
+class _KernelPlan(CachedPlan):
+    def __init__(self, launch: Callable[..., None], watch: Watch) -> None:
+        self.launch = launch
+        self.outdated = watch.changed if watch else None
 
 
 class Target(ABC):
@@ -33,24 +41,27 @@ class Target(ABC):
         self.arch = arch
         self.sm_count = sm_count
         self.device = device
-        self.plans: dict[Any, Any] = {}
+        self.plans = PlanTable()
         self.choices: list[Any] | None = None  # the `Choice` of each product launched, if they are kept
         self._kernels: dict[str, Callable[..., None]] = {}
 
-    def remember(self, signature: Any, plan: Any) -> None:
-        """Keep a plan. The oldest makes room."""
-        if len(self.plans) >= _MOST_PLANS:
-            self.plans.pop(next(iter(self.plans.copy())), None)
-        self.plans[signature] = plan
-
     def kernel(
-        self, function: Callable[..., None], arguments: Callable[[], tuple[Any, ...]], *parts: Any
+        self,
+        function: Callable[..., None],
+        parts: Hashable,
+        arguments: Callable[[], tuple[Any, ...]],
+        authored: Sequence[Any] = (),
     ) -> Callable[..., None]:
-        """A `@cute.jit` launcher, ready to call. `parts` are all that its fake `arguments` depend on."""
-        key = jit.key_of(self.arch, function, *parts)
+        """A `@cute.jit` launcher, ready to call.
+
+        `parts` are all that its fake `arguments` depend on, and `authored` the user's code among those.
+        """
+        if plan := self.plans.find((function, parts)):
+            return plan.launch
+        watch, key = Watch(function, *authored), jit.key_of(self.arch, function, parts)
         if key not in self._kernels:
             self._kernels[key] = self._load(functools.partial(jit.build, key, self.arch, function, arguments))
-        return self._kernels[key]
+        return self.plans.add((function, parts), _KernelPlan(self._kernels[key], watch)).launch
 
     @abstractmethod
     def _load(self, build: Callable[[], Binary]) -> Callable[..., None]: ...
@@ -70,12 +81,11 @@ class Target(ABC):
         """A tensor's address, for the next launch to reach it by."""
         return tensor.data_ptr()
 
-    def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-        """Makes contiguous outputs."""
-        return functools.partial(torch.empty, shape, dtype=dtype, device=self.device)
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
     def scratch(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self.device)
+        return self.empty((size,), (1,), torch.uint8)
 
     @contextlib.contextmanager
     def constant(self, values: torch.Tensor) -> Iterator[int]:
@@ -92,6 +102,7 @@ class Gpu(Target):
             card.multi_processor_count,
             torch.device("cuda", index),
         )
+        self._index = index
         self._zeros = Zeros(index)
         self._scratch = Scratch(index)
         self._constants = Constants(index)
@@ -113,18 +124,14 @@ class Gpu(Target):
 
         return launch_in_context
 
-    def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """On the current device it skips the dispatcher, as torch's compiled code does."""
-        anywhere, index = super().allocator(shape, dtype), self.device.index
-        strides = torch.empty(shape, device="meta").stride()
-        current_device, empty = torch._C._cuda_getDevice, _empty_strided_cuda
-        return lambda: empty(shape, strides, dtype) if current_device() == index else anywhere()
+        if _current_device() == self._index:
+            return _empty_strided_cuda(shape, strides, dtype)
+        return super().empty(shape, strides, dtype)
 
     def scratch(self, size: int) -> torch.Tensor:
-        if self._scratch.is_needed():
-            return self._scratch.tensor(size)
-        here = torch._C._cuda_getDevice() == self.device.index
-        return _empty_strided_cuda((size,), (1,), torch.uint8) if here else super().scratch(size)
+        return self._scratch.tensor(size) if self._scratch.is_needed() else super().scratch(size)
 
     def report(self) -> int:
         self._report = self._report or Report(self.device.index)
@@ -212,7 +219,7 @@ def target_of(tensor: torch.Tensor, name: str = "a") -> Target:
 
 def empty_beside(tensor: torch.Tensor) -> Callable[[Sequence[int], torch.dtype], torch.Tensor]:
     """Makes vectors and row-major matrices where a tensor is. On the current GPU it skips the dispatcher."""
-    if type(tensor) is torch.Tensor and tensor.is_cuda and tensor.get_device() == torch._C._cuda_getDevice():
+    if type(tensor) is torch.Tensor and tensor.is_cuda and tensor.get_device() == _current_device():
         return _empty_here
     return lambda shape, dtype: tensor.new_empty(shape, dtype=dtype)
 

@@ -12,10 +12,10 @@ from ..runtime import targets
 from . import driver
 from .errors import LaunchError
 from .instructions import program
-from .machine import Machine
 from .memory import Extent
 from .ptx import parse
 from .target import Simulated
+from .warp import Machine
 
 ARCHES = ("sm_90a", "sm_100a", "sm_103a")
 

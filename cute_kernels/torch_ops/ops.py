@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..frontend import plan
 from ..frontend.call import Call
-from ..frontend.options import ACTIVATIONS
+from ..frontend.epilogue import ACTIVATIONS
 from ..frontend.shapes import check_tensors, result_type
 from ..frontend.storage import check_before_copy, needs_dispatcher
 from ..frontend.tracing import is_watched

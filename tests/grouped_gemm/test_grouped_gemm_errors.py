@@ -48,7 +48,7 @@ def scales(*shapes):
         (A, B, {"alpha": empty(3, dtype=FP32)}, ValueError, r"alpha must have shape .*\(2,\)"),
         (A, B, {"out": [empty(4, 8), empty(6, 1).expand(6, 5)]}, ValueError, "group 1: .*share memory"),
         (A, B, {"out_dtype": FP8}, TypeError, "out_dtype must be"),
-        (A, B, {"activation": "swiglu"}, ValueError, "multiple of 2 here, not 5"),
+        (A, B, {"activation": "swiglu"}, ValueError, "must be even, such as 6, not 5"),
         (A, B, {"config": ck.Config(space=Dense)}, ValueError, "config.space"),
         (A, B, {"scale_a": scales((4, 1), (6, 1))}, TypeError, "for FP8"),
         (A8, B8, {"scale_a": scales((4, 2), (6, 1))}, ValueError, "come in pairs"),

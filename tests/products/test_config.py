@@ -11,7 +11,7 @@ from support.candidates import meta_arguments
 from support.reference import dirty_memory
 
 import cute_kernels as ck
-from cute_kernels.frontend import plan
+from cute_kernels.frontend.lowering import Lowered
 from cute_kernels.schedulers import Dense, Persistent, SplitK
 
 
@@ -138,7 +138,7 @@ def test_the_value_and_type_of_alpha_make_no_new_plan():
 
 def test_an_empty_operand_with_a_stride_that_tma_refuses_is_copied(monkeypatch):
     seen = []
-    monkeypatch.setattr(plan.LoadedKernel, "launch", lambda self, a, *others: seen.append(a.stride(0)))
+    monkeypatch.setattr(Lowered, "launcher", lambda *given: lambda a, *others: seen.append(a.stride(0)))
     a = torch.empty_strided((16, 0), (2**40, 1), dtype=torch.bfloat16, device="meta")
     with ck.dry_run(compile=False):
         ck.gemm(a, a.mT)

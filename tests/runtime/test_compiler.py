@@ -71,14 +71,16 @@ def result_of(launcher):
     return out.item()
 
 
-def test_ctrl_c_takes_effect_after_the_compile_whose_result_is_kept(cold_cache, monkeypatch):
+def test_ctrl_c_takes_effect_after_the_compile_whose_result_is_kept(cold_cache, monkeypatch, request):
     steps = []
 
     def interrupt():
         signal.raise_signal(signal.SIGINT)
         steps.append("went on")
 
-    launcher, handler = launcher_that_calls(interrupt, monkeypatch), signal.getsignal(signal.SIGINT)
+    launcher, handler = launcher_that_calls(interrupt, monkeypatch), signal.default_int_handler
+    inherited = signal.signal(signal.SIGINT, handler)  # a job in the background ignores the signal
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with pytest.raises(KeyboardInterrupt):
         result_of(launcher)
     assert (result_of(launcher), steps, signal.getsignal(signal.SIGINT)) == (7, ["went on"], handler)

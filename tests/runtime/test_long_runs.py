@@ -8,10 +8,6 @@ import pytest
 import torch
 from cuda.bindings import driver
 from support import DEEP, Case, Size, assert_exact, multiply, reference, streams
-from support.candidates import meta_arguments
-
-import cute_kernels as ck
-from cute_kernels.runtime import targets
 
 MIB = 2**20
 SOAK = [pytest.mark.soak, pytest.mark.timeout(500, method="thread")]
@@ -100,12 +96,3 @@ def test_memory_is_flat_over_streams_and_graphs_that_are_dropped(gpu, count):
         use_a_new_stream_and_graph()
     assert _device_memory() - before <= 128 * MIB
     assert_exact(call["out"], expected)
-
-
-def test_old_plans_make_room_for_new_ones(monkeypatch):
-    monkeypatch.setattr(targets, "_MOST_PLANS", 8)
-    with ck.dry_run(compile=False):
-        for rows in range(1, 30):
-            call = meta_arguments(Case(), "sm_90a", Size(rows, 64, 64))
-            multiply(**call)
-        assert len(targets.target_of(call["a"]).plans) == 8

@@ -13,9 +13,9 @@ import torch
 
 from cute_kernels.sim import Launch, Simulator
 from cute_kernels.sim.instructions import program
-from cute_kernels.sim.machine import Machine
 from cute_kernels.sim.ptx import parse
 from cute_kernels.sim.simulator import extent_of
+from cute_kernels.sim.warp import Machine
 
 DSL_TYPES = {
     torch.bfloat16: cutlass.BFloat16,

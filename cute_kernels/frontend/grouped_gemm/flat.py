@@ -13,14 +13,17 @@ from ...device.geometry.table_writer import TableWriter, write_table
 from ...device.spec import Axis, Matrix
 from ...heuristics.config import Config
 from ...heuristics.problem import Shape
+from ...runtime.plans import CachedPlan
 from ...runtime.targets import Target
 from .. import checking, layouts
 from ..call import Call
-from ..options import refuse_ambiguous_scales
-from ..plan import outdating
+from ..description import Description
+from ..epilogue import columns_of
+from ..lowering import read_config
+from ..overlap import overwritten
 from ..shapes import result_type
 from ..storage import check_before_copy, check_memory, check_storage, reach
-from .product import BLOCK_SCALES, EITHER_SCALES, ROW_SCALES, GroupedProduct, copy_others, per_group
+from .table import BLOCK_SCALES, EITHER_SCALES, ROW_SCALES, TableProduct, per_group
 from .tensor import GroupedTensor
 
 Operands = dict[str, GroupedTensor]
@@ -57,22 +60,20 @@ def _as_grouped(name: str, value: Any, groups: int) -> GroupedTensor:
     return value
 
 
-class FlatPlan:
+class FlatPlan(CachedPlan):
     def __init__(self, call: Call, operands: Operands, target: Target) -> None:
         a, b = operands["a"], operands["b"]
-        samples = {name: x.data for name, x in operands.items()}
-        product = GroupedProduct(call, samples, _read_scales(operands), len(a), DeviceGroupTable)
-        if product.columns.inputs > 1 and b.last_dims is not None:
+        fixed = {"m": a.fixed[0], "n": b.fixed[1], "k": b.fixed[0] if a.fixed[1] is None else a.fixed[1]}
+        samples, shape = {name: x.data for name, x in operands.items()}, _bounds(a, b, fixed)
+        product = TableProduct(call, samples, _read_scales(operands), shape, DeviceGroupTable)
+        if product.formula.gated and b.last_dims is not None:
             raise ValueError(
                 "activation 'swiglu' pairs the columns, so N must be fixed: b may have no last_dims"
             )
-        product.check_halves(b.shape[1])
-        refuse_ambiguous_scales(call, len(a), a.shape[0], b.shape[1])
-        fixed = {"m": a.fixed[0], "n": b.fixed[1], "k": b.fixed[0] if a.fixed[1] is None else a.fixed[1]}
+        product.formula.check_columns(b.shape[1])
         _check_operands(operands, product, fixed)
 
-        shape = _bounds(a, b, fixed)
-        group_shapes = (_typical(shape, fixed, product.config),) * len(a)
+        group_shapes = (_typical(shape, fixed, read_config(call.config)),) * len(a)
         matrices = _layout(a, ("m", "k")), _layout(b, ("k", "n"))
         out = operands["out"] if "out" in operands else new_output(call, operands, "meta")
         self._idle = len(a) == 0
@@ -82,12 +83,12 @@ class FlatPlan:
             if not operands[name].arrays and matrix.minor != axes[not operands[name].transposed]
         ]
         if not self._idle:
-            product.prepare(target, shape, group_shapes, matrices, "m" if out.transposed else "n")
+            product.prepare(call, target, group_shapes, matrices, "m" if out.transposed else "n")
             writer = TableWriter(product.geometry)
-            self._write_table = target.kernel(write_table, writer.fake_arguments, writer)
+            self._write_table = target.kernel(write_table, writer, writer.fake_arguments)
         self._target = target
         self._product = product
-        self.outdated = outdating(call, a.dtype)
+        self.outdated = product.outdated
         self.reaches = product.reaches
 
     def run(self, call: Call, operands: Operands) -> GroupedTensor:
@@ -97,7 +98,7 @@ class FlatPlan:
                 if part is not None:
                     check_storage(name, part, reach(part))
         if "out" in operands:
-            call = _keep_apart(call, operands)
+            call = self._keep_apart(call, operands)
         else:
             operands["out"] = new_output(call, operands)
         if self._idle:
@@ -113,6 +114,16 @@ class FlatPlan:
             target.address(x.data)  # the product reaches them through the table
         self._product.launch(call, target.address(table))
         return operands["out"]
+
+    def _keep_apart(self, call: Call, operands: Operands) -> Call:
+        """Copy any input that shares memory with the output, except a C that is the output itself."""
+        out, names = operands["out"], [name for name in operands if name != "out"]
+        inputs, written = [operands[name].data for name in names], [out.data.nbytes]
+        for index in overwritten(inputs, [x.nbytes for x in inputs], [out.data], written):
+            x = operands[name := names[index]]
+            if not (name == "c" and _place(x) == _place(out)):
+                operands[name] = _with_data(x, x.data.clone())
+        return self._product.apart_from([out.data], written, call)
 
     def _buffers(self, operands: Operands) -> tuple[Any, ...]:
         """See `table_writer.Buffer`."""
@@ -158,7 +169,7 @@ def _known_extents(fixed: dict[str, int | None], columns: ColumnMap) -> dict[str
     return dict(guessing(0).items() & guessing(256).items())
 
 
-def _check_operands(operands: Operands, product: GroupedProduct, fixed: dict[str, int | None]) -> None:
+def _check_operands(operands: Operands, product: TableProduct, fixed: dict[str, int | None]) -> None:
     """What the host can see: devices, and the extents that do not vary."""
     known = _known_extents(fixed, product.columns)
     device = operands["a"].device
@@ -196,8 +207,7 @@ def _typical(shape: Shape, fixed: dict[str, int | None], config: Config) -> tupl
 
 def _layout(x: GroupedTensor, axes: tuple[Axis, Axis]) -> Matrix:
     """How the kernel sees an operand, were its groups aligned."""
-    aligned = torch.empty(16, 16, dtype=x.dtype, device="meta")
-    return layouts.read_operand(aligned.mT if x.transposed else aligned, axes)[0]
+    return layouts.read_operand(Description((16, 16), (1, 16) if x.transposed else (16, 1), x.dtype), axes)[0]
 
 
 def _turned(x: GroupedTensor) -> GroupedTensor:
@@ -215,7 +225,7 @@ def new_output(call: Call, operands: Operands, device: torch.device | str | None
         if c is None:
             raise ValueError("M and N both vary, so only you know how large the result is: pass out")
         return _with_data(c, torch.zeros(c.data.shape, dtype=dtype, device=device))
-    rows, columns = a.shape[0], b.shape[1] >> (call.activation == "swiglu")
+    rows, columns = a.shape[0], columns_of(call).outputs(b.shape[1])
     uniform = a.first_dims is None and b.last_dims is None
     allocate = torch.empty if uniform else torch.zeros
     data = allocate(rows * columns * (len(a) if uniform else 1), dtype=dtype, device=device)
@@ -226,21 +236,6 @@ def new_output(call: Call, operands: Operands, device: torch.device | str | None
 def _with_data(x: GroupedTensor, data: Tensor) -> GroupedTensor:
     arrays: dict[str, Any] = {name: array.to(data.device) for name, array in x.arrays.items()}
     return dataclasses.replace(x, data=data, **arrays)
-
-
-def _keep_apart(call: Call, operands: Operands) -> Call:
-    """Copy any input that shares memory with the output, except a C that is the output itself."""
-    out = operands["out"]
-    begin = out.data.data_ptr()
-    end = begin + reach(out.data)
-
-    def overlaps(x: Tensor) -> bool:
-        return begin - reach(x) < x.data_ptr() < end and begin != 0
-
-    for name, x in operands.items():
-        if name != "out" and overlaps(x.data) and not (name == "c" and _place(x) == _place(out)):
-            operands[name] = _with_data(x, x.data.clone())
-    return copy_others(call, operands, overlaps)
 
 
 def _place(x: GroupedTensor) -> tuple[Any, ...]:

@@ -1,11 +1,7 @@
 """The product of two lists of matrices. The host knows every shape, and writes the table itself."""
 
-import bisect
 import collections
-import contextlib
 import itertools
-import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,18 +12,22 @@ from ...device.columns import IDENTITY, ColumnMap
 from ...device.geometry.group_table import GroupTable, Role, extents
 from ...device.spec import Axis, Matrix
 from ...heuristics.problem import Shape
+from ...runtime.plans import CachedPlan
 from ...runtime.targets import Target
 from .. import layouts
 from ..call import Call
-from ..options import refuse_ambiguous_scales
-from ..overlap import overlapping_pair
-from ..plan import outdating
-from ..shapes import MOST_GROUPS, read_output_type, read_shape, result_type
-from ..storage import check_memory, reach
-from .product import BLOCK_SCALES, ROW_SCALES, GroupedProduct, copy_others, per_group
+from ..description import Description, signature_of
+from ..epilogue import columns_of
+from ..overlap import interleave, overlapping_pair, overwritten
+from ..shapes import MOST_EXTENT, MOST_GROUPS, check_output, read_shape, result_type
+from ..storage import check_memory
+from .table import BLOCK_SCALES, ROW_SCALES, TableProduct, per_group
 
 Lists = dict[str, list[Tensor]]
+Described = dict[str, list[Description]]
 Dims = tuple[int, int, int]
+
+_TENSORS_FOR_A_WEIGHT = 16  # a plan takes as much memory for these as one of a single product does
 
 
 def read_operands(call: Call) -> Lists:
@@ -53,44 +53,38 @@ def _as_list(name: str, value: Any, groups: int) -> list[Tensor]:
 
 def new_output(call: Call, lists: Lists) -> list[Tensor]:
     """For a call that has no plan yet."""
-    halves = 2 if call.activation == "swiglu" else 1
+    width = columns_of(call).outputs
     return [
-        a.new_empty((a.shape[0], b.shape[-1] // halves), dtype=result_type(a.dtype, call.out_dtype))
+        a.new_empty((a.shape[0], width(b.shape[-1])), dtype=result_type(a.dtype, call.out_dtype))
         for a, b in zip(lists["a"], lists["b"], strict=True)
     ]
 
 
-class ListPlan:
+class ListPlan(CachedPlan):
     def __init__(self, call: Call, lists: Lists, target: Target) -> None:
-        _check_alike(lists)
-        group_shapes = tuple(
-            _read_dims(index, *pair) for index, pair in enumerate(zip(lists["a"], lists["b"], strict=True))
-        )
+        described, self._reaches = _describe(lists)
+        group_shapes = tuple(map(_read_dims, itertools.count(), described["a"], described["b"]))
+        m, n, k = map(max, zip(*group_shapes, strict=True))
+        shape = Shape(m, n, k, len(group_shapes), ragged=None, batched=True)
         samples = {name: tensors[0] for name, tensors in lists.items()}
-        product = GroupedProduct(
-            call, samples, _read_scales(lists, group_shapes), len(group_shapes), GroupTable
-        )
-        for index, dims in enumerate(group_shapes):
-            product.check_halves(dims[1])
-            _check_group(index, lists, product, dims)
+        product = TableProduct(call, samples, _read_scales(described, group_shapes), shape, GroupTable)
+        for n in dict.fromkeys([n for _, n, _ in group_shapes]) if product.formula.gated else ():
+            product.formula.check_columns(n)
+        _check_shapes(described, product, group_shapes)
 
         # The gated half of an N-major B would start where it may, and TMA needs a 16-byte boundary.
-        odd_half = product.columns.inputs > 1 and any(n % 16 for _, n, _ in group_shapes)
-        a, copies_a = _common_layout(lists["a"], ("m", "k"), k_major=False)
-        b, copies_b = _common_layout(lists["b"], ("k", "n"), k_major=odd_half)
-        m, n, k = map(max, zip(*group_shapes, strict=True))
-        refuse_ambiguous_scales(call, len(group_shapes), m, n)
-        shape = Shape(m, n, k, len(group_shapes), ragged=None, batched=True)
-        product.prepare(target, shape, group_shapes, (a, b), _output_minor(lists.get("out", []), (a, b)))
+        odd_half = product.formula.gated and any(n % 16 for _, n, _ in group_shapes)
+        a, copies_a = _common_layout(described["a"], ("m", "k"), k_major=False)
+        b, copies_b = _common_layout(described["b"], ("k", "n"), k_major=odd_half)
+        product.prepare(call, target, group_shapes, (a, b), _output_minor(described.get("out", [])))
         self._target = target
         self._product = product
         self._group_shapes = group_shapes
-        self._out_shapes = [(m, product.columns.outputs(n)) for m, n, _ in group_shapes]
         self._copies = {"a": copies_a, "b": copies_b}
-        self._reaches = {name: [reach(x) for x in tensors] for name, tensors in lists.items()}
         self._known_apart: list[int] = []  # the outputs' distances from the first, when last checked
-        self.outdated = outdating(call, lists["a"][0].dtype)
+        self.outdated = product.outdated
         self.reaches = [*product.reaches, *itertools.chain(*self._reaches.values())]
+        self.weight = 1 + len(self.reaches) // _TENSORS_FOR_A_WEIGHT
 
     def run(self, call: Call, lists: Lists) -> list[Tensor]:
         product = self._product
@@ -98,9 +92,8 @@ class ListPlan:
             call = self._keep_apart(call, lists)
             increment_version(lists["out"])  # so that autograd notices if it had saved the old values
         else:
-            lists["out"] = [
-                lists["a"][0].new_empty(shape, dtype=product.out_dtype) for shape in self._out_shapes
-            ]
+            shapes = [(m, product.columns.outputs(n)) for m, n, _ in self._group_shapes]
+            lists["out"] = [self._target.empty(x, (x[1] or 1, 1), product.out_dtype) for x in shapes]
         if any(m and n for m, n, _ in self._group_shapes):
             for name, copies in self._copies.items():
                 for index, copy in copies.items():
@@ -123,15 +116,16 @@ class ListPlan:
 
     def _keep_apart(self, call: Call, lists: Lists) -> Call:
         """Copy any input that may share memory with an output, except a C that is its own group's output."""
-        outs = lists["out"]
-        written = _Spans([(x.data_ptr(), size) for x, size in zip(outs, self._reaches["out"], strict=True)])
-        if written.interleave:
+        outs, written = lists["out"], self._reaches["out"]
+        if interleave(outs, written):
             self._check_apart(outs)
-        for name in lists.keys() - {"out"}:
-            for index, (x, size) in enumerate(zip(lists[name], self._reaches[name], strict=True)):
-                if written.meet(x.data_ptr(), size) and not (name == "c" and layouts.same(x, outs[index])):
-                    lists[name][index] = layouts.twin(x)
-        return copy_others(call, lists, lambda x: written.meet(x.data_ptr(), reach(x)))
+        names = [name for name in lists if name != "out"]
+        inputs, reaches = ([x for name in names for x in each[name]] for each in (lists, self._reaches))
+        for place in overwritten(inputs, reaches, outs, written):  # type: ignore[arg-type]
+            name, index = names[place // len(outs)], place % len(outs)
+            if not (name == "c" and layouts.same(lists[name][index], outs[index])):
+                lists[name][index] = layouts.twin(lists[name][index])
+        return self._product.apart_from(outs, written, call)
 
     def _check_apart(self, outs: list[Tensor]) -> None:
         addresses = [x.data_ptr() for x in outs if x.numel()]
@@ -141,48 +135,44 @@ class ListPlan:
         self._known_apart = arrangement
 
 
-class _Spans:
-    """The memory of the outputs, each an address and a number of bytes."""
-
-    def __init__(self, spans: list[tuple[int, int]]) -> None:
-        spans = sorted(span for span in spans if all(span))
-        self._begins = [begin for begin, _ in spans]
-        self._ends = list(itertools.accumulate((begin + size for begin, size in spans), max))
-        self.interleave = any(map(operator.lt, self._begins[1:], self._ends))
-
-    def meet(self, begin: int, size: int) -> bool:
-        earlier = bisect.bisect_left(self._begins, begin + size)
-        return size > 0 and earlier > 0 and self._ends[earlier - 1] > begin
-
-
-def _check_alike(lists: Lists) -> None:
-    device = lists["a"][0].device
+def _describe(lists: Lists) -> tuple[Described, dict[str, list[int]]]:
+    """The tensors' descriptions and reaches. Of those that differ only in layout, one is checked in full."""
+    described, reaches = {}, {}
     for name, tensors in lists.items():
-        for index, x in enumerate(tensors):
-            check_memory(f"{name}[{index}]", x)
-            if x.device != device:
-                raise ValueError(f"{name}[{index}] is on {x.device} but a[0] is on {device}: move it there")
-            if x.dtype != tensors[0].dtype:
-                raise TypeError(
-                    f"{name}[{index}] is {x.dtype} but {name}[0] is {tensors[0].dtype}: a list has one type"
-                )
+        rooms: list[int] = []
+        try:
+            described[name] = [Description._make(signature_of(x, rooms)) for x in tensors]
+        except RuntimeError:  # one has no memory
+            for index in range(len(tensors)):
+                _check_tensor(lists, name, index)
+            raise
+        reaches[name], checked = [x.reach for x in described[name]], set()
+        for index, (x, room, reach) in enumerate(zip(described[name], rooms, reaches[name], strict=True)):
+            if (kind := (x[2:], reach > 0)) not in checked or room < reach:
+                _check_tensor(lists, name, index)
+                checked.add(kind)
+    return described, reaches
 
 
-@contextlib.contextmanager
-def _naming(index: int) -> Iterator[None]:
-    """Say which group a check that knows nothing of lists has refused."""
+def _check_tensor(lists: Lists, name: str, index: int) -> None:
+    x, first, device = lists[name][index], lists[name][0], lists["a"][0].device
+    check_memory(f"{name}[{index}]", x)
+    if x.device != device:
+        raise ValueError(f"{name}[{index}] is on {x.device} but a[0] is on {device}: move it there")
+    if x.dtype != first.dtype:
+        raise TypeError(f"{name}[{index}] is {x.dtype} but {name}[0] is {first.dtype}: a list has one type")
+
+
+def _read_dims(index: int, a: Description, b: Description) -> Dims:
     try:
-        yield
+        if len(a.shape) != 2 or len(b.shape) != 2:
+            raise ValueError(f"a and b must be 2-D, (M,K)@(K,N), not {tuple(a.shape)} and {tuple(b.shape)}")
+        (m, k), (rows, n) = a.shape, b.shape
+        if k != rows or max(m, n, k) > MOST_EXTENT:
+            read_shape({"a": a, "b": b}, grouped=False)  # which says what is wrong
     except ValueError as error:
         raise ValueError(f"group {index}: {error}") from None
-
-
-def _read_dims(index: int, a: Tensor, b: Tensor) -> Dims:
-    with _naming(index):
-        if a.ndim != 2 or b.ndim != 2:
-            raise ValueError(f"a and b must be 2-D, (M,K)@(K,N), not {tuple(a.shape)} and {tuple(b.shape)}")
-        shape = read_shape(Call(a, b))
-    return shape.m, shape.n, shape.k
+    return m, n, k
 
 
 def _shape(role: Role, dims: Dims, columns: ColumnMap = IDENTITY) -> tuple[int, ...]:
@@ -190,12 +180,12 @@ def _shape(role: Role, dims: Dims, columns: ColumnMap = IDENTITY) -> tuple[int, 
     return (sizes["n"],) if role.name == "bias" else (sizes[role.rows], sizes[role.columns])
 
 
-def _fits(x: Tensor, role: Role, dims: Dims, columns: ColumnMap = IDENTITY) -> bool:
+def _fits(x: Description, role: Role, dims: Dims, columns: ColumnMap = IDENTITY) -> bool:
     """A group's scale of one value is read as row scales that are all the same."""
-    return x.shape == _shape(role, dims, columns) or (role in ROW_SCALES and x.numel() == 1)
+    return x.shape == _shape(role, dims, columns) or (role in ROW_SCALES and x.numel == 1)
 
 
-def _read_scales(lists: Lists, group_shapes: tuple[Dims, ...]) -> tuple[Role, ...]:
+def _read_scales(lists: Described, group_shapes: tuple[Dims, ...]) -> tuple[Role, ...]:
     """The recipe that every group's scales follow."""
     misfits: list[list[tuple[str, int]]] = [
         [
@@ -226,33 +216,41 @@ def _read_scales(lists: Lists, group_shapes: tuple[Dims, ...]) -> tuple[Role, ..
     )
 
 
-def _check_group(index: int, lists: Lists, product: GroupedProduct, dims: Dims) -> None:
-    for role in product.geometry.roles:
-        if role.name in lists and not _fits(x := lists[role.name][index], role, dims, product.columns):
-            shape = _shape(role, dims, product.columns)
-            raise ValueError(f"{role.name}[{index}] must have shape {shape}, not {tuple(x.shape)}")
-    if "out" in lists:
-        with _naming(index):
-            out = lists["out"][index]
-            read_output_type(Call(lists["a"][index], lists["b"][index], out=out), tuple(out.shape))
+def _check_shapes(lists: Described, product: TableProduct, group_shapes: tuple[Dims, ...]) -> None:
+    """Of all but A and B, which gave the groups' shapes."""
+    for role in product.geometry.roles[2:]:
+        for index, (x, dims) in enumerate(zip(lists.get(role.name, ()), group_shapes, strict=False)):
+            if not _fits(x, role, dims, product.columns):
+                shape = _shape(role, dims, product.columns)
+                raise ValueError(f"{role.name}[{index}] must have shape {shape}, not {tuple(x.shape)}")
+    for index, out in enumerate(lists.get("out", ())):
+        try:
+            check_output(out, out.shape)
+        except ValueError as error:
+            raise ValueError(f"group {index}: {error}") from None
 
 
 def _common_layout(
-    tensors: list[Tensor], axes: tuple[Axis, Axis], k_major: bool
+    tensors: list[Description], axes: tuple[Axis, Axis], k_major: bool
 ) -> tuple[Matrix, dict[int, layouts.Copy]]:
     """The layout that leaves the most elements where they are, and how to copy the groups that lack it."""
+
+    def copies_for(matrix: Matrix) -> dict[int, layouts.Copy]:
+        dim = axes.index(matrix.minor) - 2
+        return {i: layouts.copier(dim) for i, x in enumerate(tensors) if not layouts.addressable(x, dim)}
+
+    matrix = layouts.read_operand(tensors[0], axes, k_major)[0]
+    if not copies_for(matrix):
+        return matrix, {}
     in_place: collections.Counter[Matrix] = collections.Counter()
     for x in tensors:
         matrix, copy = layouts.read_operand(x, axes, k_major)
-        in_place[matrix] += x.numel() if copy is None else 0
+        in_place[matrix] += x.numel if copy is None else 0
     matrix = in_place.most_common(1)[0][0]
-    dim = axes.index(matrix.minor) - 2
-    return matrix, {i: layouts.copier(dim) for i, x in enumerate(tensors) if not layouts.addressable(x, dim)}
+    return matrix, copies_for(matrix)
 
 
-def _output_minor(outs: list[Tensor], operands: tuple[Matrix, Matrix]) -> Axis:
+def _output_minor(outs: list[Description]) -> Axis:
     """The axis along which most of the output is contiguous."""
-    elements: collections.Counter[Axis] = collections.Counter({"n": 0})
-    for out in outs:
-        elements[layouts.read_output(out, None, operands).minor] += out.numel()
-    return elements.most_common(1)[0][0]
+    by_columns = sum(x.numel if layouts.output_minor(x) == "m" else -x.numel for x in outs)
+    return "m" if by_columns > 0 else "n"

@@ -1,12 +1,12 @@
 """Finds or makes the plan for a call of `grouped_gemm`, and runs it."""
 
-from operator import lt
 from typing import Any
 
 from torch import Tensor
 
 from ...runtime import targets
-from ..call import Call, signature_of
+from ..call import Call
+from ..description import signature_of
 from . import flat, lists
 from .tensor import GroupedTensor
 
@@ -26,12 +26,12 @@ def run_grouped_gemm(call: Call) -> Any:
     try:
         others = call._replace(**dict.fromkeys(operands)).signature(rooms)  # type: ignore[arg-type]
         signature = (others, *((name, _signature(x, rooms)) for name, x in operands.items()))
-        plan = target.plans.get(signature)
+        plan = target.plans.find(signature, rooms)
     except (AttributeError, TypeError, RuntimeError):  # an argument of a wrong kind, which planning will name
         plan = None
-    if plan is None or (plan.outdated and plan.outdated()) or any(map(lt, rooms, plan.reaches)):
+    if plan is None:
         plan = kind(call, operands, target)
-        target.remember(signature, plan)
+        target.plans.add(signature, plan)
     return plan.run(call, operands)
 
 

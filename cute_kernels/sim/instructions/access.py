@@ -5,9 +5,9 @@ import operator
 import numpy as np
 
 from ..formats import FORMATS, LANE, U32, UNSIGNED, Array, Format, Value, spread
-from ..machine import YIELD, Step, Wait, Warp
 from ..memory import OFFSET_MASK, RANK_SHIFT, WINDOW_SHIFT, WINDOWS
 from ..registers import ALL_LANES, Key, lane_mask
+from ..warp import YIELD, Step, Wait, Warp
 from . import spaces
 from .lanewise import Function, lanewise
 from .table import (

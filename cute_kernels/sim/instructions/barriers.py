@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from ..errors import IllegalInstructionError
 from ..formats import spread
-from ..machine import YIELD, BarrierUse, Step, Wait, Warp
 from ..mbarrier import MBarrier
 from ..memory import OFFSET_MASK
 from ..registers import lane_bits
+from ..warp import YIELD, BarrierUse, Step, Wait, Warp
 from . import spaces
 from .table import (
     ORDERING,

@@ -7,8 +7,8 @@ import numpy as np
 
 from ..errors import IllegalInstructionError
 from ..formats import LANE, spread
-from ..machine import Step, Warp
 from ..registers import Key, lane_bits, lane_mask
+from ..warp import Step, Warp
 from .access import REDUCTIONS
 from .table import Instruction, converged, instruction, no_effect
 

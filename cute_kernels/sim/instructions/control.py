@@ -9,9 +9,9 @@ import numpy as np
 
 from ..errors import IllegalInstructionError, UnsupportedError
 from ..formats import spread
-from ..machine import YIELD, Cta, Step, Wait, Warp
 from ..memory import CHUNK, OFFSET_MASK
 from ..registers import lane_bits
+from ..warp import YIELD, Cta, Step, Wait, Warp
 from .spaces import read_scalar
 from .table import (
     CACHING,

@@ -4,8 +4,8 @@ import collections
 
 import numpy as np
 
-from ..machine import AsyncQueue, Step, Wait, Warp
 from ..memory import CHUNK, OFFSET_MASK
+from ..warp import AsyncQueue, Step, Wait, Warp
 from . import spaces
 from .table import CACHING, Instruction, instruction, width_of
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from ..formats import F32, FORMATS, UNSIGNED, Array, Format
-from ..machine import Step
+from ..warp import Step
 from .lanewise import Function, lanewise
 from .table import Instruction, instruction, width_of
 

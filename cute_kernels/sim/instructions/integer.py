@@ -7,8 +7,8 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from ..formats import FORMATS, PRED, U32, UNSIGNED, Array, Format, Value, spread
-from ..machine import Step, Warp
 from ..registers import Key
+from ..warp import Step, Warp
 from . import floating
 from .lanewise import Function, lanewise
 from .table import Instruction, instruction

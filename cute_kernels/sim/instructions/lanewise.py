@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..formats import Array, Format, Value, spread
-from ..machine import Step, Warp
 from ..registers import Key
+from ..warp import Step, Warp
 from .table import Instruction
 
 Function = Callable[..., Any]

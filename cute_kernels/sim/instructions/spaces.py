@@ -6,7 +6,6 @@ import numpy as np
 
 from ..errors import MemoryAccessError
 from ..formats import LANE, Array
-from ..machine import Cta, Warp
 from ..mbarrier import MBarrier
 from ..memory import (
     GARBAGE,
@@ -19,6 +18,7 @@ from ..memory import (
     rows_of,
 )
 from ..registers import lane_mask
+from ..warp import Cta, Warp
 from .table import Address, Instruction, width_of
 
 Space = str | None  # "global", "shared", "cluster" or "local"; None for a generic address.

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from ..errors import UnsupportedError
 from ..formats import FORMATS, Format
-from ..machine import YIELD, Step, Wait, Warp
 from ..ptx import KEPT_KERNELS, PtxKernel, Statement
 from ..registers import ALL_LANES, Key, lane_bits
+from ..warp import YIELD, Step, Wait, Warp
 
 _PARTS = re.compile(r"(?:@(!?)\s*(\S+)\s+)?([\w.:]+)(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,\s]+")

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import IllegalInstructionError, MemoryAccessError, RaceError, UnsupportedError
 from ..formats import FORMATS, LANE, Array, Format, spread
-from ..machine import AsyncQueue, Cta, Step, Wait, Warp
+from ..warp import AsyncQueue, Cta, Step, Wait, Warp
 from . import spaces
 from .operands import Layout, SharedMatrix, product
 from .table import Instruction, converged, instruction, no_effect, signalling

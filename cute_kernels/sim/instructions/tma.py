@@ -13,9 +13,9 @@ import numpy as np
 from .. import tensor_map
 from ..errors import IllegalInstructionError, ProxyFenceError, RaceError
 from ..formats import F32, Array, Format
-from ..machine import Cta, Step, Wait, Warp
 from ..memory import CHUNK, OFFSET_MASK
 from ..tensor_map import Window
+from ..warp import Cta, Step, Wait, Warp
 from . import spaces
 from .access import REDUCTIONS, combine
 from .table import (

@@ -13,8 +13,8 @@ import numpy as np
 
 from ..errors import IllegalInstructionError, UnsupportedError
 from ..formats import FORMATS, UNSIGNED, Array, Format, Value, spread
-from ..machine import Cta, Step, Wait, Warp
 from ..registers import Key
+from ..warp import Cta, Step, Wait, Warp
 from .operands import K_BYTES, Layout, SharedMatrix, product
 from .table import Instruction, converged, instruction
 

@@ -1,4 +1,4 @@
-"""One launch: its clusters, CTAs and warps, and the random order in which they move."""
+"""Warps, the CTAs and clusters of one launch that hold them, and the random order in which they move."""
 
 import collections
 import functools

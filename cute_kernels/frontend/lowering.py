@@ -1,0 +1,109 @@
+"""Puts a validated call's parts together as a `Problem`, and loads the kernel that is chosen for it."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from cutlass import Int64
+
+from ..device.geometry.forms import Geometry, Masked, Ragged, Uniform, table_entries
+from ..device.geometry.gather import Gathered
+from ..device.geometry.group_table import GroupTable, Role
+from ..device.spec import Matrix
+from ..heuristics.choice import choose
+from ..heuristics.config import Config
+from ..heuristics.problem import Problem, Shape
+from ..runtime.executor import Executor, LaunchSize
+from ..runtime.targets import Target
+from ..schedulers import Dense
+from ..schedulers.dsl.watch import Watch
+from .call import Call
+from .epilogue import BoundFormula, columns_of
+from .layouts import DTYPES
+from .shapes import FP8, Descriptions, tf32_allowed
+
+
+class Lowered:
+    """A call as a space, a scheduler, two operands and an epilogue. It serves each M in `choice.rows`."""
+
+    def __init__(
+        self,
+        call: Call,
+        target: Target,
+        shape: Shape,
+        geometry: Geometry,
+        matrices: tuple[Matrix, Matrix, Matrix],
+        formula: BoundFormula,
+        dtype: torch.dtype,
+        group_shapes: tuple[tuple[int, int, int], ...] = (),
+    ) -> None:
+        config = read_config(call.config)
+        summation = _summation(dtype, formula, config)
+        problem = Problem(shape, *matrices, geometry, formula.formula, summation, group_shapes)
+        self.choice = choose(problem, target, config, call.scheduler)
+        self._target = target
+        self._authored = call.activation, call.scheduler, config.space
+        self._executor: Executor | None = None
+
+    def launcher(self, m: int) -> Callable[..., None]:
+        """`Executor.launch`, for calls with this M. The first loads the kernel."""
+        choice, choices = self.choice, self._target.choices
+        if self._executor is None:
+            size = LaunchSize(choice.ctas, choice.workers, choice.quota, choice.slots, choice.partial_bytes)
+            self._executor = Executor(self._target, choice.spec, size, self._authored)
+        if choices is None:
+            return self._executor.launch
+        listed = choice.at(m)
+        return lambda *arguments: choices.append(listed)
+
+
+def outdating(call: Call, dtype: torch.dtype) -> Callable[[], bool] | None:
+    """Tells when a plan for operands of this type no longer holds. None if it always will.
+
+    TF32 may be switched off, and a value that a user's code reads may change.
+    """
+    watch = Watch(call.activation, call.scheduler, call.config and call.config.space)
+    if dtype == torch.float32:
+        return lambda: not tf32_allowed() or watch.changed()
+    return watch.changed if watch else None
+
+
+def read_config(config: Any) -> Config:
+    if config is None:
+        return _NO_CONFIG
+    if not isinstance(config, Config):
+        raise TypeError(
+            f"config must be a cute_kernels.Config, such as Config(tile=(128, 256, 64)), not {config!r}"
+        )
+    return config
+
+
+_NO_CONFIG = Config()
+
+
+def tensor_geometry(tensors: Descriptions, shape: Shape, config: Config) -> Geometry:
+    """Of `gemm` and `grouped_mm`."""
+    sizes = tensors.get("offs") or tensors.get("counts")
+    if sizes is None:
+        return Uniform(config.space or Dense, shape.batched)
+    if config.space is not None:
+        raise ValueError("config.space is for dense and batched products: leave it out with offs or counts")
+    dtype, entries = DTYPES[sizes.dtype], table_entries(shape.groups)
+    if "gather" in tensors:
+        return Gathered(dtype, entries, "m", DTYPES[tensors["gather"].dtype])
+    return Masked(dtype, entries) if shape.ragged is None else Ragged(dtype, entries, shape.ragged)
+
+
+def table_geometry(call: Call, kind: type[GroupTable], groups: int, roles: tuple[Role, ...]) -> GroupTable:
+    """Of `grouped_gemm`."""
+    if read_config(call.config).space is not None:
+        raise ValueError("config.space is for dense and batched products: leave it out of grouped_gemm")
+    return kind(Int64, table_entries(groups), roles, columns_of(call))
+
+
+def _summation(
+    dtype: torch.dtype, formula: BoundFormula, config: Config
+) -> Literal["direct", "promoted", "block-scaled"]:
+    if formula.block_scales:
+        return "block-scaled"
+    return "promoted" if dtype in FP8 and not config.fast_accum else "direct"
