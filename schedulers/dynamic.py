@@ -1,6 +1,7 @@
 """Whole tiles, to whoever is free."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import cutlass.cute as cute
 
@@ -14,6 +15,10 @@ class Dynamic(Scheduler):
     @property
     def lookahead(self) -> int:
         return 2  # a tile that waits in one worker's queue is lost to the others
+
+    @property
+    def load_balancing(self) -> Literal["dynamic"]:
+        return "dynamic"
 
     @cute.jit
     def run(self, space: Space, worker: Worker, queue: Queue) -> None:

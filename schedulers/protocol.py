@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self, get_args
 
 from cutlass import Int32
 
 TILE_CHARGE = 2
 """What a tile costs beyond its depth, in K steps. So a tile with K = 0 has a place on the cost axis too."""
+
+LoadBalancing = Literal["static", "dynamic", "stream-k"]
 
 
 class Traced:
@@ -170,6 +172,23 @@ class Scheduler(Traced, ABC):
         """How many records it may push before the kernel takes the first."""
         return 4
 
+    @property
+    def load_balancing(self) -> LoadBalancing:
+        """Whether tiles are dealt in turn, go to whichever worker is free, or are cut into equal shares.
+
+        Like `equal_splits`, it only steers the choice of a kernel: a wrong answer costs time alone.
+        """
+        return "static"
+
+    @property
+    def equal_splits(self) -> int:
+        """Into how many equal parts it cuts every tile's K before dealing them."""
+        return 1
+
+    def for_depth(self, depth: int) -> Self:
+        """A scheduler that cuts tiles of at most `depth` K steps as this one does, perhaps in fewer slots."""
+        return self
+
 
 def checked(scheduler: object) -> Scheduler:
     """A scheduler that can be compiled in, or else an error."""
@@ -179,6 +198,9 @@ def checked(scheduler: object) -> Scheduler:
     if not getattr(getattr(scheduler, "__dataclass_params__", None), "frozen", False):
         raise TypeError(f"{name} must be declared with @dataclass(frozen=True)")
     require_no_tensor(name, scheduler, "pass its values as a tuple")
+    require_positive(f"equal_splits of {name}", scheduler.equal_splits, example=1)
+    if (given := scheduler.load_balancing) not in get_args(LoadBalancing):
+        raise ValueError(f"load_balancing of {name} must be one of {get_args(LoadBalancing)}, not {given!r}")
     try:
         hash(scheduler)
     except TypeError:

@@ -1,6 +1,7 @@
 """Every tile's K cut into the same number of parts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import cutlass
 import cutlass.cute as cute
@@ -25,6 +26,13 @@ class SplitK(Scheduler):
     @property
     def batch_invariant(self) -> bool:
         return True
+
+    @property
+    def equal_splits(self) -> int:
+        return self.splits
+
+    def for_depth(self, depth: int) -> Self:
+        return replace(self, splits=depth) if depth < self.splits else self
 
     @cute.jit
     def run(self, space: Space, worker: Worker, queue: Queue) -> None:

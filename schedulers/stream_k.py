@@ -1,6 +1,7 @@
 """Equal shares of the cost, wherever the tile and group boundaries fall."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import cutlass
 import cutlass.cute as cute
@@ -11,6 +12,8 @@ from .spaces.tiling import ceil_div, choose, div, least, most
 
 LEAST_SHARE = 4  # in K steps: about what a cut costs
 LARGEST_TEAM = 32
+BUSY_TENTHS = 9  # of the workers, that teams must keep busy
+LOPSIDED = 4  # tiles are not dealt whole if one is deeper than a worker's share over this
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ class StreamK(Scheduler):
     def atomic(self) -> bool:
         return not self.deterministic
 
+    @property
+    def load_balancing(self) -> Literal["stream-k"]:
+        return "stream-k"
+
     @cute.jit
     def run(self, space: Space, worker: Worker, queue: Queue) -> None:
         whole = _whole_tiles(space, worker)
@@ -41,7 +48,7 @@ class StreamK(Scheduler):
 
 def _whole_tiles(space: Space, worker: Worker) -> Int32:
     """Whole waves, unless tiles differ in depth by so much that dealing them in turn would not balance."""
-    lopsided = (space.alike != 0) & (space.deepest > div(space.cost, 4 * worker.count))
+    lopsided = (space.alike != 0) & (space.deepest > div(space.cost, LOPSIDED * worker.count))
     return choose(lopsided, 0, div(space.tiles, worker.count) * worker.count)
 
 
@@ -52,7 +59,7 @@ def _team_size(space: Space, rest: Int32, worker: Worker) -> Int32:
     for size in cutlass.range(worker.lane + 1, LARGEST_TEAM + 1, worker.lanes, unroll=1):
         divides = (div(rest, size) * size == rest) & (div(space.alike, size) * size == space.alike)
         busy = div(worker.count, size) * size
-        best = choose(divides & (10 * busy >= 9 * worker.count), size, best)
+        best = choose(divides & (10 * busy >= BUSY_TENTHS * worker.count), size, best)
     return worker.scan(best, "max")[1]
 
 

@@ -1,6 +1,5 @@
 """What the host knows of a product before it chooses a kernel."""
 
-import statistics
 import zlib
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +9,6 @@ from ..device.epilogue.epilogue import Formula
 from ..device.geometry.forms import Geometry
 from ..device.geometry.gather import Gathered
 from ..device.spec import Axis, Matrix, k_step
-from .config import Config
 
 
 @dataclass(frozen=True)
@@ -54,16 +52,6 @@ class Problem:
         """The axis whose groups have sizes that only the device knows."""
         return self.shape.ragged if self.shape.groups > 1 and not self.group_shapes else None
 
-    def typical(self, axis: Axis, config: Config) -> float:
-        """A group's extent on an axis, on average."""
-        if self.group_shapes:
-            return statistics.fmean(group["mnk".index(axis)] for group in self.group_shapes)
-        extent = getattr(self.shape, axis)
-        if axis != self.geometry.ragged:
-            return extent
-        hint = getattr(config, f"avg_{axis}")
-        return min(hint, extent) if hint else extent / (max(self.shape.groups, 1) if self.shape.ragged else 1)
-
     @property
     def key(self) -> str:
         """Its name in a tuning file. Stored files hold these texts, so none may change."""
@@ -75,6 +63,8 @@ class Problem:
         extras = [term.key for term in self.formula.terms]
         if self.formula.activation is not None:
             extras.append(self.formula.columns.key or activations.key_of(self.formula.activation))
+        if self.gathers:
+            extras.append("gather")
         return " ".join(
             [form, f"{shape.groups}x{shape.m}x{shape.n}x{shape.k}", *matrices, self.summation, *extras]
         ).lower()

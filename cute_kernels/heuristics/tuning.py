@@ -5,11 +5,14 @@
     "scheduler": {"name": "StreamK", "deterministic": true}}}}}
 """
 
+import bisect
+import collections
 import dataclasses
 import fcntl
 import functools
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,8 +20,11 @@ from typing import Any
 from .. import schedulers
 from ..user_files import files, json_file
 from .config import Config
+from .problem import Problem
 
 VERSION = 1
+EVERY_M = range(2**32)
+_AROUND_M = re.compile(r"(\S+ \d+x)(\d{1,10})(x.*)", re.DOTALL)  # in a problem's key
 _SCHEDULERS: dict[str, type[schedulers.Scheduler]] = {  # by the names that stored files hold
     "Dynamic": schedulers.Dynamic,
     "Persistent": schedulers.Persistent,
@@ -43,15 +49,32 @@ class _Entry:
 
 def path() -> Path:
     """Where the tuning file is, or would be."""
-    if named := os.environ.get("CUTE_KERNELS_TUNING_FILE"):
+    return _path(*map(os.environ.get, ("CUTE_KERNELS_TUNING_FILE", "XDG_CONFIG_HOME", "HOME")))
+
+
+@functools.lru_cache(maxsize=1)
+def _path(named: str | None, config_home: str | None, home: str | None) -> Path:
+    if named:
         return Path(named).expanduser()
-    home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    return home / "cute-kernels" / "tuning.json"
+    return Path(config_home or Path.home() / ".config") / "cute-kernels" / "tuning.json"
 
 
 def lookup(gpu_name: str, key: str) -> TunedChoice | None:
     """The stored choice for a problem on a GPU. A process reads the file once."""
     return _load_once(path()).get(gpu_name, {}).get(key)
+
+
+def near(gpu_name: str, problem: Problem) -> tuple[TunedChoice | None, range]:
+    """A problem's stored choice, and the Ms around its own that would get the same answer."""
+    stored = _stored_ms(path(), gpu_name)
+    if not stored:
+        return None, EVERY_M
+    key, m = problem.key, problem.shape.m
+    if tuned := lookup(gpu_name, key):
+        return tuned, range(m, m + 1)
+    others = [-1, *stored.get(_AROUND_M.sub(r"\1\3", key), ()), EVERY_M.stop]
+    above = bisect.bisect(others, m)
+    return None, range(min(others[above - 1] + 1, m), others[above])
 
 
 def load(file: Path) -> TuningTable:
@@ -60,6 +83,15 @@ def load(file: Path) -> TuningTable:
 
 
 _load_once = functools.cache(load)
+
+
+@functools.cache
+def _stored_ms(file: Path, gpu_name: str) -> dict[str, list[int]]:
+    """For each key without its M: the Ms that have an entry, in order."""
+    found: dict[str, list[int]] = collections.defaultdict(list)
+    for match in filter(None, map(_AROUND_M.fullmatch, _load_once(file).get(gpu_name, {}))):
+        bisect.insort(found[match[1] + match[3]], int(match[2]))
+    return found
 
 
 def store(gpu_name: str, choices: Mapping[str, TunedChoice]) -> None:
@@ -74,6 +106,7 @@ def store(gpu_name: str, choices: Mapping[str, TunedChoice]) -> None:
             entries.setdefault(key, {}).update(_encode(*choice))
         files.write(file, json.dumps(document, indent=1) + "\n")
     _load_once.cache_clear()
+    _stored_ms.cache_clear()
 
 
 def require_storable() -> None:

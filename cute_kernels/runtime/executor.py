@@ -7,7 +7,6 @@ from torch import Tensor
 from ..device import launcher
 from ..device.epilogue.fixup import COUNTER_BYTES
 from ..device.spec import Spec
-from ..schedulers import Persistent
 from . import chips
 from .targets import Target
 
@@ -37,7 +36,7 @@ class Executor:
         self._no_workspace = 0, 0, 0, self._report
         self._partials_at = _TICKET_BYTES + -(-size.slots * spec.ctas * COUNTER_BYTES // 256) * 256
         self._zero_bytes = self._partials_at + size.partial_bytes * spec.scheduler.atomic
-        if type(spec.scheduler) is Persistent and not size.quota:  # any other may draw tickets
+        if not (spec.splits or size.quota or self._kernel in target.drawing):
             self._zero_bytes = 0
         self._scratch_bytes = size.partial_bytes * (not spec.scheduler.atomic)
 

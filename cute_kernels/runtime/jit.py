@@ -37,6 +37,11 @@ def build(
     return _binaries[key]
 
 
+def may_hold(key: str, instruction: str) -> bool:
+    """False if the kernel has been built, and its PTX lacks the instruction."""
+    return key not in _binaries or instruction.encode() in _binaries[key].ptx
+
+
 def link(binary: Binary, loader: Callable[[Path], Callable[..., None]]) -> Callable[..., None]:
     """Hand a binary's object file to a loader that wants a path."""
     with compiler.compiling(), tempfile.TemporaryDirectory() as folder:

@@ -11,6 +11,7 @@ import cutlass.cute as cute
 import torch
 from cuda.bindings import driver
 
+from ..device.scheduling.worker import DRAW_TICKET
 from ..schedulers.dsl.watch import Watch
 from ..schedulers.protocol import require_positive
 from . import chips, jit
@@ -43,6 +44,7 @@ class Target(ABC):
         self.device = device
         self.plans = PlanTable()
         self.choices: list[Any] | None = None  # the `Choice` of each product launched, if they are kept
+        self.drawing: set[Callable[..., None]] = set()  # the kernels that draw tickets
         self._kernels: dict[str, Callable[..., None]] = {}
 
     def kernel(
@@ -60,7 +62,10 @@ class Target(ABC):
             return plan.launch
         watch, key = Watch(function, *authored), jit.key_of(self.arch, function, parts)
         if key not in self._kernels:
-            self._kernels[key] = self._load(functools.partial(jit.build, key, self.arch, function, arguments))
+            launch = self._load(functools.partial(jit.build, key, self.arch, function, arguments))
+            if jit.may_hold(key, DRAW_TICKET):
+                self.drawing.add(launch)
+            self._kernels[key] = launch
         return self.plans.add((function, parts), _KernelPlan(self._kernels[key], watch)).launch
 
     @abstractmethod

@@ -79,7 +79,7 @@ def work_of(words: list[int]) -> Work:
 
 class _Words(Traced):
     def __init__(self, address: Int64) -> None:
-        self._array = _array(Int32, address, len(Word))
+        self._array = array(Int32, address, len(Word))
 
     def get(self, word: Word) -> Int32:
         return self._array[int(word)]
@@ -105,7 +105,7 @@ class _Worker(Traced):
         self.count = words.get(Word.WORKERS)
         self.lane = Int32(0)
         self._words = words
-        self._tickets = _array(Int32, tickets, words.get(Word.DEALT))
+        self._tickets = array(Int32, tickets, words.get(Word.DEALT))
 
     @cute.jit
     def ticket(self, draws: Int32) -> Int32:
@@ -130,7 +130,7 @@ class _Worker(Traced):
 class _Queue(Traced):
     def __init__(self, words: _Words, records: Int64) -> None:
         self._words = words
-        self._records = _array(Int32, records, words.get(Word.ROOM) * RECORD_WORDS)
+        self._records = array(Int32, records, words.get(Word.ROOM) * RECORD_WORDS)
 
     def push(self, work: Work) -> None:
         pushed = self._words.get(Word.PUSHED)
@@ -145,7 +145,7 @@ class _Shapes(Sizes):
 
     def __init__(self, address: Int64, groups: Int32) -> None:
         self.groups = groups
-        self._extents = _array(Int64, address, 3 * groups)
+        self._extents = array(Int64, address, 3 * groups)
 
     def block(self, group: Int32, edge: Int32) -> Block:
         return block_of(*(self._extents[3 * group + axis] for axis in range(3)))
@@ -198,13 +198,13 @@ def _space(program: Program, words: _Words, address: Int64, worker: _Worker) -> 
     if program.geometry == "shapes":
         sizes = _Shapes(address, groups)
     elif program.geometry == "counts":
-        sizes = Counts(_array(Int64, address, groups), whole)
+        sizes = Counts(array(Int64, address, groups), whole)
     else:
-        sizes = Offsets(_array(Int64, address, groups), program.geometry, whole)
+        sizes = Offsets(array(Int64, address, groups), program.geometry, whole)
     return Grouped(program.tiling, sizes, cute.make_rmem_tensor((3, _TABLE_ENTRIES), Int32), worker)
 
 
-def _array(dtype: type[cutlass.Numeric], address: Int64, length: Int32 | int) -> cute.Tensor:
+def array(dtype: type[cutlass.Numeric], address: Int64, length: Int32 | int) -> cute.Tensor:
     return cute.make_tensor(
         cute.make_ptr(dtype, address, cutlass.AddressSpace.generic), cute.make_layout(length)
     )

@@ -13,6 +13,8 @@ from ...schedulers.spaces.tiling import choose, div, most
 from .. import ptx
 from ..pipeline import ClusterPipelineState, Pipeline
 
+DRAW_TICKET = "atom.relaxed.gpu.global.inc.u32"  # only a kernel whose PTX has it needs the counter
+
 
 class WarpWorker(Traced):
     """`schedulers.Worker` for one warp of each CTA, in a one-dimensional grid of clusters of `ctas`.
@@ -48,7 +50,7 @@ class WarpWorker(Traced):
         if self._mailbox is not None:
             draws_here &= cute.arch.block_idx_in_cluster() == 0
         # The last draw wraps the counter to zero.
-        text = "mov.b32 $0, 0; @$3 atom.relaxed.gpu.global.inc.u32 $0, [$1], $2;"
+        text = f"mov.b32 $0, 0; @$3 {DRAW_TICKET} $0, [$1], $2;"
         (number,) = ptx.asm(text, self._tickets, Int32(draws - 1), Boolean(draws_here), returns=[Int32])
         number = cute.arch.shuffle_sync(number, 0)
         return number if self._mailbox is None else self._mailbox.broadcast(number)

@@ -7,21 +7,21 @@ import numpy as np
 
 from ...device.spec import ROW_BYTES
 from ...schedulers import TILE_CHARGE
-from ...schedulers.stream_k import LEAST_SHARE
+from ...schedulers.stream_k import LEAST_SHARE, LOPSIDED
 from ..problem import Problem
-from .kernels import Array, Kernels
+from .arrays import Array, divides, floats, over_kinds
+from .kernels import Kernels
 from .rates import Rates
 from .sharing import resident, team_size
 from .workload import Workload
 
-_L2_BYTES = 25e6  # what each of its halves holds
-_QUANTILES = np.array([-1.3, -0.5, 0, 0.5, 1.3])  # of a normal distribution, each as likely
+_QUANTILES = floats([-1.3, -0.5, 0, 0.5, 1.3])[:, None, None]  # of a normal distribution, each as likely
+_NONE = floats(0)
 
 
 class Balance(NamedTuple):
-    """A launch as a body, in which all workers are busy, and a tail. A column is one way that it may go."""
+    """A launch as a body, in which all workers are busy, and a tail. The first axis is how it may go."""
 
-    waves: Array
     body: Array  # the busiest worker's time
     tail: Array
     tail_work: Array  # the part of all work
@@ -34,72 +34,71 @@ class Balance(NamedTuple):
 class _Tiles(NamedTuple):
     number: Array
     workers: Array
+    waves: Array
     mean: Array  # time
     longest: Array
     depth: Array
-
-    @property
-    def waves(self) -> Array:
-        return self.number / self.workers
+    drift: Array  # factor for fixed shares of them
 
 
 def balance(problem: Problem, kernels: Kernels, load: Workload, sm_count: int, rates: Rates) -> Balance:
-    count, groups = np.maximum(load.total(1.0), 1e-9), problem.shape.groups
-    mean, longest = load.total(load.time) / count + 1e-9, load.time.max(axis=-1, keepdims=True)
+    count, groups = over_kinds(np.add, load.tiles) + 1e-12, problem.shape.groups
+    mean, longest, depth = load.time, over_kinds(np.maximum, load.time), load.depth
+    if len(load.tiles) > 1:
+        mean, depth = load.total(mean) / count, load.total(depth) / count
     if problem.uneven == "k":
         longest = mean * np.minimum(rates.skew * math.sqrt(groups), groups)
-    tiles = _Tiles(count, resident(kernels.ctas, sm_count), mean, longest, load.total(load.depth) / count)
-    drift = 1 + (rates.drift if _varied(problem) else rates.wander * (tiles.waves > 6)) * ~kernels.dynamic
-    streamed = _streamed(problem, kernels, load, tiles, drift, rates)
-    dealt = _dealt(problem, kernels, load, tiles, drift, rates)
+    workers = resident(kernels.ctas, sm_count)
+    waves = count / workers
+    drift = rates.drift if _varied(problem) else rates.wander * (waves > rates.many_waves)
+    tiles = _Tiles(count, workers, waves, mean, longest, depth, 1 + drift * ~kernels.dynamic)
+    streamed = _streamed(problem, kernels, load, tiles, sm_count, rates)
+    dealt = _dealt(problem, kernels, load, tiles, rates)
     return Balance(*(np.where(kernels.streams, x, y) for x, y in zip(streamed, dealt, strict=True)))
 
 
-def _dealt(
-    problem: Problem, kernels: Kernels, load: Workload, tiles: _Tiles, drift: Array, rates: Rates
-) -> Balance:
+def _dealt(problem: Problem, kernels: Kernels, load: Workload, tiles: _Tiles, rates: Rates) -> Balance:
     """Whole tiles, or equal parts of them."""
     splits = np.minimum(kernels.splits, np.maximum(tiles.depth, 1))
-    waves, mean, longest, none = (
-        tiles.waves * splits,
-        tiles.mean / splits,
-        tiles.longest / splits,
-        np.zeros(1),
-    )
-    busy = np.minimum(waves, 1)
+    waves, mean = tiles.waves * splits, tiles.mean / splits
+    busy = waves.clip(0, 1)
     if problem.group_shapes or problem.uneven == "k":
-        late = rates.tail if problem.group_shapes else np.minimum(waves / rates.early, 1)
-        ending = np.where(waves > 1, waves * mean * drift + late * longest, 0)
-        return Balance(tiles.waves, np.maximum(ending, longest), none, none, busy, splits, none, none)
-    likely = waves
+        longest = tiles.longest / splits
+        late = rates.tail if problem.group_shapes else (waves / rates.early).clip(0, 1)
+        ending = (waves > 1) * (waves * mean * tiles.drift + late * longest)
+        return Balance(np.maximum(ending, longest), _NONE, _NONE, busy, splits, _NONE, _NONE)
     if problem.uneven:
-        doubt = np.hypot(load.doubt / tiles.workers, rates.scatter * np.sqrt(np.maximum(waves - 1, 0)))
-        likely = np.maximum(waves + doubt * _QUANTILES, 1e-9)
-    whole = np.maximum(np.ceil(likely - 1e-6) - 1, 0)
-    return Balance(tiles.waves, whole * mean * drift, mean, 1 - whole / likely, busy, splits, none, none)
+        variance = (load.doubt / tiles.workers) ** 2 + rates.scatter**2 * (waves - busy)
+        waves = waves + np.sqrt(variance) * _QUANTILES
+    waves = waves.clip(1e-5, np.inf)
+    whole = np.ceil(waves - 1e-6) - 1
+    return Balance(whole * (mean * tiles.drift), mean, 1 - whole / waves, busy, splits, _NONE, _NONE)
 
 
 def _streamed(
-    problem: Problem, kernels: Kernels, load: Workload, tiles: _Tiles, drift: Array, rates: Rates
+    problem: Problem, kernels: Kernels, load: Workload, tiles: _Tiles, sm_count: int, rates: Rates
 ) -> Balance:
     """Stream-K's own reckoning."""
-    count, workers, mean, longest, depth = tiles
-    lopsided = (longest > 1.01 * mean) & (4 * longest > tiles.waves * mean)
-    whole = np.where(lopsided, 0, np.floor(tiles.waves + 1e-6))
-    rest, cost = np.maximum(count - whole * workers, 0), depth + TILE_CHARGE
-    team = team_size(problem, rest, count / max(problem.shape.groups, 1), workers)
-    teams = workers // team
-    share = np.maximum(rest / team * cost / teams, LEAST_SHARE)
-    cuts = (rest > 0) & ((share + LEAST_SHARE <= cost) | lopsided)
-    peers = np.where(cuts, np.clip(cost / share * longest / mean, 2, teams + 1), 1)
+    count, workers, waves, mean, longest, depth, drift = tiles
+    skew = longest / mean
+    lopsided = (skew > rates.unequal) & (LOPSIDED * skew > waves)
+    whole = np.floor(waves + 1e-6) * ~lopsided
+    rest, cost = (count - whole * workers).clip(0, np.inf), depth + TILE_CHARGE
+    team = team_size(problem, kernels, rest, count, sm_count)
+    teams, turns, remains = np.floor(workers / team), rest / team, rest > 0
+    share = (turns * cost / teams).clip(LEAST_SHARE, np.inf)
+    cuts = remains & ((share + LEAST_SHARE <= cost) | lopsided)
+    spanned = cost / share * skew * (1 - 1e-6)  # rounding must not lift a whole number of shares
+    peers = 1 + cuts * np.minimum((spanned - 1).clip(1, np.inf), teams)
 
-    staggered = cuts & (_varied(problem) | (teams % np.maximum(rest / team, 1) != 0))
-    rows = 2 * np.sqrt(team * kernels.ctas * kernels.tile["m"] * kernels.tile["n"])  # of a team, in a step
-    reread = np.maximum(rest / team * depth * rows * ROW_BYTES - load.bytes * rest / count, 0)
+    staggered = cuts if _varied(problem) else cuts & ~divides(turns.clip(1, np.inf), teams)
+    rows = np.sqrt(team * (4 * kernels.ctas * kernels.tile["m"] * kernels.tile["n"]))  # of a square team
+    tail_work = rest / count
+    reread = (turns * rows * (depth * ROW_BYTES) - load.bytes * tail_work).clip(0, np.inf)
+    reread = reread * (staggered & (load.bytes > rates.l2_bytes))
     each = mean * (1 + rates.streaming) * np.where(whole > 0, drift, 1)
-    tail, busy = np.where(cuts, share / cost, rest > 0) * each, np.where(cuts, 1, np.minimum(tiles.waves, 1))
-    reread = reread * staggered * (load.bytes > _L2_BYTES)
-    return Balance(tiles.waves, whole * each, tail, rest / count, busy, peers, staggered, reread)
+    tail, busy = np.where(cuts, share / cost, remains) * each, np.maximum(waves.clip(0, 1), cuts)
+    return Balance(whole * each, tail, tail_work, busy, peers, staggered, reread)
 
 
 def _varied(problem: Problem) -> bool:

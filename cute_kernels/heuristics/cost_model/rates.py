@@ -2,9 +2,30 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 
 @dataclass(frozen=True)
-class Rates:
+class Thresholds:
+    """Where a rule switches. A small change moves no time smoothly, so `cute-bench fit` leaves them alone."""
+
+    l2_bytes: float = 25e6  # what each half of L2 holds
+    many_waves: float = 6  # after which the workers on equal tiles fall out of step
+    unequal: float = 1.01  # the longest tile over the mean, from which tiles differ
+    sharing_breadth: float = 1.5  # tiles along both axes, from which workers share loads
+    full: float = 0.9  # the part of the places for clusters with which the chip is full
+    sparse: float = 0.5  # and up to which two launches' clusters take turns in them
+    fewest_busy: float = 0.4  # the part of the SMs below which crowding gets no worse
+    free_scales: float = 3  # of B in a tile, that cost nothing
+    costly_scales: float = 4  # and those beyond them that each cost more
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():  # or else a product with an array of flags would be float64
+            object.__setattr__(self, name, np.float32(value))
+
+
+@dataclass(frozen=True)
+class Rates(Thresholds):
     """Fitted to an H100 so as to rank kernels well. Blackwell uses them too, for want of a measurement."""
 
     # Once for a launch
@@ -23,21 +44,28 @@ class Rates:
     tall: float = 1.04  # factor for two bands of rows in each of two warpgroups
     turns: float = 1.01  # factor for pingpong
     promotion: float = 0.93  # factor for FP8
+    hidden_promotion: float = 1.5  # and again in pingpong or on Blackwell
+    swapped_scales: float = 2.0  # factor for block scales with swap_ab
     scaling: float = 1.01  # factor for block scales, for each band of rows
-    scale_run: float = 0.0602  # the part that each scale of B beyond three adds
+    scale_run: float = 0.0602  # the part that each scale of B beyond the free ones adds
     load: float = 0.000797  # a row that arrives
     request: float = 0.000799  # a row that it asks L2 for
     misaligned: float = 0.153  # the part that it adds if it straddles L2's lines
     torn: float = 1.38  # and again if it starts within a sector
     zero_fill: float = 0.00171  # a row past a tensor's end
+    zero_fill_decay: float = 0.25  # the power of the tiles by which that fades, as only the last has any
     box: float = 0.0379  # to issue one TMA load
     gather: float = 0.0065  # a row by cp.async, from one warp
     latency: float = 0.339  # of a load, which the stages must cover
     far: float = 0.429  # what memory adds to it, for rows that no other SM has loaded
     tied: float = 0.0367  # the part that partners lose to each other's misses in L2
+    tied_power: float = 2.5  # of the unshared operand's part of the loads, with which that grows
+    tied_misses: float = 7.0  # all of it shows where one row in so many is new to L2
     shallow: float = 0.0497  # the part that a pipeline of three stages loses
     # One tile
     store: float = 4.52e-05  # an output element
+    activation: float = 1.5  # the part that one other than ReLU adds to it
+    term: float = 0.2  # and each scale, bias or C
     narrow: float = 0.381  # the part that subtiles of 16 columns add to it
     thin: float = 1.25  # and again if their lines in the output are as short
     upright: float = 0.0945  # the part of it that nothing hides, if the sums are not stored transposed

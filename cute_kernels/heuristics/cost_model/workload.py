@@ -1,21 +1,21 @@
 """A problem's tiles, and what each costs one SM."""
 
-import collections
 import functools
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from ...device.epilogue import activations
 from ...device.spec import BLOCK, GRANULE, OUTPUT_AXES, ROW_BYTES, Axis
-from ..config import Config
 from ..problem import Problem
-from .kernels import Array, Kernels
+from .arrays import Array, floats, over_kinds, power
+from .groups import Groups
+from .kernels import Kernels
 from .rates import Rates
 from .sharing import Sharing, sharing
 
 _SECTOR = 32  # bytes
+_MMA_ROWS = 64  # of one warpgroup's instruction
 
 
 class Workload(NamedTuple):
@@ -26,11 +26,11 @@ class Workload(NamedTuple):
     fetched: Array  # rows that L2 sends for a CTA in a step
     store: Array  # an epilogue's time
     time: Array  # a whole tile's
-    bytes: float  # the least that memory must move
+    bytes: Array  # the least that memory must move
     remapped: Array
 
-    def total(self, each: Array | float) -> Array:
-        return (self.tiles * each).sum(axis=-1, keepdims=True)
+    def total(self, each: Array) -> Array:
+        return over_kinds(np.add, self.tiles * each)
 
 
 class _Axis(NamedTuple):
@@ -41,141 +41,115 @@ class _Axis(NamedTuple):
     zeros: Array  # rows past the end, in the last tile
 
 
-def workload(problem: Problem, config: Config, kernels: Kernels, sm_count: int, rates: Rates) -> Workload:
-    count, extents = _groups(problem, config)
-    m, n = (_axis(kernels, axis, extents[axis], problem) for axis in OUTPUT_AXES)
-    steps = extents["k"] / problem.step
-    depth = (steps + 0.5 if problem.uneven == "k" else np.ceil(steps)) / kernels.k_slices
+def workload(problem: Problem, groups: Groups, kernels: Kernels, sm_count: int, rates: Rates) -> Workload:
+    m, n = (_axis(kernels, axis, groups, problem) for axis in OUTPUT_AXES)
+    steps = groups.extent["k"] / problem.step
+    if problem.uneven == "k":  # a group's last step is half full
+        depth = (steps + 0.5) / kernels.k_slices
+    else:
+        depth = groups.tiles("k", floats([problem.step])) / kernels.k_slices
     area = m.computed * n.computed
-    shared = sharing(problem, kernels, {"m": m.tiles, "n": n.tiles}, count, sm_count, rates)
-    asked, fetched = _traffic(problem, kernels, m, n, shared, rates)
-    step = _step_time(problem, kernels, m, n, asked, rates)
-    loop, store = (
-        depth * step + rates.group * bool(problem.group_shapes),
-        _epilogue(problem, kernels, area, rates),
-    )
+    shared = sharing(problem, kernels, groups, {"m": m.tiles, "n": n.tiles}, sm_count, rates)
+    asked, fetched = _traffic(problem, kernels, groups, (m, n), shared, rates)
+    loop = depth * _step_time(problem, kernels, m, n, asked, rates) + rates.group * bool(problem.group_shapes)
+    store = _epilogue(problem, kernels, area, rates)
     time = np.where(kernels.hidden, np.maximum(loop, store), loop + store + rates.tile)
-    doubt = np.sqrt(count) * (m.doubt * n.tiles + n.doubt * m.tiles)
-    operands, output = (extents["m"] + extents["n"]) * extents["k"], extents["m"] * extents["n"]
-    traffic = count * (operands * problem.a.size + output * problem.d.size)
-    return Workload(
-        count * m.tiles * n.tiles,
-        doubt,
-        depth,
-        area,
-        fetched,
-        store,
-        time,
-        float(traffic.sum()),
-        shared.remapped,
-    )
+    doubt = np.sqrt(groups.number) * (m.doubt * n.tiles + n.doubt * m.tiles) if problem.uneven else m.doubt
+    rows, columns, k = groups.extent.values()
+    each = (rows + columns) * k * problem.a.size + rows * columns * problem.d.size
+    tiles, least_bytes = groups.number * m.tiles * n.tiles, over_kinds(np.add, groups.number * each)
+    return Workload(tiles, doubt, depth, area, fetched, store, time, least_bytes, shared.remapped)
 
 
-def _groups(problem: Problem, config: Config) -> tuple[Array, dict[str, Array]]:
-    """How many groups there are of each kind, and their extents."""
-    if problem.group_shapes:
-        kinds = collections.Counter(problem.group_shapes)
-        return np.array([list(kinds.values())], float), dict(
-            zip("mnk", np.array(list(kinds), float).T[:, None], strict=True)
-        )
-    shape = problem.shape
-    count, extents = float(shape.groups), {axis: problem.typical(axis, config) for axis in ("m", "n", "k")}
-    if shape.ragged in ("m", "n") and shape.groups > 1 and extents[shape.ragged] > 0:
-        occupied = -math.expm1(-extents[shape.ragged])  # with few rows, most groups are empty
-        count, extents[shape.ragged] = count * occupied, extents[shape.ragged] / occupied
-    return np.array([[count]]), {axis: np.array([[extent]], float) for axis, extent in extents.items()}
-
-
-def _axis(kernels: Kernels, axis: Axis, extent: Array, problem: Problem) -> _Axis:
+def _axis(kernels: Kernels, axis: Axis, groups: Groups, problem: Problem) -> _Axis:
     tile, partners, box = kernels.tile[axis], kernels.partners[axis], kernels.box[axis]
-    extent = np.maximum(extent, 1e-3)
-    # Sizes that only the device knows are taken to be exponentially distributed.
-    tiles = (
-        -1 / np.expm1(-tile * partners / extent)
-        if axis == problem.uneven
-        else np.ceil(extent / (tile * partners))
-    )
-    doubt = (axis == problem.uneven) * np.sqrt(np.minimum(extent / (tile * partners), 1) / 12)
-    live = extent / (tiles * partners)
-    computed = np.where(kernels.flexible[axis], np.clip(live + GRANULE / 2 / tiles, GRANULE, tile), tile)
+    extent, none = groups.extent[axis], floats(0)
+    if axis == problem.uneven:
+        # Sizes that only the device knows are taken to be exponentially distributed, and their last tiles'
+        # fill to be uniform. The mean of ceil(size / x) is 1 / (1 - exp(-x / extent)).
+        ratio = tile * partners / extent
+        tiles, doubt = (1 + 1 / np.tanh(ratio / 2)) / 2, np.sqrt((1 / ratio).clip(0, 1) / 12)
+    else:
+        tiles, doubt = groups.tiles(axis, tile * partners), none
     if axis == problem.geometry.ragged:
-        return _Axis(tiles, doubt, computed, np.clip(live + box / 2, box, tile), np.zeros_like(live))
-    trimmed = kernels.trims[axis] & (extent < tile)
-    loaded = np.where(tiles > 1, tile, np.minimum(np.ceil(extent / box) * box, tile))
-    return _Axis(
-        tiles, doubt, computed, np.where(trimmed, extent, loaded), np.where(trimmed, 0, -extent % box)
-    )
+        live = extent / (tiles * partners)
+        narrowed = np.minimum((live + GRANULE / 2 / tiles).clip(GRANULE, np.inf), tile)
+        computed = np.where(kernels.flexible[axis], narrowed, tile)
+        return _Axis(tiles, doubt, computed, np.minimum(np.maximum(live + box / 2, box), tile), none)
+    trimmed, boxed = kernels.trims[axis] & (extent < tile), np.ceil(extent / box) * box
+    loaded = np.where(trimmed, extent, np.minimum(boxed, tile))
+    return _Axis(tiles, doubt, tile, loaded, (boxed - extent) * ~trimmed)
 
 
 def _traffic(
-    problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, shared: Sharing, rates: Rates
+    problem: Problem, kernels: Kernels, groups: Groups, axes: tuple[_Axis, ...], shared: Sharing, rates: Rates
 ) -> tuple[Array, Array]:
     """The rows that a CTA asks for in a step, and those that L2 sends for it. Partners share the asking."""
-    asked, sent = np.zeros(1), np.zeros(1)
+    asked, sent = [], []
     for axis, other, own, matrix in zip(
-        OUTPUT_AXES, OUTPUT_AXES[::-1], (m, n), (problem.a, problem.b), strict=True
+        OUTPUT_AXES, OUTPUT_AXES[::-1], axes, (problem.a, problem.b), strict=True
     ):
-        pitch = getattr(problem.shape, matrix.minor) * matrix.size
-        straddling = (1 - math.gcd(pitch, ROW_BYTES) / ROW_BYTES) * (pitch > ROW_BYTES)
+        pitch = groups.whole[matrix.minor] * matrix.size
+        straddling = floats((1 - np.gcd(pitch, ROW_BYTES) / ROW_BYTES) * (pitch > ROW_BYTES))
         torn = straddling * (pitch % _SECTOR > 0)
         sharers = 1 if axis == "m" and problem.gathers else kernels.partners[other]
-        rows = own.loaded / sharers / np.sqrt(kernels.line[axis])
-        asked = asked + rows * (1 + rates.misaligned * straddling + rates.torn * torn)
-        sent = sent + rows * (1 - shared.saved[axis]) * (1 + rates.overfetch * straddling)
-    return asked, sent
+        rows = own.loaded / (sharers * np.sqrt(kernels.line[axis]))
+        asked.append(rows * (1 + rates.misaligned * straddling + rates.torn * torn))
+        sent.append(rows * (1 + rates.overfetch * straddling) * (1 - shared.saved[axis]))
+    return asked[0] + asked[1], sent[0] + sent[1]
 
 
 def _step_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, asked: Array, rates: Rates) -> Array:
-    zeros = m.zeros / m.tiles**0.25 + n.zeros / n.tiles**0.25  # only the last tile has them
-    first_use = (m.loaded / n.tiles + n.loaded / m.tiles) / (m.loaded + n.loaded)
+    loaded = m.loaded + n.loaded
+    zeros = sum(x.zeros * power(x.tiles, -rates.zero_fill_decay) for x in (n, m) if x.zeros.any())
+    first_use = (m.loaded / n.tiles + n.loaded / m.tiles) / loaded
+    multiply = _multiply_time(problem, kernels, m, n, loaded, rates)
     limits = [
-        _multiply_time(problem, kernels, m, n, rates) * (1 + _tied(kernels, m, n, first_use, rates))
-        + rates.step,
-        np.maximum(rates.load * (m.loaded + n.loaded), rates.request * asked) + rates.zero_fill * zeros,
         rates.box * kernels.boxes,
-        rates.gather * m.loaded / kernels.gatherers * problem.gathers,
+        multiply * (1 + _tied(kernels, m, n, loaded, first_use, rates)) + rates.step,
+        np.maximum(rates.load * loaded, rates.request * asked) + rates.zero_fill * zeros,
         (rates.latency + rates.far * first_use) / (kernels.stages - 1),
+        *([rates.gather * m.loaded / kernels.gatherers] if problem.gathers else []),
     ]
-    return functools.reduce(np.maximum, limits) * (
-        1 + rates.shallow / np.maximum(kernels.stages - 2, 0.5) ** 2
-    )
+    spare_stages = np.maximum(kernels.stages - 2, 1 / 2)
+    return functools.reduce(np.maximum, limits) * (1 + rates.shallow / spare_stages**2)
 
 
-def _tied(kernels: Kernels, m: _Axis, n: _Axis, first_use: Array, rates: Rates) -> Array:
+def _tied(kernels: Kernels, m: _Axis, n: _Axis, loaded: Array, first_use: Array, rates: Rates) -> Array:
     """What partners lose by waiting for each other's loads of the operand that they do not share."""
     along_m = kernels.partners["m"] > 1
-    readers, own = np.where(along_m, n.tiles, m.tiles), np.where(along_m, m.loaded, n.loaded)
-    weight = (2 * own / (m.loaded + n.loaded)) ** 2.5 * np.minimum(7 * first_use, 1)
-    return rates.tied * weight * (kernels.ctas > kernels.k_slices) * (readers > 1)
+    has_readers = (along_m & (n.tiles > 1)) | (~along_m & (m.tiles > 1))
+    own = np.where(along_m, m.loaded, n.loaded)
+    weight = power(2 * own / loaded, rates.tied_power) * (rates.tied_misses * first_use).clip(0, 1)
+    return rates.tied * (kernels.ctas > kernels.k_slices) * weight * has_readers
 
 
-def _multiply_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, rates: Rates) -> Array:
-    rows = np.where(kernels.swap_ab, n.computed, m.computed)
+def _multiply_time(
+    problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, loaded: Array, rates: Rates
+) -> Array:
+    rows = np.where(kernels.swap_ab, kernels.tile["n"], kernels.tile["m"])  # the MMA's, which never narrow
     columns = np.where(kernels.swap_ab, m.computed, n.computed)
-    moved = rows + rows / 64 * columns + m.loaded + n.loaded  # each 64 rows read all the columns again
-    multiply = np.maximum(rates.mma * rows * columns, rates.smem * moved)
-    multiply = multiply * np.where(rows == 64, rates.lone, np.where(rows == 256, rates.tall, 1))
-    multiply = multiply * np.where(kernels.pingpong, rates.turns, 1)
+    moved = rows + rows / _MMA_ROWS * columns + loaded  # each instruction reads all the columns again
+    factor = np.where(rows == _MMA_ROWS, rates.lone, np.where(rows == 4 * _MMA_ROWS, rates.tall, 1))
+    factor = factor * np.where(kernels.pingpong, rates.turns, 1)
     if problem.summation != "direct":
-        multiply = multiply * rates.promotion * np.where(kernels.hidden, 1.5, 1)
+        factor = factor * rates.promotion * np.where(kernels.hidden, rates.hidden_promotion, 1)
     if problem.summation == "block-scaled":
-        runs = columns / np.gcd(columns.astype(int), BLOCK)  # of columns, each with a scale of its own
-        multiply = multiply * (1 + rates.scale_run * np.clip(runs - 3, 0, 4))
-        multiply = multiply * rates.scaling ** np.ceil(rows / 128) * np.where(kernels.swap_ab, 2, 1)
-    return multiply
+        factor = factor * rates.scaling ** np.ceil(rows / (2 * _MMA_ROWS))
+        factor = factor * np.where(kernels.swap_ab, rates.swapped_scales, 1)
+        aligned = columns.astype(np.int32) | BLOCK
+        runs = columns / floats(aligned & -aligned)  # of columns, each with a scale of its own
+        factor = factor * (1 + rates.scale_run * (runs - rates.free_scales).clip(0, rates.costly_scales))
+    return np.maximum(rates.mma * rows * columns, rates.smem * moved) * factor
 
 
 def _epilogue(problem: Problem, kernels: Kernels, area: Array, rates: Rates) -> Array:
     formula = problem.formula
-    activation = 0 if formula.activation in (None, activations.relu) else 1.5 / formula.columns.inputs
-    effort = 1 + activation + 0.2 * len(formula.terms) + rates.threaded * (not problem.d.tma)
-    store = (
-        rates.store
-        * area
-        / kernels.k_slices
-        * problem.d.size
-        / 2
-        * (effort + kernels.narrow * (rates.narrow + rates.thin * ~kernels.transposed))
+    activation = (
+        rates.activation * (formula.activation not in (None, activations.relu)) / formula.columns.inputs
     )
-    exchange = rates.exchange + rates.exchange_element * area * (1 - 1 / kernels.k_slices)
-    return store + (kernels.k_slices > 1) * exchange
+    terms = activation + rates.term * len(formula.terms) + rates.threaded * (not problem.d.tma)
+    effort = 1 + terms + kernels.narrow * (rates.narrow + rates.thin * ~kernels.transposed)
+    store = rates.store * effort * (problem.d.size / 2) / kernels.k_slices
+    exchange = rates.exchange_element * (1 - 1 / kernels.k_slices)
+    return area * (store + exchange) + rates.exchange * (kernels.k_slices > 1)

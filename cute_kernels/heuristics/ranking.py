@@ -1,0 +1,149 @@
+"""Finds the kernel that the cost model rates best, and remembers it for many values of M at once."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..device.spec import Spec
+from ..schedulers import Dense, Dynamic, Persistent, Scheduler, StreamK
+from ..schedulers.checker.count import count_tiles
+from . import rounding
+from .candidates import CandidateSet, allowed_by
+from .config import Config
+from .cost_model import Estimate, Kernels, estimate, groups_of
+from .problem import Problem
+
+_SHORTLIST_LENGTH = 10
+_MARKS_AT_ONCE = 132  # of M. Rating a shortlist at so many takes little longer than at one.
+# Rows that a batch may have, and again those that it most often has.
+_USUAL_ROWS = [48, 96, 192, *range(128, 2560, 128), *range(2560, 4096, 512), 6144, 16384, 32768]
+_USUAL_ROWS += [1, 8, 16, 32, *[64, 128, 256, 384] * 2, 512, 1024, 1536, 2048, 4096, 4096, 8192]
+
+
+class Limits(NamedTuple):
+    """What the chip and the caller have fixed."""
+
+    arch: str
+    sm_count: int
+    config: Config
+    scheduler: Scheduler | None = None
+
+
+class Winner(NamedTuple):
+    spec: Spec
+    remapped: bool
+    rows: range  # the Ms at which it wins
+
+
+def winner(problem: Problem, limits: Limits) -> Winner:
+    m = problem.shape.m
+    if problem.group_shapes:
+        return _winners(problem, limits, _kernels(problem, limits), [m - 1, m])[0]
+    marks = rounding.marks_of_m(problem)
+    count = _MARKS_AT_ONCE if _has_shortlist(problem) else 1
+    first = bisect_left(marks, m) // count * count
+    # What a scheduler answers may follow a value that has changed since, so that is part of the key.
+    splits = limits.scheduler is not None and limits.scheduler.slots(1024, 1024) > 0
+    winners = _remembered(rounding.without_m(problem), limits, first, count, splits)
+    return winners[bisect_right(winners, m, key=lambda each: each.rows.start) - 1]
+
+
+def ranked(problem: Problem, limits: Limits) -> list[Spec]:
+    """All candidates, and not only the shortlist, best predicted first."""
+    kernels = _kernels(problem, limits)
+    return list(kernels.specs[np.argsort(rate(problem, limits, kernels).time[0], kind="stable")])
+
+
+def rate(problem: Problem, limits: Limits, kernels: Kernels, rows: Sequence[int] = ()) -> Estimate:
+    """At the problem's M, or at each of `rows`."""
+    groups = groups_of(problem, limits.config, rows)
+    if space := limits.config.space:
+        shape, columns = rounding.with_rough_k(problem).shape, problem.formula.columns
+        tiles = tuple((x.tiling.m.size, x.tiling.n.size, problem.step) for x in kernels.specs)
+        kept = _kept_by(space, tuple(rows or [shape.m]), columns.outputs(shape.n), shape.k, tiles)
+        groups = groups._replace(number=groups.number * kept, guessed=True)
+    return estimate(problem, groups, kernels, limits.sm_count)
+
+
+@functools.lru_cache(maxsize=4096)
+def _remembered(problem: Problem, limits: Limits, first: int, count: int, splits: bool) -> list[Winner]:
+    kernels, marks = _kernels(problem, limits), rounding.marks_of_m(problem)
+    if len(kernels) > _SHORTLIST_LENGTH and _has_shortlist(problem):
+        kernels = kernels.take(_shortlist(rounding.with_rough_k(problem), kernels, limits.sm_count))
+    return _winners(
+        problem, limits, kernels, [marks[first - 1] if first else -1, *marks[first : first + count]]
+    )
+
+
+def _winners(problem: Problem, limits: Limits, kernels: Kernels, marks: list[int]) -> list[Winner]:
+    """In order, for the Ms above the first mark and up to the last. Each M is rated as the next mark."""
+    rated = rate(problem, limits, kernels, marks[1:])
+    best = rated.time.argmin(axis=1)
+    remapped = rated.remapped[np.arange(len(best)), best]
+    starts = [0, *(np.flatnonzero((best[1:] != best[:-1]) | (remapped[1:] != remapped[:-1])) + 1).tolist()]
+    return [
+        Winner(kernels.specs[best[start]], bool(remapped[start]), range(marks[start] + 1, marks[end] + 1))
+        for start, end in zip(starts, [*starts[1:], len(best)], strict=True)
+    ]
+
+
+def _has_shortlist(problem: Problem) -> bool:
+    """Whether M is the extent that changes from call to call."""
+    return problem.shape.ragged in (None, "m")
+
+
+@functools.lru_cache(maxsize=4096)
+def _shortlist(problem: Problem, kernels: Kernels, sm_count: int) -> list[int]:
+    """The few kernels that together serve every M best, so that a changing batch soon stops compiling."""
+    shape = problem.shape
+    sizes = [2, 8, *(max(1, m * shape.groups // 4) for m in _USUAL_ROWS)] if shape.ragged else _USUAL_ROWS
+    usage = collections.Counter(sizes)
+    times = estimate(problem, groups_of(problem, Config(), list(usage)), kernels, sm_count).time
+    losses = np.log(times / times.min(axis=1, keepdims=True)) ** 2  # one large loss is worse than two small
+    losses *= np.array(list(usage.values()), np.float32)[:, None]
+    chosen: list[int] = []
+    for _ in range(5):  # greedily, and then over again with each given the others
+        before = chosen
+        for _ in range(_SHORTLIST_LENGTH):
+            others = chosen[1 - _SHORTLIST_LENGTH :]
+            best = losses[:, others].min(axis=1, initial=np.inf, keepdims=True)
+            chosen = [*others, int(np.minimum(losses, best).sum(axis=0).argmin())]
+        if chosen == before:
+            break
+    return sorted(set(chosen))
+
+
+def _kernels(problem: Problem, limits: Limits) -> Kernels:
+    freedoms = _freedoms(limits.config, limits.scheduler)
+    return _joined(tuple(allowed_by(problem, limits.arch, limits.sm_count, *each) for each in freedoms))
+
+
+def _freedoms(config: Config, scheduler: Scheduler | None) -> list[tuple[Config, Scheduler]]:
+    """What to choose among. A cluster cuts K only if asked to, or if all of that choice is left to us."""
+    uncut = dataclasses.replace(config, cluster_k=config.cluster_k or 1)
+    if scheduler is not None:
+        return [(uncut, scheduler)]
+    if config.batch_invariant:
+        return [(uncut, Persistent()), (uncut, Dynamic())]
+    return [(uncut if config.cluster else config, Persistent()), (uncut, Dynamic()), (uncut, StreamK())]
+
+
+@functools.lru_cache(maxsize=256)
+def _joined(sets: tuple[CandidateSet, ...]) -> Kernels:
+    return Kernels([spec for each in sets for spec in each.specs])
+
+
+@functools.lru_cache(maxsize=256)
+def _kept_by(space: type[Dense], rows: tuple[int, ...], n: int, k: int, tiles: tuple[Any, ...]) -> np.ndarray:
+    """By M and tile, the part of the tiles that a space keeps. One that the host cannot count keeps all."""
+    cases = np.array([(m, n, k, *tile) for m in rows for tile in tiles])
+    kept, every = np.ones(len(cases), np.float32), np.ceil(cases[:, :2] / cases[:, 3:5]).prod(axis=1)
+    with contextlib.suppress(Exception):
+        kept[every > 0] = (count_tiles(space, cases[every > 0]) / every[every > 0]).clip(0, 1)
+    return kept.reshape(len(rows), -1)

@@ -1,0 +1,197 @@
+"""A choice holds for the range of M that it names, and the cost model is seldom asked."""
+
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import cute_kernels as ck
+from cute_kernels.heuristics import ranking, tuning
+from cute_kernels.heuristics.choice import choose
+from cute_kernels.heuristics.cost_model import groups
+from cute_kernels.heuristics.rounding import with_extents
+from cute_kernels.runtime.targets import Dry
+from cute_kernels.schedulers import Persistent, SplitK
+
+TARGET, FREE = Dry("sm_90a", 132, compile=False), ck.Config()
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+A, B, EXPERTS, SIZES = (
+    empty(64, 2048),
+    empty(1536, 2048).mT,
+    empty(8, 1536, 2048).mT,
+    empty(8, dtype=torch.int32),
+)
+CALLS = {
+    "dense": lambda: ck.gemm(A, B),
+    "m-major": lambda: ck.gemm(empty(2048, 64).mT, B),
+    "masked": lambda: ck.grouped_mm(empty(8, 64, 2048), EXPERTS, counts=SIZES),
+    "ragged m": lambda: ck.grouped_mm(A, EXPERTS, offs=SIZES),
+    "ragged n": lambda: ck.grouped_mm(EXPERTS.mT, B, offs=SIZES),
+    "ragged k": lambda: ck.grouped_mm(empty(4096, 512).mT, empty(4096, 1024), offs=SIZES),
+    "list": lambda: ck.grouped_gemm([A, A], [B, B]),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class FewerSlotsAtTimes(Persistent):
+    def slots(self, workers, tiles):
+        return 4 if tiles % 5 == 0 else 2
+
+
+def problem_of(name):
+    with ck.dry_run(compile=False) as choices:
+        CALLS[name]()
+    return choices[0].problem
+
+
+def list_of(count, seed):
+    rng = random.Random(seed)
+    shapes = tuple(tuple(rng.randrange(8, 2048, 8) for _ in "mnk") for _ in range(count))
+    return dataclasses.replace(with_extents(problem_of("list"), groups=count), group_shapes=shapes)
+
+
+def chosen(problem, scheduler=None, **extents):
+    return choose(with_extents(problem, **extents), TARGET, FREE, scheduler)
+
+
+def launch(choice):
+    return choice.spec, choice.workers, choice.slots, choice.remapped, choice.quota
+
+
+@pytest.fixture
+def ratings(monkeypatch):
+    """For each rating from now on: its kinds of group times its values of M times its kernels."""
+    sizes, estimate = [], ranking.estimate
+
+    def counted(*arguments):
+        result = estimate(*arguments)
+        sizes.append(result.load.time.size)
+        return result
+
+    monkeypatch.setattr(ranking, "estimate", counted)
+    ranking._remembered.cache_clear()
+    ranking._shortlist.cache_clear()
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("name", "scheduler"),
+    [
+        *((name, None) for name in ("dense", "m-major", "masked", "ragged m")),
+        ("dense", SplitK(3)),
+        ("ragged m", FewerSlotsAtTimes()),
+    ],
+    ids=str,
+)
+def test_every_m_of_a_range_gets_the_same_launch_and_range(name, scheduler):
+    problem, m = problem_of(name), 0
+    while m < 2500:
+        first = chosen(problem, scheduler, m=m)
+        assert first.rows.start == m
+        for other in first.rows[:700]:
+            choice = chosen(problem, scheduler, m=other)
+            assert (launch(choice), choice.rows) == (launch(first), first.rows)
+        assert first.at(other) == choice
+        m = first.rows.stop
+
+
+def test_a_range_ends_where_the_product_grows_too_large():
+    problem = with_extents(problem_of("dense"), n=2**20, k=2**20)
+    choice = chosen(problem, m=1)
+    with pytest.raises(ValueError, match="split it"):
+        while True:
+            assert launch(chosen(problem, m=choice.rows[-1])) == launch(choice)
+            choice = chosen(problem, m=choice.rows.stop)
+    assert launch(chosen(problem, m=choice.rows[-1])) == launch(choice)
+
+
+def test_a_range_leaves_out_tuned_ms(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTE_KERNELS_TUNING_FILE", str(tmp_path / "tuning.json"))
+    problem = problem_of("dense")
+    rows = chosen(problem, m=4000).rows
+    m, entry = rows[len(rows) // 2], (ck.Config((64, 16, 64), (1, 1)), SplitK(2))
+    other_weight = with_extents(problem, m=m - 2, n=8)
+    tuning.store(TARGET.name, {with_extents(problem, m=m).key: entry, other_weight.key: entry})
+    below, at, above = (chosen(problem, m=each) for each in (m - 1, m, m + 1))
+    assert (below.rows, at.rows, above.rows) == (
+        range(rows.start, m),
+        range(m, m + 1),
+        range(m + 1, rows.stop),
+    )
+    assert (at.reason, at.scheduler) == ("tuned", SplitK(2))
+
+
+@pytest.mark.parametrize(("name", "most_ranges"), [("dense", 80), ("masked", 120), ("ragged m", 150)])
+def test_a_weight_is_rated_a_few_times_for_all_its_ms(name, most_ranges, ratings):
+    problem, m, ranges = problem_of(name), 1, 0
+    while m <= 8192:
+        m, ranges = chosen(problem, m=m).rows.stop, ranges + 1
+    assert ranges <= most_ranges
+    assert len(ratings) <= 5 and sum(ratings) < 25_000
+
+
+@pytest.mark.parametrize("axis", "nk")
+def test_new_token_counts_share_ratings(axis, ratings):
+    problem = problem_of(f"ragged {axis}")
+    for tokens in range(30_000, 32_000, 3):
+        chosen(problem, **{axis: tokens})
+    assert len(ratings) <= 6
+
+
+@pytest.mark.parametrize("name", ["dense", "ragged m", "ragged k"])
+def test_earlier_calls_change_no_choice(name, ratings):
+    problem, rng = problem_of(name), random.Random(0)
+    sizes = [{"m": rng.randrange(1, 9000), "k": rng.choice([2048, 2056, 2304])} for _ in range(30)]
+    forwards = [chosen(problem, **size) for size in sizes]
+    ranking._remembered.cache_clear()
+    ranking._shortlist.cache_clear()
+    assert [chosen(problem, **size) for size in reversed(sizes)] == forwards[::-1]
+
+
+@pytest.mark.parametrize("name", ["dense", "ragged m"])
+def test_rounding_m_costs_little(name):
+    problem, rng, losses = problem_of(name), random.Random(0), []
+    for m in (round(2 ** rng.uniform(0, 16)) for _ in range(60)):
+        choice = chosen(problem, m=m)
+        kernels = ranking._kernels(problem, choice.limits)
+        shortlist = kernels.take(ranking._shortlist(with_extents(problem, m=0), kernels, 132))
+        times = ranking.rate(choice.problem, choice.limits, shortlist).time[0]
+        assert times.dtype == np.float32  # one float64 term would double the time of all that follows it
+        losses.append(times[list(shortlist.specs).index(choice.spec)] / times.min())
+    assert np.mean(losses) < 1.003 and max(losses) < 1.05
+
+
+def test_a_long_list_is_rated_as_a_few_kinds_and_forgotten(ratings):
+    problem = list_of(32768, seed=0)
+    ratings.clear()
+    assert len(chosen(problem).rows) == 1
+    assert len(ratings) == 1 and ratings[0] <= 2000
+    assert ranking._remembered.cache_info().currsize == 0
+
+
+def test_the_kinds_of_a_list_choose_nearly_as_well_as_its_shapes(monkeypatch):
+    choices, losses = [chosen(list_of(100, seed)) for seed in range(10)], []
+    monkeypatch.setattr(groups, "_MOST_SHAPES", 100)
+    for choice in choices:
+        kernels = ranking._kernels(choice.problem, choice.limits)
+        times = ranking.rate(choice.problem, choice.limits, kernels).time[0]
+        losses.append(times[list(kernels.specs).index(choice.spec)] / times.min())
+    assert np.mean(losses) < 1.01 and max(losses) < 1.05
+
+
+@pytest.mark.parametrize("name", ["dense", "masked", "ragged m", "ragged n", "ragged k"])
+@pytest.mark.filterwarnings("error")
+def test_the_model_is_finite_at_the_extremes(name):
+    problem, limits = problem_of(name), ranking.Limits("sm_90a", 132, FREE)
+    kernels = ranking._kernels(problem, limits)
+    for n, k, count in [(0, 0, 0), (0, 64, 8), (64, 0, 8), (1, 1, 1), (2**31 - 2**16, 2**31 - 2**16, 2**16)]:
+        extreme = with_extents(problem, n=n, k=k, groups=count)
+        times = ranking.rate(extreme, limits, kernels, [0, 1, 2**31]).time
+        assert np.isfinite(times).all() and (times > 0).all()
