@@ -13,6 +13,7 @@ from .runtime.targets import dry_run
 
 schedulers.dsl.sources.remember(library_source.texts())
 
+__version__ = "0.2.0.dev0"
 __all__ = [
     "Config",
     "GroupedTensor",

@@ -1,7 +1,8 @@
 """The public products."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypedDict, Unpack, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -18,12 +19,11 @@ from .heuristics.config import Config
 from .schedulers import Scheduler
 from .torch_ops import dlpack, grouped_gemm_op, ops
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 
 class GemmOptions(TypedDict, total=False):
-    """Of `D = activation(alpha * (scaled A) @ (scaled B) + beta * C + bias)`, summed in fp32.
-
-    Left out, `beta` is 1 if there is a `c`.
-    """
+    """The options of `gemm` and `grouped_mm`."""
 
     c: Tensor | None
     alpha: float | Tensor
@@ -38,8 +38,41 @@ class GemmOptions(TypedDict, total=False):
     config: Config | None
 
 
+def _showing(options: type) -> Callable[[Function], Function]:
+    """Let `help()` list a function's options as keywords. To declare them so would slow every call."""
+
+    def show(function: Function) -> Function:
+        signature, keyword = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
+        named = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+        for name, kind in options.__annotations__.items():
+            named.append(
+                inspect.Parameter(name, keyword, default=Call._field_defaults[name], annotation=kind)
+            )
+        function.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
+        return function
+
+    return show
+
+
+@_showing(GemmOptions)
 def gemm(a: Tensor, b: Tensor, **options: Unpack[GemmOptions]) -> Tensor:
-    """`(M,K) @ (K,N)`, or batched `(L,M,K) @ (L,K,N)`. A transpose is a view: pass `w.mT`."""
+    """`activation(alpha * (scaled a) @ (scaled b) + beta * c + bias)`, summed in fp32.
+
+    Args:
+        a: `(M, K)`, or a batch, `(L, M, K)`.
+        b: `(K, N)`, or `(L, K, N)`. Pass weights that are stored (N, K) as `w.mT`.
+        c: A tensor of the product's shape. It may be `out`.
+        alpha: A float, or an fp32 tensor of one value or of one for each group.
+        beta: The same. Left out, it is 1 if there is a `c`.
+        bias: `(N,)`, or `(G, N)` for G groups or a batch of G.
+        activation: "relu", "gelu", "silu", "swiglu" (which halves N), or a `@cute.jit` function.
+        scale_a: fp32 scales of an FP8 `a`: for the tensor, each group, each row or each 1 x 128 block.
+        scale_b: The same for `b`, by columns or by 128 x 128 blocks.
+        out: A tensor to write into and return.
+        out_dtype: bf16, fp16 or fp32. By default that of `out` or `a`, and bf16 for FP8.
+        scheduler: Deals the tiles to the SMs. By default the cost model picks one.
+        config: A `Config`, which fixes any part of the kernel's choice.
+    """
     if is_dynamo_compiling():
         options = ops.with_literal_defaults(options)
     elif (
@@ -60,6 +93,7 @@ def gemm(a: Tensor, b: Tensor, **options: Unpack[GemmOptions]) -> Tensor:
     return _product(call, a, b, *options.values())
 
 
+@_showing(GemmOptions)
 def grouped_mm(
     a: Any = None,
     b: Any = None,
@@ -84,6 +118,7 @@ def grouped_mm(
 
     What belongs to no group is zero in a new output, and untouched in `out`.
     `mat_a` and `mat_b` are the names that `torch.nn.functional.grouped_mm` has for `a` and `b`.
+    The other options are those of `gemm`.
     """
     if mat_a is not None or mat_b is not None:
         a, b = _either("a", a, mat_a), _either("b", b, mat_b)
@@ -154,11 +189,12 @@ def grouped_gemm(
 def grouped_gemm(
     a: GroupedTensor, b: GroupedTensor, **options: Unpack[GroupedGemmOptions]
 ) -> GroupedTensor: ...
+@_showing(GroupedGemmOptions)
 def grouped_gemm(a: Any, b: Any, **options: Any) -> Any:
     """`a[i] @ b[i]` for groups whose M, N and K may all differ, with no host synchronisation.
 
     `a` and `b` are two lists of matrices, which give a list, or two `GroupedTensor`s, which give a third.
-    There is no gradient.
+    The options are those of `gemm`. There is no gradient.
     """
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(grouped_gemm)(a, b, **options)

@@ -147,6 +147,7 @@ def test_a_tile_without_steps_is_zero(blackwell, ctas, scheduler):
 
 
 @pytest.mark.simulated
+@pytest.mark.slow
 def test_a_planted_read_of_the_stale_accumulator_is_caught(cold_cache, monkeypatch):
     sums = consumer.TmemSums
     monkeypatch.setattr(consumer, "TmemSums", lambda reader, written: sums(reader, Boolean(True)))
@@ -219,6 +220,7 @@ def run_tool(name, *arguments):
     ],
     ids=["one-cta", "pair", "experts", "block-scaled", "sm_103a"],
 )
+@pytest.mark.slow
 def test_the_machine_code_has_utc_mmas_and_no_spills(binaries, tmp_path, arch, product, instruction):
     with targets.dry_run(arch, sm_count=148):
         product()

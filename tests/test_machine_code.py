@@ -91,6 +91,7 @@ def test_every_candidate(arch, case, tmp_path):
     assert not any(found), "\n".join(itertools.chain(*found))
 
 
+@pytest.mark.slow
 def test_accumulators_are_cleared_once_however_many_widths_a_tile_has(tmp_path):
     config = ck.Config(tile=(192, 128, 64), swap_ab=True, pingpong=True)
     assert complaints(Case("ragged-m"), "sm_90a", {"config": config}, tmp_path / "cubin") == []
@@ -99,6 +100,7 @@ def test_accumulators_are_cleared_once_however_many_widths_a_tile_has(tmp_path):
 
 
 @pytest.mark.parametrize("case", [Case("ragged-m"), Case("ragged-m", gather=True)], ids=str)
+@pytest.mark.slow
 def test_asserts_leave_the_mmas_in_flight_and_the_sm_is_read_once(case, tmp_path):
     assert complaints(case, "sm_90a", {}, tmp_path / "cubin") == []
     sass = run_tool("nvdisasm", "-c", tmp_path / "cubin")
@@ -107,6 +109,7 @@ def test_asserts_leave_the_mmas_in_flight_and_the_sm_is_read_once(case, tmp_path
 
 
 @pytest.mark.parametrize("cuda", [12, 13])
+@pytest.mark.slow
 def test_a_new_descriptor_is_flushed_and_waited_for_by_either_compiler(cuda, tmp_path):
     if not any(Path(cutlass.__file__).parent.glob(f"_mlir/_mlir_libs/*.cu{cuda}.*")):
         pytest.skip(f"needs the DSL's compiler for CUDA {cuda}")
@@ -120,6 +123,7 @@ def test_a_new_descriptor_is_flushed_and_waited_for_by_either_compiler(cuda, tmp
         assert len(waited) == steps.count("UTMACCTL.IV") == 2
 
 
+@pytest.mark.slow
 def test_blackwell_ultra(tmp_path):
     case = Case("ragged-m", scheduler="stream-k", form="pair-m")
     assert complaints(case, "sm_103a", {}, tmp_path / "cubin") == []

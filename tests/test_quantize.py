@@ -54,6 +54,7 @@ def test_a_product_takes_them_as_they_come(chip, for_a, for_b):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("quantize", BLOCKS)
+@pytest.mark.slow
 def test_a_gradient_does_not_go_missing(quantize, compiled):
     torch.compiler.reset()
     w, expected = torch.full((4, 16), 2.0, requires_grad=True), quantize(torch.full((4, 16), 2.0))
@@ -72,6 +73,7 @@ def test_a_gradient_does_not_go_missing(quantize, compiled):
     ("device", "backend"), [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("quantize", BLOCKS)
+@pytest.mark.slow
 def test_extents_that_only_the_device_knows_compile(quantize, device, backend):
     def function(x, rows):
         return quantize(x[: rows.item()])
@@ -89,6 +91,7 @@ def test_extents_that_only_the_device_knows_compile(quantize, device, backend):
         torch.testing.assert_close(values.float(), right_values.float(), rtol=0.126, atol=2**-9)
 
 
+@pytest.mark.slow
 def test_a_partial_block_under_inductor():
     torch.compiler.reset()
     x = torch.randn(200, 200)

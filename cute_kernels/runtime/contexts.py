@@ -1,14 +1,20 @@
 """Calls of the CUDA driver, and the contexts to make them in."""
 
 import contextlib
-from collections.abc import Iterator
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cuda.bindings import driver
 
-_LAST_SPECIAL_STREAM = (
-    driver.CU_STREAM_PER_THREAD
-)  # up to which a handle means a stream of the current context
+# Up to this one, a handle means a stream of the current context.
+_LAST_SPECIAL_STREAM = driver.CU_STREAM_PER_THREAD
+
+
+def context_check() -> Callable[[], int]:
+    """A function that gives zero if the calling thread has a context. It is quicker than the bindings."""
+    return functools.partial(ctypes.PyDLL("libcuda.so.1").cuCtxGetDevice, ctypes.pointer(ctypes.c_int()))
 
 
 def call(function: Any, *arguments: Any) -> Any:

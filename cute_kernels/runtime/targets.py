@@ -9,14 +9,13 @@ from typing import Any
 
 import cutlass.cute as cute
 import torch
-from cuda.bindings import driver
 
 from ..device.scheduling.worker import DRAW_TICKET
 from ..schedulers.dsl.watch import Watch
 from ..schedulers.protocol import require_positive
 from . import chips, jit
 from .cache import Binary
-from .contexts import primary_context
+from .contexts import context_check, primary_context
 from .plans import CachedPlan, PlanTable
 from .reports import Report
 from .workspace import Constants, Scratch, Zeros
@@ -118,14 +117,15 @@ class Gpu(Target):
         launch = jit.link(
             build(), lambda path: cute.runtime.load_module(str(path), enable_tvm_ffi=True)[jit.SYMBOL]
         )
+        lacks_context = context_check()
 
         def launch_in_context(*arguments: Any) -> None:
             # Making a TMA descriptor aborts in a thread that has not used CUDA yet, such as autograd's.
-            if int(driver.cuCtxGetCurrent()[1]):
-                launch(*arguments)
-            else:
-                with primary_context(self.device.index):
+            if lacks_context():
+                with primary_context(self._index):
                     launch(*arguments)
+            else:
+                launch(*arguments)
 
         return launch_in_context
 

@@ -122,6 +122,7 @@ def test_the_default_selection_is_short_and_has_dense_and_moe(capsys):
     assert len(families) == 5 and {"dense-large", "moe-train"} <= set(families)
 
 
+@pytest.mark.slow
 def test_without_a_gpu_both_chips_are_checked_and_nothing_is_timed(monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "has_gpu", lambda: False)
     assert cli("--scheduler StreamK") == 0
@@ -130,6 +131,7 @@ def test_without_a_gpu_both_chips_are_checked_and_nothing_is_timed(monkeypatch, 
     assert "Nothing was timed" in output and "TFLOP" not in output
 
 
+@pytest.mark.slow
 def test_warm_fills_the_cache(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("CUTE_KERNELS_CACHE_DIR", str(tmp_path / "cache"))
     kernel = "--tile 128x128x64 --cluster 1x1 --scheduler Persistent --arch sm_90a"
@@ -139,6 +141,7 @@ def test_warm_fills_the_cache(tmp_path, monkeypatch, capsys):
     assert "Entries: 1 " in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_after_warm_a_tuned_call_compiles_nothing(cold_cache, monkeypatch):
     case = Case("a", "test", "dense", "bf16", 64, 64, 512)
     choice = Config(tile=(64, 32, 64), cluster=(1, 1)), SplitK(3)

@@ -26,6 +26,7 @@ def printed_rows(name, flags, monkeypatch, capsys):
     return [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
 
 
+@pytest.mark.slow
 def test_the_loss_falls_along_the_eager_curve(flags, monkeypatch, capsys):
     pytest.importorskip("transformers")
     _, ours, eager = zip(
@@ -36,11 +37,13 @@ def test_the_loss_falls_along_the_eager_curve(flags, monkeypatch, capsys):
     assert ours == pytest.approx(eager, abs=0.05 * fall)
 
 
+@pytest.mark.slow
 def test_multi_lora(flags, monkeypatch, capsys):
     rows = printed_rows("multi_lora.py", flags, monkeypatch, capsys)
     assert len(rows) >= 5 and all(float(difference) < 0.01 for _, difference in rows)
 
 
+@pytest.mark.slow
 def test_expert_parallelism_on_two_ranks(flags):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -1,5 +1,6 @@
 """A mistake that the host can see is named before any launch, and `out` stays as it was."""
 
+import inspect
 from dataclasses import dataclass
 
 import pytest
@@ -240,3 +241,13 @@ def test_cpu_tensors_outside_the_simulator():
 def test_options_check_themselves(kind, fields, error, message):
     with pytest.raises(error, match=message):
         kind(**fields)
+
+
+@pytest.mark.parametrize("function", [ck.gemm, ck.grouped_mm, ck.grouped_gemm])
+def test_help_shows_every_option_with_its_default(function):
+    parameters = inspect.signature(function).parameters
+    defaults = {"alpha": 1.0} | dict.fromkeys(
+        ["c", "beta", "bias", "activation", "scale_a", "scale_b", "out", "out_dtype", "scheduler", "config"]
+    )
+    assert {name: parameters[name].default for name in defaults} == defaults
+    assert all(f"{name}: " in ck.gemm.__doc__ for name in defaults)

@@ -91,6 +91,7 @@ def processes():
     return context
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing(cold_cache):
     assert compiles_after_a_restart() == 1
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -108,6 +109,7 @@ def test_a_shortlist_of_kernels_serve_every_m(arch, geometry):
     assert len({choice.spec for choice in choices}) <= 10
 
 
+@pytest.mark.slow
 def test_eight_cold_processes_compile_once_between_them(cold_cache, processes):
     with concurrent.futures.ProcessPoolExecutor(8, processes, max_tasks_per_child=1) as pool:
         assert sum(pool.map(compiles_after_a_restart, [cold_cache] * 8)) == 1
@@ -120,6 +122,7 @@ def test_cold_threads_compile_each_kernel_once(cold_cache):
     assert compiles.count == 2
 
 
+@pytest.mark.slow
 def test_a_writer_that_is_killed_leaves_no_entry_and_no_lock(cold_cache, processes):
     writer = processes.Process(target=die_before_publishing, args=(cold_cache,))
     writer.start()
@@ -131,6 +134,7 @@ def test_a_writer_that_is_killed_leaves_no_entry_and_no_lock(cold_cache, process
     assert list(cold_cache.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_damaged_entry_is_compiled_again_and_replaced(cold_cache):
     compiles_after_a_restart()
     (entry,) = cache.entries()
@@ -200,6 +204,7 @@ def test_the_default_folder_is_under_xdg_cache_home(monkeypatch, tmp_path):
     assert cache.directory() == tmp_path / "cute-kernels"
 
 
+@pytest.mark.slow
 def test_an_authors_scheduler_is_compiled_again_when_its_source_or_fields_change(cold_cache, tmp_path):
     def compiles(index="position(index, space)", position="index", **fields):
         file = tmp_path / "mine.py"

@@ -108,6 +108,7 @@ def test_a_child_that_was_forked_during_a_compile_raises(cold_cache, monkeypatch
     assert result_of(launcher) == 7
 
 
+@pytest.mark.slow
 def test_an_edit_of_the_package_after_its_import_changes_neither_kernel_nor_key(cold_cache, tmp_path):
     ignored = shutil.ignore_patterns("__pycache__", "bench")
     shutil.copytree(Path(ck.__file__).parent, tmp_path / "cute_kernels", ignore=ignored)

@@ -76,6 +76,7 @@ def planned(scheduler):
     ],
     ids=["run", "method", "helper", "constant", "default", "field"],
 )
+@pytest.mark.slow
 def test_an_edit_changes_the_key(load, prepare, old, new):
     assert jit.key_of(prepare(load(SOURCE))) != jit.key_of(prepare(load(SOURCE.replace(old, new))))
 
@@ -96,6 +97,7 @@ def test_planning_first_does_not_change_the_key(load):
     assert jit.key_of(load(SOURCE)) == jit.key_of(planned(load(SOURCE)))
 
 
+@pytest.mark.slow
 def test_a_second_process_gets_the_same_key(load, tmp_path):
     (tmp_path / "mine.py").write_text(SOURCE)
     script = "import mine; from cute_kernels.runtime import jit; print(jit.key_of(mine.Mine()))"

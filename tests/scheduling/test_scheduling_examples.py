@@ -25,6 +25,7 @@ def tree_of(name):
 @pytest.mark.parametrize(
     "where", [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.simulated)]
 )
+@pytest.mark.slow
 def test_it_runs_outside_the_checkout(name, where, tmp_path):
     shutil.copy(ROOT / "examples" / f"{name}.py", tmp_path)
     (tmp_path / "cute_kernels").symlink_to(Path(ck.__file__).parent)  # the one name that the wheel installs

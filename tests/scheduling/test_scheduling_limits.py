@@ -53,6 +53,7 @@ class Plodding(Scheduler):
     ],
     ids=["tiles", "full groups", "cost", "workers", "band", "slots", "tickets", "batch", "groups", "extent"],
 )
+@pytest.mark.slow
 def test_what_is_too_large_is_refused_with_the_limit(call, limit):
     with pytest.raises(ValueError, match=rf"(limit is|from 0 to) {limit}\b"):
         call()

@@ -98,6 +98,7 @@ def report_of(scheduler):
     return str(caught.value)
 
 
+@pytest.mark.slow
 def test_the_scheduler_that_takes_the_faults_is_sound_without_them():
     check(Halves(None), problems=10)
 
@@ -117,12 +118,14 @@ def test_the_scheduler_that_takes_the_faults_is_sound_without_them():
         ("forged", "unknown tile", "Product(1, 1, 193)"),
     ],
 )
+@pytest.mark.slow
 def test_a_broken_rule_is_named_with_a_smallest_problem(fault, rule, smallest):
     report = report_of(Halves(fault))
     assert rule in report
     assert f"{smallest}, workers=1" in report
 
 
+@pytest.mark.slow
 def test_the_printed_call_reproduces_a_fault_of_ragged_groups_alone():
     call = report_of(SkipsAfterAnEmptyGroup()).partition("Smallest failing call: ")[2]
     assert "Product(1, 1, 0, offs=(0, 1)), workers=1" in call
@@ -140,6 +143,7 @@ def test_the_printed_call_reproduces_a_fault_of_ragged_groups_alone():
         ("spins", "worker 0 never ends"),
     ],
 )
+@pytest.mark.slow
 def test_a_runaway_is_reported_and_this_process_lives(fault, words):
     with pytest.raises(ContractError, match=words):
         plan(Runaway(fault), Product(1, 1, 1), workers=2)

@@ -29,11 +29,13 @@ SKEWED = Product(512, 1024, 65536, offs=[13978, 18848, 58027, 65536], axis="k")
 
 
 @pytest.mark.parametrize("scheduler", [Persistent(), Dynamic(), SplitK(3), StreamK()], ids=repr)
+@pytest.mark.slow
 def test_it_keeps_the_contract(scheduler):
     check(scheduler, problems=60)
 
 
 @pytest.mark.parametrize("scheduler", [Persistent(), Dynamic(), SplitK(3), StreamK()], ids=repr)
+@pytest.mark.slow
 def test_it_keeps_the_contract_on_thousands_of_groups(scheduler):
     offs = list(itertools.accumulate(random.Random(0).choices([0, 1, 64, 65, 3000], k=3000)))
     result = plan(scheduler, Product(100, 100, offs[-1], offs=offs, axis="k"), workers=132)
@@ -68,6 +70,7 @@ def test_split_k_cuts_as_evenly_as_it_can(depth, counts):
 
 
 @pytest.mark.parametrize("form", ["dense", "m", "k", "shapes"])
+@pytest.mark.slow
 def test_stream_k_is_near_an_even_share(form):
     """Teams may idle a tenth of the workers, and a share pays for the charges of its cut tiles."""
     rng = random.Random(form)
@@ -96,6 +99,7 @@ def test_one_compile_serves_all_sizes_and_worker_counts(monkeypatch):
     assert [len(result.tiles) for result in plans(StreamK(), launches, TILING)] == [3, 6, 1500]
 
 
+@pytest.mark.slow
 def test_planning_needs_no_torch_and_no_kernel():
     script = (
         "import sys, schedulers as s; s.plan(s.StreamK(), s.Product(1, 1, 999), 4);"

@@ -101,12 +101,14 @@ def assert_spaces(products, tiling):
 @pytest.mark.parametrize(
     ("form", "tiling"), [*((form, PLAIN) for form in FORMS), *itertools.product("mnk", [ALIGNED, EVEN])]
 )
+@pytest.mark.slow
 def test_tiles_cover_each_group_once(form, tiling):
     rng = random.Random(form)
     assert_spaces([random_launch(form, rng).product for _ in range(60)], tiling)
 
 
 @pytest.mark.parametrize("axis", "mnk")
+@pytest.mark.slow
 def test_wild_offsets_are_read_as_their_clamped_running_maximum(axis):
     rng = random.Random(axis)
     values = [0, -1, 700, 701, 2**31 - 1, 2**31, 2**32 + 5, -(2**63), 2**63 - 1, *range(-50, 750, 13)]

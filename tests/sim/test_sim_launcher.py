@@ -70,6 +70,7 @@ def test_an_empty_grid_is_refused(binary):
         binary.load()((torch.ones(0), 2.0), 0)
 
 
+@pytest.mark.slow
 def test_the_launcher_checks_its_own_arguments(binary):
     with pytest.raises(ValueError, match="dtype"):
         binary.load()((torch.ones(4).half(), 2.0), 0)
@@ -127,6 +128,7 @@ def test_the_mock_driver_encodes_what_the_dsl_builds_inline():
     assert (inline.element.name, inline.box, inline.swizzle_span) == ("bf16", (32, 8, 2), 64)
 
 
+@pytest.mark.slow
 def test_a_kernel_is_forgotten_once_many_others_have_run(binary):
     def run(number):
         simulator, x, bias = sim.Simulator("sm_90a"), torch.ones(8), torch.zeros(1)

@@ -172,6 +172,7 @@ def test_published_gemm_of_gathered_ragged_rows_is_exact(arch):
     )
 
 
+@pytest.mark.slow
 def test_published_gemm_with_plain_stores_is_exact_on_whole_tiles_and_caught_on_others():
     gemm = Cutlass(BLACKWELL, e4m3, "kkn", (128, 64), tma_store=False)
     gemm.check(shape=(256, 192, 400))

@@ -207,6 +207,7 @@ def test_options_reach_a_traced_grouped_gemm(chip):
 
 
 @pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.slow
 def test_meta_tensors_are_checked_and_give_shapes(trains):
     def meta(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
