@@ -67,8 +67,7 @@ class CallPlan(CachedPlan):
 
     def run(self, call: Call) -> Tensor:
         product, out = self._product, call.out
-        sizes = call.counts if call.offs is None else call.offs
-        if sizes is not None and checking.is_on():
+        if (call.offs is not None or call.counts is not None) and checking.is_on():
             checking.check_groups(call, product.shape, self._m)
         if out is None:
             out = product.target.empty(*self._new_out)
@@ -81,7 +80,7 @@ class CallPlan(CachedPlan):
             return out
         if product.aligned_depth:
             call = realign.aligned(call, product.aligned_depth)
-            sizes = call.offs
+        sizes = call.counts if call.offs is None else call.offs
         terms, scales = product.formula.pack(call, product.target.address)
         self._launch(
             call.a if product.copy_a is None else product.copy_a(call.a),

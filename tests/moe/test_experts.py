@@ -128,11 +128,13 @@ def test_frozen_experts(chip):
     check_layer(*inputs(chip), trained=("x", "weights"))
 
 
+@pytest.mark.slow
 def test_odd_widths(chip):
     check_layer(*inputs(chip, hidden=21, inner=5))
 
 
 @pytest.mark.parametrize("activation", ["swiglu", "gelu", torch.tanh], ids=["swiglu", "gelu", "own"])
+@pytest.mark.slow
 def test_biases_and_other_activations(chip, activation):
     check_layer(*inputs(chip, gated=activation == "swiglu", bias=True), activation=activation)
 
@@ -213,6 +215,7 @@ def test_decoding_takes_four_launches(simulated):
 
 @hopper_only
 @pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.slow
 def test_one_compiled_graph_serves_every_token_count(simulated, bias):
     check_compiled(simulated, "aot_eager", bias)
 

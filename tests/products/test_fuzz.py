@@ -11,7 +11,7 @@ import random
 import torch
 from support import EPILOGUES, FORMS, GEOMETRIES, LAYOUTS, SCHEDULERS, Case, Size
 
-QUICK_KERNELS = 10
+QUICK_KERNELS = 6
 CASES_FOR_A_KERNEL = 125
 
 

@@ -4,6 +4,8 @@ import collections
 
 from .chip import ARCHES
 
+_FOR_THE_OTHER_CHIP = dict(zip(ARCHES, ("blackwell", "hopper"), strict=True))
+
 
 def quick_part(items):
     """Those that compile little or nothing, and of each file's simulated cases, one for each chip."""
@@ -11,16 +13,10 @@ def quick_part(items):
     for item in items:
         if any(map(item.get_closest_marker, ("gpu", "slow", "soak"))):
             continue
-        if not item.get_closest_marker("simulated"):
+        arch = next((arch for arch in ARCHES if arch in item.name), None)
+        if arch is None and not item.get_closest_marker("simulated"):
             chosen.add(item)
-        for arch, other_chip in zip(ARCHES, ("blackwell", "hopper"), strict=True):
-            if (
-                item.get_closest_marker("simulated")
-                and arch in item.name
-                and other_chip not in item.fixturenames
-            ):
-                simulated[item.path, arch].append(item)
+        elif arch and _FOR_THE_OTHER_CHIP[arch] not in item.fixturenames:
+            simulated[item.path, ARCHES.index(arch)].append(item)
     # The chips take different tests, a third and two thirds of the way through the file.
-    return chosen | {
-        cases[len(cases) * (1 + ARCHES.index(arch)) // 3] for (_, arch), cases in simulated.items()
-    }
+    return chosen | {cases[len(cases) * (1 + chip) // 3] for (_, chip), cases in simulated.items()}
