@@ -21,6 +21,8 @@ COMMANDS = {
     "host": "host_time",
     "moe": "moe",
     "tune": "tune",
+    "sweep": "sweep",
+    "fit": "fit",
     "warm": "warm",
     "cache": "cache",
 }

@@ -18,6 +18,7 @@ from cute_kernels.bench.render.text import explain
 from cute_kernels.bench.scheduler_specs import AUTO, parse_scheduler
 from cute_kernels.bench.suites.cases import Case
 from cute_kernels.bench.target import CompileTarget
+from cute_kernels.device.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Request:
         )
 
 
-def describe(config: ck.Config, scheduler: Any) -> str:
+def describe(config: ck.Config | Spec, scheduler: Any) -> str:
     """As in "128x256x64 c2x1 pingpong StreamK(deterministic=True)"."""
     tile, cluster = ("x".join(map(str, extents or ())) for extents in (config.tile, config.cluster))
     cluster += f"x{config.cluster_k}" if config.cluster_k not in (None, 1) else ""

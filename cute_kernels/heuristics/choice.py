@@ -38,7 +38,7 @@ class Choice:
     @property
     def config(self) -> Config:
         """Complete: it alone would lead to this kernel."""
-        return _completed(self.limits.config, self.spec)
+        return completed(self.limits.config, self.spec)
 
     @property
     def reason(self) -> str:
@@ -97,10 +97,11 @@ def choose(problem: Problem, target: Target, config: Config, scheduler: Schedule
 def candidates(problem: Problem, arch: str, sm_count: int) -> list[tuple[Config, Scheduler]]:
     """What the default choice is made from, best predicted first."""
     specs = ranking.ranked(problem, ranking.Limits(arch, sm_count, _FREE))
-    return [(_completed(_FREE, spec), spec.scheduler) for spec in specs]
+    return [(completed(_FREE, spec), spec.scheduler) for spec in specs]
 
 
-def _completed(config: Config, spec: Spec) -> Config:
+def completed(config: Config, spec: Spec) -> Config:
+    """With all that it takes to select this kernel."""
     return dataclasses.replace(config, stages=spec.stages, **{name: getattr(spec, name) for name in FORM})
 
 

@@ -44,7 +44,7 @@ class Winner(NamedTuple):
 def winner(problem: Problem, limits: Limits) -> Winner:
     m = problem.shape.m
     if problem.group_shapes:
-        return _winners(problem, limits, _kernels(problem, limits), [m - 1, m])[0]
+        return _winners(problem, limits, kernels_for(problem, limits), [m - 1, m])[0]
     marks = rounding.marks_of_m(problem)
     count = _MARKS_AT_ONCE if _has_shortlist(problem) else 1
     first = bisect_left(marks, m) // count * count
@@ -56,7 +56,7 @@ def winner(problem: Problem, limits: Limits) -> Winner:
 
 def ranked(problem: Problem, limits: Limits) -> list[Spec]:
     """All candidates, and not only the shortlist, best predicted first."""
-    kernels = _kernels(problem, limits)
+    kernels = kernels_for(problem, limits)
     return list(kernels.specs[np.argsort(rate(problem, limits, kernels).time[0], kind="stable")])
 
 
@@ -73,7 +73,7 @@ def rate(problem: Problem, limits: Limits, kernels: Kernels, rows: Sequence[int]
 
 @functools.lru_cache(maxsize=4096)
 def _remembered(problem: Problem, limits: Limits, first: int, count: int, splits: bool) -> list[Winner]:
-    kernels, marks = _kernels(problem, limits), rounding.marks_of_m(problem)
+    kernels, marks = kernels_for(problem, limits), rounding.marks_of_m(problem)
     if len(kernels) > _SHORTLIST_LENGTH and _has_shortlist(problem):
         kernels = kernels.take(_shortlist(rounding.with_rough_k(problem), kernels, limits.sm_count))
     return _winners(
@@ -119,7 +119,7 @@ def _shortlist(problem: Problem, kernels: Kernels, sm_count: int) -> list[int]:
     return sorted(set(chosen))
 
 
-def _kernels(problem: Problem, limits: Limits) -> Kernels:
+def kernels_for(problem: Problem, limits: Limits) -> Kernels:
     freedoms = _freedoms(limits.config, limits.scheduler)
     return _joined(tuple(allowed_by(problem, limits.arch, limits.sm_count, *each) for each in freedoms))
 

@@ -3,7 +3,7 @@ import types
 import pytest
 
 from cute_kernels.bench import contender, operands, timing
-from cute_kernels.bench.commands import benchmark, tune
+from cute_kernels.bench.commands import benchmark, crowded, tune  # noqa: F401  (it subclasses the real clock)
 from cute_kernels.bench.results import CaseResult, Outcome, Run
 from cute_kernels.bench.suites.cases import Case
 from cute_kernels.bench.target import CompileTarget

@@ -160,7 +160,7 @@ def test_rounding_m_costs_little(name):
     problem, rng, losses = problem_of(name), random.Random(0), []
     for m in (round(2 ** rng.uniform(0, 16)) for _ in range(60)):
         choice = chosen(problem, m=m)
-        kernels = ranking._kernels(problem, choice.limits)
+        kernels = ranking.kernels_for(problem, choice.limits)
         shortlist = kernels.take(ranking._shortlist(with_extents(problem, m=0), kernels, 132))
         times = ranking.rate(choice.problem, choice.limits, shortlist).time[0]
         assert times.dtype == np.float32  # one float64 term would double the time of all that follows it
@@ -180,7 +180,7 @@ def test_the_kinds_of_a_list_choose_nearly_as_well_as_its_shapes(monkeypatch):
     choices, losses = [chosen(list_of(100, seed)) for seed in range(10)], []
     monkeypatch.setattr(groups, "_MOST_SHAPES", 100)
     for choice in choices:
-        kernels = ranking._kernels(choice.problem, choice.limits)
+        kernels = ranking.kernels_for(choice.problem, choice.limits)
         times = ranking.rate(choice.problem, choice.limits, kernels).time[0]
         losses.append(times[list(kernels.specs).index(choice.spec)] / times.min())
     assert np.mean(losses) < 1.01 and max(losses) < 1.05
@@ -190,7 +190,7 @@ def test_the_kinds_of_a_list_choose_nearly_as_well_as_its_shapes(monkeypatch):
 @pytest.mark.filterwarnings("error")
 def test_the_model_is_finite_at_the_extremes(name):
     problem, limits = problem_of(name), ranking.Limits("sm_90a", 132, FREE)
-    kernels = ranking._kernels(problem, limits)
+    kernels = ranking.kernels_for(problem, limits)
     for n, k, count in [(0, 0, 0), (0, 64, 8), (64, 0, 8), (1, 1, 1), (2**31 - 2**16, 2**31 - 2**16, 2**16)]:
         extreme = with_extents(problem, n=n, k=k, groups=count)
         times = ranking.rate(extreme, limits, kernels, [0, 1, 2**31]).time

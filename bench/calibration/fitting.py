@@ -1,0 +1,82 @@
+"""Fits the cost model's rates to measured times, by robust least squares on their logarithms."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cute_kernels.bench.calibration.rated_case import RatedCase
+from cute_kernels.bench.calibration.sweep_file import Sweep
+from cute_kernels.heuristics.cost_model.rates import Rates, Thresholds
+
+FITTED = [field.name for field in dataclasses.fields(Rates)[len(dataclasses.fields(Thresholds)) :]]
+
+_LEVEL_WEIGHT = 0.3  # of an error that all of a case's kernels share, which changes no choice
+_PRIOR_WEIGHT = 0.02  # of a rate's distance from its start, which keeps one that the times say nothing of
+_NOISE = 0.03  # an error beyond this counts in proportion, and no longer by its square
+_REACH = np.log(4)  # how far one fit may move a rate
+_STEP = 0.01  # of the central differences: far above float32's rounding
+_MOST_EVALUATIONS = 40
+
+
+class Sample(NamedTuple):
+    rated: RatedCase
+    us: np.ndarray  # measured, for each of its kernels
+
+    def regret(self, rates: Rates) -> float:
+        """The part by which the kernel with the best prediction is slower than the fastest."""
+        return float(self.us[self.rated.predicted(rates)[0].argmin()] / self.us.min() - 1)
+
+    def errors(self, rates: Rates) -> np.ndarray:
+        return np.log(self.rated.predicted(rates).clip(1e-3) / self.us)
+
+    def residuals(self, rates: Rates) -> np.ndarray:
+        """Each kernel's error beyond the case's, weighted towards the fastest ones, and then the case's."""
+        errors, weights = self.errors(rates), (self.us.min() / self.us) ** 2
+        level = np.average(errors, axis=1, weights=weights)[:, None]
+        return np.hstack([weights * (errors - level), _LEVEL_WEIGHT * np.sqrt(len(self.us)) * level])
+
+
+def samples_of(sweep: Sweep) -> list[Sample]:
+    """The cases with times for two or more kernels that are still candidates."""
+    samples = []
+    for case, times in sweep.times.items():
+        rated = RatedCase.of(case, sweep.target)
+        known = {index: times[name] for index, name in enumerate(rated.names) if name in times}
+        if len(known) > 1:
+            samples.append(Sample(rated.only(list(known)), np.array(list(known.values()))))
+    return samples
+
+
+def fit(samples: Sequence[Sample], start: Rates) -> Rates:
+    """To three digits. Its unknowns are the logarithms of each rate over its start."""
+    try:
+        from scipy.optimize import least_squares
+    except ImportError:
+        raise ValueError("the fit needs scipy: pip install 'cute-kernels[fit]'") from None
+    origin = np.array([getattr(start, name) for name in FITTED], float)
+
+    def residuals(points: np.ndarray) -> np.ndarray:
+        """A row for each point. The model rates them all at once, in place of many values of M."""
+        columns = (origin * np.exp(points)).T[:, None, :, None]
+        rates = dataclasses.replace(start, **dict(zip(FITTED, columns, strict=True)))
+        return np.hstack([*(sample.residuals(rates) for sample in samples), _PRIOR_WEIGHT * points])
+
+    def jacobian(point: np.ndarray) -> np.ndarray:
+        steps = _STEP * np.eye(len(point))
+        above, below = np.split(residuals(np.vstack([point + steps, point - steps])), 2)
+        return (above - below).T / (2 * _STEP)
+
+    result = least_squares(
+        lambda point: residuals(point[None])[0],
+        np.zeros(len(FITTED)),
+        jacobian,
+        bounds=(-_REACH, _REACH),
+        loss="soft_l1",
+        f_scale=_NOISE,
+        ftol=1e-3,
+        max_nfev=_MOST_EVALUATIONS,
+    )
+    values = (float(f"{value:.3g}") for value in origin * np.exp(result.x))
+    return dataclasses.replace(start, **dict(zip(FITTED, values, strict=True)))

@@ -1,0 +1,73 @@
+"""Fit the cost model's rates to the times of a sweep, and report how well they choose."""
+
+import argparse
+import collections
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cute_kernels.bench.calibration.fitting import FITTED, Sample, fit, samples_of
+from cute_kernels.bench.calibration.sweep_file import Sweep
+from cute_kernels.bench.render.display import Table, figure, say
+from cute_kernels.heuristics.cost_model import H100, Rates, rates
+from cute_kernels.user_files import files
+
+HELD_OUT = 4  # one case in so many of each family
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sweep", type=Path, metavar="FILE", help="what `cute-bench sweep` wrote")
+    parser.add_argument("--rates", type=Path, metavar="FILE", help="write rates.py, with the new rates, here")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.rates:
+        files.require_writable(args.rates)
+        if files.same(args.rates, args.sweep):
+            raise ValueError(f"--rates {args.rates} would overwrite the sweep: name another file")
+    sweep = Sweep.load(args.sweep)
+    samples = samples_of(sweep)
+    training, held_out = _split(samples)
+    if not held_out:
+        raise ValueError(f"{args.sweep} has too few times: a fit needs {HELD_OUT} cases of one family")
+    used, recorded = sum(len(x.us) for x in samples), sum(map(len, sweep.times.values()))
+    say(f"Fitting {len(FITTED)} rates to {used} of the {recorded} times, from {len(samples)} cases.")
+    fitted = fit(samples, H100)
+    rows = [
+        ["present", "held out", *_scores(held_out, H100)],
+        ["fitted to the rest", "held out", *_scores(held_out, fit(training, H100))],
+        ["present", "all", *_scores(samples, H100)],
+        ["fitted to all", "all", *_scores(samples, fitted)],
+    ]
+    Table(["rates", "cases", "mean regret %", "worst regret %", "time error %"], rows, text_columns=2).show()
+    if args.rates:
+        files.write(args.rates, source_with(fitted))
+    say("", f"The rates fitted to all are in {args.rates}" if args.rates else "Nothing was written.")
+    return 0
+
+
+def source_with(fitted: Rates) -> str:
+    """The text of the library's `rates.py`, with other numbers."""
+    text = Path(rates.__file__).read_text()
+    for name in FITTED:
+        text = re.sub(
+            rf"(?m)^(    {name}: float = )\S+", rf"\g<1>{float(f'{getattr(fitted, name):.3g}')}", text
+        )
+    return text
+
+
+def _split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+    seen: collections.Counter[str] = collections.Counter()
+    training, held_out = list[Sample](), list[Sample]()
+    for sample in samples:
+        seen[family := sample.rated.case.family] += 1
+        (training if seen[family] % HELD_OUT else held_out).append(sample)
+    return training, held_out
+
+
+def _scores(samples: Sequence[Sample], rates: Rates) -> list[str]:
+    regrets = np.array([sample.regret(rates) for sample in samples])
+    error = np.abs(np.hstack([sample.errors(rates) for sample in samples])).mean()
+    return [figure(100 * x, 2) for x in (regrets.mean(), regrets.max(), error)]

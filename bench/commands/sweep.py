@@ -1,0 +1,107 @@
+"""Time many kernels on drawn cases of every family, for `cute-bench fit`."""
+
+import argparse
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+from time import monotonic
+
+import numpy as np
+import torch
+
+from cute_kernels.bench import timing
+from cute_kernels.bench.calibration.rated_case import RatedCase
+from cute_kernels.bench.calibration.sweep_file import Sweep
+from cute_kernels.bench.commands import options
+from cute_kernels.bench.contender import Race
+from cute_kernels.bench.precompile import Request, describe, precompile
+from cute_kernels.bench.render.display import say
+from cute_kernels.bench.results import describe_setup
+from cute_kernels.bench.suites.cases import Case
+from cute_kernels.bench.suites.draw import FAMILIES, draw_cases
+from cute_kernels.bench.target import CompileTarget
+from cute_kernels.device.spec import Spec
+from cute_kernels.heuristics.choice import completed
+from cute_kernels.heuristics.config import Config
+
+MOST_SECONDS = 3600
+SECONDS_A_CASE = 10  # of the budget, for one case of each family
+COMPILING = 0.4  # the part of the budget after which no more compiles start
+BATCH = 6  # compiles for each process between two looks at the time
+KERNELS_A_CASE = 16
+EXPLORATION = 0.1  # the deviation of the noise that shuffles the predicted times, in their logarithm
+METHOD = timing.Method(rounds=3, burst_seconds=0.001, pause_seconds=0.007)  # as much at rest as the standard
+
+Wishes = dict[Case, list[Spec]]  # each case's candidates, from the one most worth timing
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=Path, metavar="FILE", required=True, help="write the times here")
+    parser.add_argument(
+        "--seconds", type=options.up_to(MOST_SECONDS), default=300, help="with the compiles (default: 300)"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the cases and their kernels (default: 0)")
+    options.add_jobs(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    start, target = monotonic(), CompileTarget.present()
+    wishes = _wishes(_cases(-(-args.seconds // SECONDS_A_CASE), args.seed, target), target, args.seed)
+    ready, failures = _compile(wishes, target, args.jobs, start + COMPILING * args.seconds)
+    sweep, clock = Sweep(describe_setup(args.argv, target, METHOD)), timing.CudaClock()
+    say(f"Timing up to {len(wishes)} cases, which share {len(ready)} kernels.")
+    for case, specs in wishes.items():
+        if monotonic() > start + args.seconds:
+            break
+        timed = itertools.islice(filter(ready.__contains__, specs), KERNELS_A_CASE)
+        entries = [_request(case, target, x).contender(describe(x, x.scheduler), None) for x in timed]
+        outcomes = Race(case, clock).run(entries, METHOD)
+        torch.cuda.empty_cache()
+        failures += [f"{case.name}, {name}: {x.reason}" for name, x in outcomes.items() if not x.us]
+        sweep.times[case] = {name: x.us for name, x in outcomes.items() if x.us}
+        sweep.save(args.json)
+    sweep.save(args.json)
+    count = sum(map(len, sweep.times.values()))
+    say(
+        *(f"FAILED: {x}" for x in failures), f"{count} times from {len(sweep.times)} cases are in {args.json}"
+    )
+    return int(bool(failures))
+
+
+def _cases(count: int, seed: int, target: CompileTarget) -> list[Case]:
+    """The families take turns, so a sweep that is cut short has them all."""
+    turns = zip(*(draw_cases([family], count, seed) for family in FAMILIES), strict=True)
+    return [case for turn in turns for case in turn if not target.memory or 2 * case.memory < target.memory]
+
+
+def _wishes(cases: Iterable[Case], target: CompileTarget, seed: int) -> Wishes:
+    """The model's best comes first. Noise mixes the rest, so that kernels which it underrates get timed."""
+    wishes, rng = {}, np.random.default_rng(abs(seed))
+    for case in cases:
+        rated = RatedCase.of(case, target)
+        predicted = np.log(rated.predicted()[0])
+        shuffled = predicted + rng.normal(0, EXPLORATION, len(predicted))
+        shuffled[predicted.argmin()] = -np.inf
+        wishes[case] = list(rated.kernels.specs[shuffled.argsort(kind="stable")])
+    return wishes
+
+
+def _compile(wishes: Wishes, target: CompileTarget, jobs: int, until: float) -> tuple[set[Spec], list[str]]:
+    """Every case's first wish, then every case's second, and so on. Returns kernels, and failures."""
+    wanted: dict[Spec, Case] = {}
+    for rank in range(KERNELS_A_CASE):
+        for case, specs in wishes.items():
+            wanted.setdefault(specs[min(rank, len(specs) - 1)], case)
+    ready, failures, waiting = set(), [], iter(wanted.items())
+    while monotonic() < until and (batch := list(itertools.islice(waiting, BATCH * jobs))):
+        requests = {_request(case, target, spec): spec for spec, case in batch}
+        failed = precompile(list(requests), jobs)
+        ready |= {spec for request, spec in requests.items() if request not in failed}
+        failures += [
+            f"{x.case.name}, {describe(requests[x], x.scheduler)}: {why}" for x, why in failed.items()
+        ]
+    return ready, failures
+
+
+def _request(case: Case, target: CompileTarget, spec: Spec) -> Request:
+    return Request(case, target, repr(spec.scheduler), completed(Config(), spec))

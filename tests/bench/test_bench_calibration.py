@@ -1,0 +1,145 @@
+"""`sweep` on a fake clock, and `fit` on times that other rates predict."""
+
+import dataclasses
+import itertools
+import json
+import runpy
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cute_kernels.bench.calibration import fitting
+from cute_kernels.bench.calibration.rated_case import RatedCase
+from cute_kernels.bench.calibration.sweep_file import Sweep
+from cute_kernels.bench.cli import main
+from cute_kernels.bench.commands import fit, sweep
+from cute_kernels.bench.contender import Race
+from cute_kernels.bench.precompile import describe
+from cute_kernels.bench.suites.cases import Case
+from cute_kernels.bench.suites.draw import FAMILIES, draw_cases
+from cute_kernels.bench.target import CompileTarget
+from cute_kernels.heuristics.cost_model import H100, rates
+
+TARGET = CompileTarget("sm_90a", 132)
+SETUP = {"arch": "sm_90a", "sm_count": 132}
+
+
+@pytest.fixture
+def small_sweep(fake_gpu, monkeypatch, tmp_path):
+    """Sweeps small dense cases. By its clock a compile takes 0.1 s, and a case `seconds_a_case`."""
+    state = types.SimpleNamespace(now=0.0, seconds_a_case=0.1, compiled=[], file=tmp_path / "sweep.json")
+
+    def precompile(requests, jobs):
+        state.now += 0.1 * len(requests)
+        state.compiled += [describe(x.config, x.options()["scheduler"]) for x in requests]
+        return {}
+
+    def race(case, clock):
+        state.now += state.seconds_a_case
+        return Race(case, clock, "cpu")
+
+    def draw(families, count, seed):
+        return [Case(f"{families[0]}-{i}", families[0], m=8 + 40 * i, n=64, k=128) for i in range(count)]
+
+    for name, value in {"precompile": precompile, "Race": race, "draw_cases": draw}.items():
+        monkeypatch.setattr(sweep, name, value)
+    monkeypatch.setattr(sweep, "monotonic", lambda: state.now)
+    monkeypatch.setattr(sweep, "KERNELS_A_CASE", 5)
+    state.run = lambda seconds: main(["sweep", f"--json={state.file}", f"--seconds={seconds}", "--jobs=1"])
+    return state
+
+
+def test_a_sweep_times_compiled_kernels_and_shares_them(small_sweep, fake_gpu):
+    fake_gpu.duration = lambda options: options["config"].tile[0] / 4
+    assert small_sweep.run(seconds=20) == 0
+    times = Sweep.load(small_sweep.file).times
+    assert [case.family for case in times] == [*FAMILIES] * 2
+    assert len(set(small_sweep.compiled)) == len(small_sweep.compiled) < 5 * len(times)
+    for case, us in times.items():
+        rated = RatedCase.of(case, TARGET)
+        assert len(us) == 5 and set(us) <= set(small_sweep.compiled)
+        assert rated.names[rated.predicted().argmin()] in us
+        assert us == {name: pytest.approx(int(name.split("x")[0]) / 4) for name in us}
+
+
+def test_a_sweep_keeps_to_its_budget(small_sweep):
+    small_sweep.seconds_a_case = 0.5
+    assert small_sweep.run(seconds=2) == 0
+    assert len(small_sweep.compiled) == 2 * sweep.BATCH  # the second batch starts before 0.8 s
+    assert len(Sweep.load(small_sweep.file).times) == 2
+
+
+def test_a_wrong_result_is_reported_and_not_recorded(small_sweep, fake_gpu, capsys):
+    fake_gpu.fault = lambda options: 100.0 * options["config"].swap_ab
+    assert small_sweep.run(seconds=10) == 1
+    assert "FAILED" in capsys.readouterr().out
+    names = list(itertools.chain(*Sweep.load(small_sweep.file).times.values()))
+    assert names and not any("swap_ab" in name for name in names)
+
+
+def synthetic(cases, seed=0):
+    """The times of a GPU whose rates are about 35% off ours, with 0.5% of noise."""
+    rng, made = np.random.default_rng(seed), Sweep(SETUP)
+    factors = np.exp(rng.normal(0, 0.3, len(fitting.FITTED)))
+    true = dataclasses.replace(
+        H100, **{x: getattr(H100, x) * y for x, y in zip(fitting.FITTED, factors, strict=True)}
+    )
+    for case, specs in sweep._wishes(cases, TARGET, seed).items():
+        rated = RatedCase.of(case, TARGET)
+        us = rated.predicted(true)[0] * np.exp(rng.normal(0, 0.005, len(rated.kernels)))
+        times = dict(zip(rated.names, us.tolist(), strict=True))
+        names = [describe(x, x.scheduler) for x in specs[: sweep.KERNELS_A_CASE]]
+        made.times[case] = {name: round(times[name], 3) for name in names}
+    return made
+
+
+def test_a_fit_recovers_the_ranking_of_cases_that_it_has_not_seen():
+    samples = fitting.samples_of(synthetic(draw_cases([], 8, seed=0)))
+    seen, unseen = samples[::2], samples[1::2]
+    fitted = fitting.fit(seen, H100)
+    before, after = (np.mean([x.regret(rates) for x in unseen]) for rates in (H100, fitted))
+    assert after < 0.01 < before and after < before / 3
+    assert np.abs(np.hstack([x.errors(fitted) for x in unseen])).mean() < 0.03
+    assert (fitted.gather, fitted.activation, fitted.full) == (H100.gather, H100.activation, H100.full)
+
+
+def test_fit_reports_and_writes_the_same_rates_each_time(tmp_path, capsys):
+    made = synthetic(draw_cases(["dense-decode"], 4, seed=0))
+    next(iter(made.times.values()))["a kernel that is gone"] = 1.0
+    made.save(file := tmp_path / "sweep.json")
+    for name in "ab":
+        assert main(["fit", str(file), "--rates", str(tmp_path / f"{name}.py")]) == 0
+    out = capsys.readouterr().out
+    assert "64 of the 65 times" in out and "held out" in out
+    assert (tmp_path / "a.py").read_text() == (tmp_path / "b.py").read_text()
+    written = runpy.run_path(str(tmp_path / "a.py"))["H100"]
+    assert vars(written) == vars(fitting.fit(fitting.samples_of(made), H100)) != vars(H100)
+
+
+def test_the_present_rates_are_written_as_they_stand():
+    assert fit.source_with(H100) == Path(rates.__file__).read_text()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, '"version" is 2'),
+        ({"kernels": []}, "result 1: each of"),
+        ({"setup": {"arch": "sm_80", "sm_count": 108}}, "sm_80"),
+        ({"setup": {}}, "arch"),
+        ({}, "too few times"),
+    ],
+)
+def test_a_file_that_cannot_be_fitted_is_refused(change, message, tmp_path, capsys):
+    Sweep(SETUP, {Case("one", m=8, n=8, k=8): {"kernel": 1.0}}).save(file := tmp_path / "sweep.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    assert main(["fit", str(file)]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_rates_may_not_overwrite_the_sweep(tmp_path, capsys):
+    Sweep(SETUP).save(file := tmp_path / "sweep.json")
+    assert main(["fit", str(file), "--rates", str(file)]) == 2
+    assert "would overwrite the sweep" in capsys.readouterr().err
