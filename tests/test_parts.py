@@ -11,8 +11,14 @@ import cute_kernels as ck
 from cute_kernels.device import kernel
 from cute_kernels.device.columns import IDENTITY, Halves
 from cute_kernels.device.epilogue.terms import Coefficient, Scale
+from cute_kernels.device.formats import BlockScaled
+from cute_kernels.device.launcher import fake_arguments
+from cute_kernels.device.load.gather import GatherSource
+from cute_kernels.device.load.loader import tma_only
+from cute_kernels.device.load.table import TableSource
+from cute_kernels.device.parts import k_step
 from cute_kernels.device.resources import MOST_REGISTERS, SMEM_BYTES, Budget, Needs
-from cute_kernels.device.spec import k_step
+from cute_kernels.device.spaces.forms import Ragged
 from cute_kernels.runtime.chips import kernel_for
 from cute_kernels.schedulers import Persistent
 
@@ -27,13 +33,17 @@ def spec_of(arch, compile=False, **options):
     return choices[0].spec
 
 
+def changed(spec, part, **fields):
+    return dataclasses.replace(spec, **{part: dataclasses.replace(getattr(spec, part), **fields)})
+
+
 def with_term(spec, needs):
     class Needy(Scale):
         def needs(self, spec):
             return needs
 
-    formula = dataclasses.replace(spec.formula, terms=(Needy(Coefficient("never")),))
-    return dataclasses.replace(spec, formula=formula)
+    formula = dataclasses.replace(spec.epilogue.formula, terms=(Needy(Coefficient("never")),))
+    return changed(spec, "epilogue", formula=formula)
 
 
 def test_a_budget_serves_the_stages_then_the_prefetch_then_more_buffers():
@@ -72,7 +82,7 @@ def test_shared_memory_that_no_part_declares_stops_the_compile(cold_cache, monke
 
 def test_a_k_step_counts_elements_and_each_operand_has_its_own_bytes():
     spec = spec_of("sm_90a")
-    narrow = dataclasses.replace(spec, b=dataclasses.replace(spec.b, dtype=cutlass.Float4E2M1FN))
+    narrow = changed(spec, "b", dtype=cutlass.Float4E2M1FN)
     assert (k_step(narrow.a, narrow.b), k_step(narrow.b, narrow.b)) == (64, 256)
     assert [kernel_for(narrow).smem_tile(axis).bytes for axis in "mn"] == [128 * 128, 128 * 32]
     assert kernel_for(narrow).budget.most_stages > spec.stages
@@ -89,3 +99,27 @@ def test_a_column_mapping_narrows_the_tiles_and_brings_its_own_rule():
     spec = spec_of("sm_90a", activation="swiglu")
     assert (spec.cut("m").size, spec.cut("n").size) == (128, 64)
     assert "without swap_ab" in kernel_for(dataclasses.replace(spec, swap_ab=True)).cannot_implement()
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_a_source_goes_with_any_space_and_format(arch):
+    """No call gathers in a dense product, and no class stands for that mix."""
+    dense = spec_of(arch)
+    spec = changed(dense, "a", source=GatherSource(cutlass.Int32))
+    assert kernel_for(spec).cannot_implement() is None
+    assert (tma_only(dense), dense.asserts, tma_only(spec), spec.asserts) == (True, False, False, True)
+    for operand in "ab":
+        spec = changed(spec, operand, dtype=cutlass.Float8E4M3FN, format=BlockScaled())
+    spec = dataclasses.replace(spec, tile=(128, 128, 128), stages=4)
+    assert kernel_for(spec).cannot_implement() is None
+    assert len(fake_arguments(spec)[5]) == 3  # the indices, and two operands' scales
+    assert fake_arguments(dense)[3:6] == (None, None, None)
+
+
+def test_sources_and_formats_refuse_what_they_cannot_do():
+    spec, gather = spec_of("sm_90a"), GatherSource(cutlass.Int32)
+    ragged_k = dataclasses.replace(spec, space=Ragged(cutlass.Int32, 32, "k"))
+    assert "K-major A" in changed(spec, "b", source=gather).cannot_implement()
+    assert "may not cut K" in changed(ragged_k, "a", source=gather).cannot_implement()
+    assert "space's table" in changed(spec, "a", source=TableSource(aligned=True)).cannot_implement()
+    assert "both operands" in changed(spec, "b", format=BlockScaled()).cannot_implement()

@@ -115,7 +115,7 @@ class ScalingConsumer(BlackwellConsumer):
     def consume(self, work_tile: WorkTile) -> None:
         sums = RegisterSums(self.reader.warpgroup)
         coords = self.epilogue.coords(work_tile)
-        scales = ScaleStream(coords, self.params.block_scales)
+        scales = ScaleStream(coords, self.params.scales)
         for step in cutlass.range(work_tile.steps, unroll=1):
             self._add_step(coords, sums, scales.take(step))
         self.epilogue.run(work_tile, sums)

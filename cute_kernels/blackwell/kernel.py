@@ -12,13 +12,13 @@ from ..device.epilogue.epilogue import Epilogue
 from ..device.epilogue.layout import THREADS, AccumulatorShape, EpilogueWarpgroup
 from ..device.epilogue.store import Staging
 from ..device.kernel import Kernel
-from ..device.load.loader import Loader, loader_for
+from ..device.load.loader import Loader, tma_only
 from ..device.load.smem_tile import SmemTile
 from ..device.params import Params
+from ..device.parts import Axis
 from ..device.pipeline import publish_barriers
 from ..device.producer import Producer
 from ..device.resources import SMEM_BYTES, BudgetedAllocator, Needs
-from ..device.spec import Axis
 from . import tcgen05
 from .consumer import BlackwellConsumer, ScalingConsumer, TmemReader
 from .mainloop import BlackwellMainloop, StepwiseMainloop
@@ -42,7 +42,7 @@ class Blackwell(Kernel):
         """Neighbours along the MMA's M pair up, if TMA alone fills the stages and the columns halve well."""
         spec, (rows, columns) = self.spec, self.spec.mma_tile
         pairs = spec.partners(spec.mma_axes[0]) > 1 and rows % 128 == 0 and columns % 32 == 0
-        return Mma(spec, ctas=2 if pairs and loader_for(spec) is Loader else 1)
+        return Mma(spec, ctas=2 if pairs and tma_only(spec) else 1)
 
     @property
     def consumers(self) -> int:
@@ -59,8 +59,8 @@ class Blackwell(Kernel):
         return half_smem_tile(self.spec) if halved else super().smem_tile(axis)
 
     def mainloop_needs(self) -> Needs:
-        """Sums stay in TMEM, unless the consumers must scale each step's."""
-        return Needs(registers=math.prod(self.spec.mma_tile) // self.consumers // THREADS * self._scaled)
+        """Sums stay in TMEM, where they are fp32 and need no promotion, unless each step's are scaled."""
+        return Needs(registers=math.prod(self.spec.mma_tile) // self.consumers // THREADS * self.spec.scaled)
 
     @property
     def register_split(self) -> tuple[int, int] | None:
@@ -80,11 +80,12 @@ class Blackwell(Kernel):
     def body(self, params: Params) -> None:
         smem, spec, mma = BudgetedAllocator(self.budget), self.spec, self.mma
         stages, buffers = self._allocate_tiles(smem)
-        loader = self._loader(smem, spec, params, stages, drains=spec.ctas // mma.ctas)
+        kind = PairLoader if mma.paired else Loader
+        loader = kind(smem, spec, params, stages, drains=spec.ctas // mma.ctas)
         producer = Producer(
             smem, spec, params, loader, readers=1 + 4 * self.consumers, prefetches=self.budget.prefetches
         )
-        tmem = Tmem(smem, mma, buffers=self._accumulators, warpgroups=self.consumers)
+        tmem = Tmem(smem, mma, buffers=4 if spec.scaled else 2, warpgroups=self.consumers)
         publish_barriers(spec.ctas)
 
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
@@ -104,21 +105,8 @@ class Blackwell(Kernel):
         if warp == MMA_WARP:
             tmem.free()
 
-    @property
-    def _scaled(self) -> bool:
-        """Only block scales leave TMEM at every step. FP8 as such needs no promotion: the sums are fp32."""
-        return self.spec.summation == "block-scaled"
-
-    @property
-    def _accumulators(self) -> int:
-        return 4 if self._scaled else 2
-
-    @property
-    def _loader(self) -> type[Loader]:
-        return PairLoader if self.mma.paired else loader_for(self.spec)
-
     def _mainloop(self, loader: Loader, tmem: Tmem) -> BlackwellMainloop:
-        return (StepwiseMainloop if self._scaled else BlackwellMainloop)(self.mma, loader, tmem)
+        return (StepwiseMainloop if self.spec.scaled else BlackwellMainloop)(self.mma, loader, tmem)
 
     def _consumer(
         self, smem: SmemAllocator, params: Params, tmem: Tmem, buffers: Int32, index: Int32
@@ -128,7 +116,7 @@ class Blackwell(Kernel):
         )
         store = self._store(params, warpgroup, buffers, index)
         reader = TmemReader(self.mma, tmem, warpgroup)
-        consumer = ScalingConsumer if self._scaled else BlackwellConsumer
+        consumer = ScalingConsumer if self.spec.scaled else BlackwellConsumer
         return consumer(params, reader, Epilogue(smem, self.spec, params, warpgroup, store))
 
     def _meet(self) -> None:

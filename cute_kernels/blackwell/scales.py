@@ -8,8 +8,10 @@ from cutlass import Boolean, Float32, Int32, Int64
 from ..device import ptx
 from ..device.epilogue.layout import OutputCoords, Subtile
 from ..device.epilogue.terms import Values
+from ..device.formats import locate_scales
 from ..device.memory import Strided
-from ..device.spec import BLOCK, Axis
+from ..device.parts import Axis
+from ..device.spec import BLOCK
 from ..schedulers import Traced
 
 
@@ -18,7 +20,7 @@ class ScaleStream(Traced):
 
     def __init__(self, coords: OutputCoords, scales: tuple[Strided, ...]) -> None:
         spec, warpgroup, group = coords.spec, coords.warpgroup, coords.work_tile.group
-        a, b = (spec.geometry.matrix(scale, coords.work_tile) for scale in scales)
+        a, b = locate_scales(spec, scales, coords.work_tile)
         self._coords = coords
         # Tiles start at multiples of their size, so this many neighbours along n are sure to share a block.
         self._run = math.gcd(BLOCK, warpgroup.shape.rows if spec.swap_ab else spec.cut("n").size)

@@ -12,13 +12,20 @@ from . import ptx
 
 REPORT_WORDS = 2
 
-OPERAND_NAMES = ("a", "b", "out", "c", "bias", "scale_a", "scale_b")
 GROUP_RULES = (
     "its dimensions must not be negative, and those of all groups must add up to at most the shape",
     "it must lie inside the data",
     "its shape must fit the product of a and b",
 )
-"""A group's fault code has a bit for each operand and each rule: bit `len(GROUP_RULES) * name + rule`."""
+"""A group's fault code has bit `len(GROUP_RULES) * number + rule` set if a matrix breaks a rule."""
+_matrix_names: list[str] = []
+
+
+def matrix_number(name: str) -> int:
+    """The number by which fault codes refer to the matrix that the front end calls `name`."""
+    if name not in _matrix_names:
+        _matrix_names.append(name)
+    return _matrix_names.index(name)
 
 
 class Fault(enum.IntEnum):
@@ -31,8 +38,8 @@ class Fault(enum.IntEnum):
 
     def explain(self, index: int, value: int) -> str:
         if self is Fault.GROUP:
-            name, rule = divmod((value & -value).bit_length() - 1, len(GROUP_RULES))
-            return f"group {index} of {OPERAND_NAMES[name]} is not valid: {GROUP_RULES[rule]}"
+            number, rule = divmod((value & -value).bit_length() - 1, len(GROUP_RULES))
+            return f"group {index} of {_matrix_names[number]} is not valid: {GROUP_RULES[rule]}"
         return _MESSAGES[self].format(index=index, value=value)
 
 

@@ -9,14 +9,15 @@ from cutlass.memory import SmemAllocator
 
 from ..schedulers import Traced
 from .epilogue.layout import THREADS, EpilogueWarpgroup
-from .epilogue.store import Staging, Store, store_for
+from .epilogue.store import Staging, Store
 from .l2_prefetch import prefetch_bytes
 from .load.loader import Stages
 from .load.smem_tile import SmemTile
 from .params import Params
+from .parts import Axis
 from .resources import Budget, Needs
 from .scheduling.queue import queue_needs
-from .spec import OUTPUT_AXES, Axis, Spec
+from .spec import OUTPUT_AXES, Spec
 
 _BARRIERS = Needs(smem=768)  # of all pipelines, with the few words that they guard
 
@@ -101,9 +102,7 @@ class Kernel(Traced, ABC):
     def _store(self, params: Params, warpgroup: EpilogueWarpgroup, buffers: Int32, index: Int32) -> Store:
         """That of the `index`-th consumer."""
         staging, count = self.staging, self.budget.buffers
-        return store_for(self.spec)(
-            staging, params, warpgroup, buffers + index * count * staging.bytes, count
-        )
+        return self.spec.d.store(staging, params, warpgroup, buffers + index * count * staging.bytes, count)
 
     def _set_registers(self, producing: bool) -> None:
         if self.register_split is None:

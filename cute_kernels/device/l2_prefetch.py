@@ -15,11 +15,11 @@ from cutlass.memory import SmemAllocator
 from ..schedulers import Grouped, Traced, Work
 from ..schedulers.spaces.tiling import least
 from . import ptx
-from .geometry.forms import Masked, Ragged
-from .load.loader import Loader
+from .load.loader import Loader, assistants
 from .params import Params
 from .scheduling.queue import WorkTile, work_tile_of
 from .scheduling.worker import WarpWorker
+from .spaces.forms import Masked, Ragged
 from .spec import Spec
 
 _LARGEST_TILE = 64 * 128  # larger ones are for products that memory does not limit
@@ -29,42 +29,41 @@ _BYTES = 48 * 1024  # for each CTA
 
 def prefetch_bytes(spec: Spec) -> int:
     """The shared memory that the L2 prefetch takes, or zero if it does not suit the kernel."""
-    geometry = spec.geometry
-    if not isinstance(geometry, Ragged | Masked) or geometry.loader or geometry.entries > _MOST_GROUPS:
+    space = spec.space
+    if not isinstance(space, Ragged | Masked) or space.entries > _MOST_GROUPS or assistants(spec):
         return 0
     if spec.splits or spec.slice_ctas > 1 or spec.tile[0] * spec.tile[1] > _LARGEST_TILE:
         return 0
-    return geometry.needs(spec).smem + geometry.entries * geometry.dtype.width // 8
+    return space.needs(spec).smem + space.entries * space.dtype.width // 8
 
 
 class L2Prefetch(Traced):
     def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, loader: Loader) -> None:
-        assert isinstance(spec.geometry, Ragged | Masked)
+        assert isinstance(spec.space, Ragged | Masked)
         self._spec = spec
-        self._geometry = spec.geometry
+        self._space = spec.space
         self._params = params
         self._loader = loader
-        self._copy = smem.allocate_array(spec.geometry.dtype, spec.geometry.entries)
-        self._table = spec.geometry.allocate(smem)
+        self._copy = smem.allocate_array(spec.space.dtype, spec.space.entries)
+        self._table = spec.space.allocate(smem)
 
     @cute.jit
     def run(self, chosen: Boolean) -> None:
         """Only the one warp that is `chosen` prefetches."""
         spec, worker = self._spec, WarpWorker(ctas=self._spec.ctas)
-        if chosen & (cute.size(self._params.sizes) <= self._geometry.entries):
+        if chosen & (cute.size(self._params.sizes) <= self._space.entries):
             params = dataclasses.replace(self._params, sizes=self._copy_sizes())
-            space = Grouped(spec.tiling, self._geometry.sizes(params), self._table, worker)
+            space = Grouped(spec.tiling, self._space.sizes(params), self._table, worker)
             if worker.index < space.tiles:
                 self._prefetch(work_tile_of(spec, Work.whole(space.tile(worker.index))))
 
     @cute.jit
     def _copy_sizes(self) -> cute.Tensor:
         """The loads bypass L1, where the scheduler would later find what they had left."""
-        sizes, dtype = self._params.sizes, self._geometry.dtype
+        sizes, dtype = self._params.sizes, self._space.dtype
         copy = cute.make_tensor(self._copy, cute.make_layout(cute.size(sizes)))
         groups = [
-            least(cute.arch.lane_idx() + i, cute.size(sizes) - 1)
-            for i in range(0, self._geometry.entries, 32)
+            least(cute.arch.lane_idx() + i, cute.size(sizes) - 1) for i in range(0, self._space.entries, 32)
         ]
         addresses = [Int64((sizes.iterator + group * sizes.stride[0]).toint()) for group in groups]
         text = f"ld.relaxed.gpu.global.b{dtype.width} $0, [$1];"

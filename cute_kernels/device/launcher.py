@@ -7,30 +7,27 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
-from .epilogue.terms import FAKE_STRIDED
 from .kernel import Kernel
 from .memory import Mapped, Strided, fake_tensor
 from .params import Grid, Params, Workspace
-from .spec import Axis, Spec
+from .parts import Axis
+from .spec import Spec
 
 _NEIGHBOURS = 4  # up to this many neighbouring CTAs keep in step, and read an operand as if once
 
 
 def fake_arguments(spec: Spec) -> tuple[Any, ...]:
     """Arguments to compile `launch` with. Every extent and stride is symbolic."""
-    terms = tuple(term.fake for term in spec.formula.terms) or None  # the DSL takes no empty tuple
-    block_scales = (FAKE_STRIDED, FAKE_STRIDED) if spec.summation == "block-scaled" else None
+    tensors = (fake_tensor(x.dtype, 2 + x.batched) for x in (spec.a, spec.b, spec.d))
+    terms = tuple(term.fake for term in spec.epilogue.formula.terms) or None  # the DSL takes no empty tuple
+    extras = tuple(fake for fake in _fake_extras(spec) if fake is not None) or None
     workspace = Workspace(*[Int64(0)] * len(Workspace._fields))
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)
-    return (
-        *(fake_tensor(x.dtype, 2 + x.batched) for x in (spec.a, spec.b, spec.d)),
-        spec.geometry.fake_sizes(),
-        terms,
-        block_scales,
-        workspace,
-        *[Int32(0)] * 4,
-        stream,
-    )
+    return *tensors, spec.space.fake, terms, extras, workspace, *[Int32(0)] * 4, stream
+
+
+def _fake_extras(spec: Spec) -> list[Any]:
+    return [part.fake for part in (spec.a.source, spec.a.format, spec.b.source, spec.b.format)]
 
 
 @cute.jit
@@ -41,7 +38,7 @@ def launch(
     d: cute.Tensor,
     sizes: Any,
     terms: tuple | None,
-    block_scales: tuple | None,
+    extras: tuple | None,
     workspace: Workspace,
     ctas: Int32,
     workers: Int32,
@@ -49,8 +46,9 @@ def launch(
     zero_ungrouped: Int32,
     stream: Any,
 ) -> None:
+    """`extras` has the arguments of A's source and format, and then B's, of those that take one."""
     grid = Grid(workers, quota)
-    params = _describe(kernel, a, b, d, sizes, terms, block_scales, workspace, grid, zero_ungrouped)
+    params = _describe(kernel, a, b, d, sizes, terms, extras, workspace, grid, zero_ungrouped)
     gemm(kernel, params).launch(
         grid=(ctas, 1, 1),
         block=(kernel.threads, 1, 1),
@@ -73,45 +71,33 @@ def _describe(
     d: cute.Tensor,
     sizes: Any,
     terms: tuple[Any, ...] | None,
-    block_scales: tuple[Strided, ...] | None,
+    extras: tuple[Any, ...] | None,
     workspace: Workspace,
     grid: Grid,
     zero_ungrouped: Int32,
 ) -> Params:
-    spec, ragged = kernel.spec, kernel.spec.geometry.ragged
+    spec, given = kernel.spec, iter(extras or ())
+    a_source, a_format, b_source, b_format = (x if x is None else next(given) for x in _fake_extras(spec))
 
-    def operand(tensor: cute.Tensor, axes: str, axis: Axis, other: Axis) -> Mapped:
-        extent = spec.geometry.typical(other, Int32(d.shape["mn".index(other) - 2]), sizes)
-        readers = _NEIGHBOURS if spec.geometry.even and spec.slice_ctas == 1 else 1
+    def operand(tensor: cute.Tensor, argument: Any, axis: Axis, other: Axis) -> Any:
+        extent = spec.space.typical(other, Int32(d.shape["mn".index(other) - 2]), sizes)
+        readers = _NEIGHBOURS if spec.space.even and spec.slice_ctas == 1 else 1
         streamed = extent <= readers * getattr(spec.tiling, other).size
-        smem_tile = kernel.smem_tile(axis)
-        return Mapped.of(
-            tensor,
-            axes,
-            spec.operand(axis),
-            smem_tile.box,
-            ragged,
-            streamed,
-            smem_tile.rows * smem_tile.trims,
-        )
+        return spec.operand(axis).source.describe(kernel.smem_tile(axis), tensor, argument, streamed)
 
-    params = Params(
+    return Params(
         m=Int32(d.shape[-2]),
         n=Int32(d.shape[-1]),
         k=Int32(a.shape[-1]),
         groups=Int32(d.shape[0] if spec.d.batched else 1),
-        a=operand(a, "mk", "m", "n"),
-        b=operand(b, "kn", "n", "m"),
-        d=Mapped.of(d, "mn", spec.d, kernel.staging.box, ragged) if spec.d.tma else None,
+        a=operand(a, a_source, "m", "n"),
+        b=operand(b, b_source, "n", "m"),
+        d=Mapped.of(spec, d, "mn", spec.d, kernel.staging.box) if spec.d.tma else None,
         out=Strided.of(d),
         sizes=sizes,
         zero_ungrouped=zero_ungrouped,
         terms=terms or (),
-        block_scales=block_scales or (),
+        scales=tuple(x for x in (a_format, b_format) if x is not None),
         workspace=workspace,
         grid=grid,
     )
-    for mapped in (params.a, params.b, params.d):
-        if spec.may_overfetch and mapped is not None and mapped.clipped:
-            mapped.forbid_overfetch()
-    return spec.geometry.complete(params, a)

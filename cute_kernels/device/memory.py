@@ -12,7 +12,8 @@ from cutlass.experimental.cuda import tensor_map
 
 from ..schedulers.spaces.tiling import choose, least, most
 from . import ptx
-from .spec import Axis, Matrix
+from .parts import Matrix
+from .spec import Spec
 
 _WINDOW = 1 << 30
 _WRAP = 1 << 30  # a stride, in TMA's units of 16 bytes, that overflows 64 bits when taken _WINDOW times
@@ -21,7 +22,7 @@ _NO_POLICY = 1 << 60  # as if there were no hint; an explicit `evict_normal` slo
 _SWIZZLES = {16: "none", 32: "s32b", 64: "s64b", 128: "s128b"}
 
 # Bit 85 of a descriptor lets Blackwell's TMA fetch past a tensor's bounds, within 128 KiB of its base. The
-# driver sets it by the extents, so it must go wherever those are not the ones of the memory that is read.
+# driver sets it by the extents, so it is cleared wherever those are not the ones of the memory that is read.
 OVERFETCH_WORD, OVERFETCH_BIT = 2, 1 << 21
 
 
@@ -49,12 +50,7 @@ class Strided(NamedTuple):
         return self.address + Int64(group) * self.group + Int64(row) * self.row + Int64(column) * self.column
 
 
-class Rows(NamedTuple):
-    """The rows `indices` of a matrix that has `count`."""
-
-    matrix: Strided
-    count: Int32
-    indices: cute.Tensor
+FAKE_STRIDED = Strided(*[Int64(0)] * 4)
 
 
 class Descriptor:
@@ -76,6 +72,12 @@ class Descriptor:
     def address(self) -> Int64:
         return Int64(self._map.get_ptr().toint())
 
+    def forbid_overfetch(self) -> None:
+        """Runs in the launcher."""
+        word = cute.make_ptr(Int32, self.address + 4 * OVERFETCH_WORD, cutlass.AddressSpace.generic)
+        words = cute.make_tensor(word, cute.make_layout(1))
+        words[0] &= ~OVERFETCH_BIT
+
 
 @dataclass(frozen=True)
 class Mapped:
@@ -95,11 +97,11 @@ class Mapped:
 
     @staticmethod
     def of(
+        spec: Spec,
         tensor: cute.Tensor,
         axes: str,
         matrix: Matrix,
         box: tuple[int, int],
-        clip: Axis | None,
         streamed: Boolean | bool = False,
         trim_below: int = 0,
     ) -> "Mapped":
@@ -109,25 +111,18 @@ class Mapped:
         """
         inner = axes.index(matrix.minor) - 2
         outer = -3 - inner
-        clipped = axes[outer] == clip
+        clipped = axes[outer] == spec.space.ragged
         extents = [most(extent, 1) for extent in tensor.shape]
         # TMA counts strides in units of 16 bytes. That of an axis with one element may be anything.
         units = [
             Int64(cutlass.select_(extent > 1, matrix.bytes_of(Int64(stride)) >> 4, Int64(1)))
             for extent, stride in zip(extents, tensor.stride, strict=True)
         ]
-        address = Int64(tensor.iterator.toint())
-        for extent in tensor.shape:
-            address = Int64(cutlass.select_(Int32(extent) > 0, address, Int64(_NOWHERE)))
-
         slow = [(extents[outer], units[outer])]
         if clipped:
             stride = units[outer]
-            slow = [
-                (Int32(_WINDOW), stride),
-                (extents[outer] + 1, stride),
-                (Int32(_WINDOW + 1), _WRAP - stride),
-            ]
+            slow = [(Int32(_WINDOW), stride), (extents[outer] + 1, stride)]
+            slow.append((Int32(_WINDOW + 1), _WRAP - stride))
         if matrix.batched:
             slow.append((extents[0], units[0]))
         # Fetching 256 bytes for each 128 pays where lines are aligned and the rest is soon wanted.
@@ -135,7 +130,7 @@ class Mapped:
         trimmed = choose(extents[outer] < trim_below, extents[outer], 0)
         promotions = tensor_map.TensorMapL2Promotion
         value = tensor_map.create_tensor_map_tiled(
-            address,
+            _base_address(tensor),
             matrix.dtype,
             [Int64(extents[inner]), *(Int64(extent) for extent, _ in slow)],
             [stride for _, stride in slow],
@@ -143,15 +138,10 @@ class Mapped:
             swizzle=tensor_map.TensorMapSwizzle[_SWIZZLES[matrix.bytes_of(box[0])]],
             l2_promotion=choose(wide, int(promotions.l2_256b), int(promotions.l2_128b)),
         )
-        return Mapped(Descriptor(value), Boolean(streamed), trimmed, matrix.batched, clipped)
-
-    def forbid_overfetch(self) -> None:
-        """Runs in the launcher."""
-        word = cute.make_ptr(
-            Int32, self.descriptor.address + 4 * OVERFETCH_WORD, cutlass.AddressSpace.generic
-        )
-        words = cute.make_tensor(word, cute.make_layout(1))
-        words[0] &= ~OVERFETCH_BIT
+        descriptor = Descriptor(value)
+        if clipped and spec.may_overfetch:
+            descriptor.forbid_overfetch()
+        return Mapped(descriptor, Boolean(streamed), trimmed, matrix.batched, clipped)
 
     def box(self, group: Int32, inner: Int32, outer: Int32, outer_end: Int32) -> "Box":
         coordinates = [inner, outer]
@@ -167,6 +157,13 @@ class Mapped:
 
     def prefetch(self) -> None:
         ptx.asm("prefetch.tensormap [$0];", self.descriptor.address)
+
+
+def _base_address(tensor: cute.Tensor) -> Int64:
+    address = Int64(tensor.iterator.toint())
+    for extent in tensor.shape:
+        address = Int64(cutlass.select_(Int32(extent) > 0, address, Int64(_NOWHERE)))
+    return address
 
 
 class Box(NamedTuple):

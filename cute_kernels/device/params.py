@@ -30,13 +30,13 @@ class Params:
     n: Int32  # of the output, which a column mapping may make narrower than B
     k: Int32
     groups: Int32
-    a: Any  # Mapped, unless the geometry loads it in a way of its own
-    b: Mapped
+    a: Any  # as its source describes it
+    b: Any
     d: Mapped | None
     out: Strided
-    sizes: Any  # what the geometry reads its groups from
+    sizes: Any  # what the space reads its groups from
     zero_ungrouped: Int32  # whether to zero the output that belongs to no group
     terms: tuple[Any, ...]  # the argument of each of the formula's terms
-    block_scales: tuple[Strided, ...]
+    scales: tuple[Any, ...]  # the arguments of the operands' formats, if they take any
     workspace: Workspace
     grid: Grid

@@ -35,7 +35,7 @@ class Producer(Traced):
         self._loader = loader
         self._remap = remap
         self._mailbox = Mailbox(smem, spec.ctas) if spec.ctas > 1 else None
-        self._table = spec.geometry.allocate(smem)
+        self._table = spec.space.allocate(smem)
         self._prefetch = L2Prefetch(smem, spec, params, loader) if prefetches else None
 
     @cute.jit
@@ -49,11 +49,11 @@ class Producer(Traced):
             self._start_prefetch(warp)
             cute.arch.griddepcontrol_wait()
             if warp == SPARE_WARP:
-                self._spec.geometry.check(self._spec, self._params)
+                self._spec.space.check(self._spec, self._params)
             if warp - SPARE_WARP < self._loader.assistants:
                 self._loader.assist(self.queue, warp - SPARE_WARP)
             if (warp == SPARE_WARP) & (self._params.zero_ungrouped != 0):
-                self._spec.geometry.zero_ungrouped(self._spec, self._params)
+                self._spec.space.zero_ungrouped(self._spec, self._params)
 
     def _start_prefetch(self, warp: Int32) -> None:
         if self._prefetch is not None:
@@ -74,5 +74,5 @@ class Producer(Traced):
     def _deal(self, worker: WarpWorker) -> None:
         spec = self._spec
         if worker.index < worker.count:
-            space = spec.geometry.space(spec.tiling, self._params, self._table, worker)
+            space = spec.space.build(spec.tiling, self._params, self._table, worker)
             spec.scheduler.run(space, worker, self.queue)

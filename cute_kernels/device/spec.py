@@ -1,118 +1,61 @@
 """Everything that is fixed when a kernel is compiled."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
-
-from cutlass import Int32, Numeric
 
 from ..schedulers import Cut, Raster, Scheduler, Tiling, Traced
 from .columns import IDENTITY, ColumnMap
+from .parts import Axis, EpilogueSpec, Operand, Output, SpaceSpec
 from .resources import Needs
 
-Axis = Literal["m", "n", "k"]
 OUTPUT_AXES: tuple[Axis, Axis] = ("m", "n")
 
-ROW_BYTES = 128  # the span of TMA's widest swizzle, which a K step of the wider operand fills
 GRANULE = 16  # the steps in which an MMA's N can follow a group's size
 BLOCK = 128  # FP8 block scales are for 1 x 128 blocks of A, and 128 x 128 blocks of B
 _SMALL_TILE = 128 * 160
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """An operand or the output. `minor` is the axis with the smallest stride."""
-
-    dtype: type[Numeric]
-    minor: Axis
-    batched: bool = False
-    tma: bool = True
-
-    @property
-    def size(self) -> int:
-        """Bytes per element."""
-        return self.dtype.width // 8
-
-    @property
-    def bits(self) -> int:
-        return self.dtype.width
-
-    def bytes_of(self, elements: Any) -> Any:
-        """Of an int, or of an integer on the device."""
-        return elements * (self.bits // 8) if self.bits >= 8 else elements // (8 // self.bits)
-
-    def elements_in(self, size: int) -> int:
-        return 8 * size // self.bits
-
-
-def k_step(a: Matrix, b: Matrix) -> int:
-    """The elements of K in one stage of the load pipeline."""
-    return min(a.elements_in(ROW_BYTES), b.elements_in(ROW_BYTES))
-
-
-class GeometryProtocol(Protocol):
-    """A `Geometry`, which documents these. `Any` stands for the types that are built on `Spec`."""
-
-    @property
-    def ragged(self) -> Axis | None: ...
-    @property
-    def even(self) -> bool: ...
-    @property
-    def trims(self) -> bool: ...
-    @property
-    def loader(self) -> Any: ...
-    @property
-    def store(self) -> Any: ...
-    def needs(self, spec: "Spec") -> Needs: ...
-    def tma_copy(self, smem: Any, smem_tile: Any, source: Any, params: Any) -> Any: ...
-    def columns(self, spec: "Spec", params: Any, work_tile: Any) -> Int32: ...
-    def matrix(self, argument: Any, work_tile: Any) -> Any: ...
-    def fake_sizes(self) -> Any: ...
-    def typical(self, axis: Axis, extent: Int32, sizes: Any) -> Int32: ...
-    def complete(self, params: Any, a: Any) -> Any: ...
-    def allocate(self, smem: Any) -> Any: ...
-    def space(self, tiling: Tiling, params: Any, table: Any, worker: Any) -> Any: ...
-    def check(self, spec: "Spec", params: Any) -> None: ...
-    def zero_ungrouped(self, spec: "Spec", params: Any) -> None: ...
-
-
-class FormulaProtocol(Protocol):
-    """The epilogue's `Formula`, whose terms are built on `Spec`."""
-
-    @property
-    def terms(self) -> tuple[Any, ...]: ...
-    @property
-    def activation(self) -> Any: ...
-    @property
-    def columns(self) -> ColumnMap: ...
-    def needs(self, spec: "Spec") -> Needs: ...
-
-
-@dataclass(frozen=True)
 class Spec(Traced):
+    """Five parts, and the tiling that they run with."""
+
     arch: str
-    a: Matrix
-    b: Matrix
-    d: Matrix
-    geometry: GeometryProtocol
-    formula: FormulaProtocol
-    summation: Literal["direct", "promoted", "block-scaled"]
+    space: SpaceSpec
+    scheduler: Scheduler
+    a: Operand
+    b: Operand
+    epilogue: EpilogueSpec
     tile: tuple[int, int, int]
     cluster: tuple[int, int]
     pingpong: bool
     swap_ab: bool
     stages: int
-    scheduler: Scheduler
     splits: bool  # whether the scheduler may cut a tile
     cluster_k: int = 1  # split-K slices of a cluster: they take the same tiles, and divide the K steps
 
     def needs(self) -> Needs:
-        return self.geometry.needs(self) + self.formula.needs(self)
+        return self.space.needs(self) + self.a.needs(self) + self.b.needs(self) + self.epilogue.needs(self)
 
     def cannot_implement(self) -> str | None:
-        """The first rule of a part that the tile breaks, on any chip."""
-        if self.tile[2] != (step := k_step(self.a, self.b)):
-            return f"a tile's k must span {ROW_BYTES} bytes, which is {step} elements"
-        return self.formula.columns.cannot_implement(self.tile[1], self.swap_ab)
+        """The first rule of a part that the spec breaks."""
+        parts = self.space, self.a, self.b, self.epilogue
+        return next(filter(None, (part.cannot_implement(self) for part in parts)), None)
+
+    @property
+    def d(self) -> Output:
+        return self.epilogue.output
+
+    @property
+    def promoted(self) -> bool:
+        return self.a.format.promoted or self.b.format.promoted
+
+    @property
+    def scaled(self) -> bool:
+        return self.a.format.scaled or self.b.format.scaled
+
+    @property
+    def asserts(self) -> bool:
+        """Whether the kernel needs an address to report wrong values to."""
+        return not self.space.even or self.a.source.asserts or self.b.source.asserts
 
     @property
     def slice_ctas(self) -> int:
@@ -143,7 +86,7 @@ class Spec(Traced):
         rows, columns = self.mma_axes
         return self.extent(rows), self.extent(columns)
 
-    def operand(self, axis: Axis) -> Matrix:
+    def operand(self, axis: Axis) -> Operand:
         return self.a if axis == "m" else self.b
 
     def extent(self, axis: Axis) -> int:
@@ -151,7 +94,7 @@ class Spec(Traced):
 
     def mapping(self, axis: Axis) -> ColumnMap:
         """How an operand's axis makes the output's. Only along n can that be other than the identity."""
-        return self.formula.columns if axis == "n" else IDENTITY
+        return self.epilogue.formula.columns if axis == "n" else IDENTITY
 
     def partners(self, axis: Axis) -> int:
         """The cluster's CTAs along an axis."""
@@ -163,7 +106,7 @@ class Spec(Traced):
 
     def cut(self, axis: Axis, ctas: int = 1) -> Cut:
         """How `ctas` CTAs' tiles cut an axis."""
-        ragged, inputs = axis == self.geometry.ragged, self.mapping(axis).inputs
+        ragged, inputs = axis == self.space.ragged, self.mapping(axis).inputs
         contiguous = [x for x in (self.a, self.b) if ragged and x.minor == axis]
         align = max(x.elements_in(16) for x in contiguous) if contiguous else 1
         flexible = ragged and axis == self.mma_axes[1] and not contiguous and inputs == 1
@@ -182,7 +125,7 @@ class Spec(Traced):
         and the others lie in narrow bands, of which a GPC gets a square.
         """
         raster = self.scheduler.raster
-        small = self.tile[0] * self.tile[1] <= _SMALL_TILE and self.geometry.even
+        small = self.tile[0] * self.tile[1] <= _SMALL_TILE and self.space.even
         if small and self.slice_ctas == 1 and raster == Raster():
             return Raster(band=4)
         if raster.order != "auto" or self.slice_ctas != 2 or not small:

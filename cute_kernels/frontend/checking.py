@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..device.assertions import Fault
-from ..device.geometry.group_table import FAULT_WORD, UNORDERED, GroupTable
+from ..device.spaces.group_table import FAULT_WORD, UNORDERED, GroupTable
 from ..heuristics.problem import Shape
 from .call import Call
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..device.columns import IDENTITY, ColumnMap, Halves
 from ..device.epilogue import activations
-from ..device.epilogue.epilogue import Formula
-from ..device.epilogue.terms import Bias, Coefficient, Scale, Source, Term
+from ..device.epilogue.terms import Addend, Coefficient, Scale, Source
+from ..device.parts import Formula, Term
 from ..device.spec import BLOCK
 from .call import Call
 from .inputs import Argument, Input
@@ -37,7 +37,7 @@ class BoundFormula(NamedTuple):
         return self.formula.columns.inputs > 1
 
     def pack(self, call: Call, address: Callable[[Tensor], int], table: int = 0) -> tuple[Any, Any]:
-        """The launcher's `terms` and `block_scales`. The DSL takes None in place of an empty tuple."""
+        """The launcher's `terms` and `extras`. The DSL takes None in place of an empty tuple."""
         _, terms, scales = self
         return (
             tuple([argument(call, address, table) for argument in terms]) if terms else None,
@@ -83,7 +83,7 @@ def _terms(inputs: dict[str, Input]) -> Iterator[tuple[Term, Argument]]:
         source = Source(_coefficient(inputs["beta"]), DTYPES[inputs["c"].dtype])
         yield source, lambda *given: (beta(*given), c(*given))
     if "bias" in inputs:
-        yield Bias(_coefficient(inputs["bias"])), inputs["bias"].argument
+        yield Addend(_coefficient(inputs["bias"])), inputs["bias"].argument
 
 
 def _coefficient(given: Input) -> Coefficient:

@@ -6,7 +6,8 @@ import cutlass
 import torch
 from torch import Tensor
 
-from ..device.spec import Axis, Matrix
+from ..device.epilogue.store import ThreadStore, TmaStore
+from ..device.parts import Axis, Matrix, Output
 from .description import Description
 from .storage import reach
 
@@ -45,7 +46,7 @@ def read_operand(
     return Matrix(dtype, axes[dim], tensor.ndim == 3), copy
 
 
-def read_output(out: Description, ragged: Axis | None, operands: tuple[Matrix, Matrix]) -> Matrix:
+def read_output(out: Description, ragged: Axis | None, operands: tuple[Matrix, Matrix]) -> Output:
     """TMA stores whole 16-byte units along the minor axis, and clips a ragged axis only at a group's end.
 
     So the minor axis must end on such a unit, and no tensor may be contiguous along a ragged M or N,
@@ -55,7 +56,7 @@ def read_output(out: Description, ragged: Axis | None, operands: tuple[Matrix, M
     dim = -1 if minor == "n" else -2
     clippable = ragged == "k" or ragged not in (minor, *(x.minor for x in operands))
     tma = addressable(out, dim) and out.shape[dim] * out.dtype.itemsize % 16 == 0 and clippable
-    return Matrix(DTYPES[out.dtype], minor, out.ndim == 3, tma)
+    return Output(DTYPES[out.dtype], minor, out.ndim == 3, store=TmaStore if tma else ThreadStore)
 
 
 def output_minor(out: Description) -> Axis:

@@ -1,15 +1,18 @@
 """Puts a validated call's parts together as a `Problem`, and loads the kernel that is chosen for it."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from cutlass import Int64
 
-from ..device.geometry.forms import Geometry, Masked, Ragged, Uniform, table_entries
-from ..device.geometry.gather import Gathered
-from ..device.geometry.group_table import GroupTable, Role
-from ..device.spec import Matrix
+from ..device.formats import BlockScaled, Plain, Promoted
+from ..device.load.gather import GatherSource
+from ..device.load.table import TableSource
+from ..device.load.tma import TmaSource
+from ..device.parts import EpilogueSpec, Matrix, Operand, OperandFormat, OperandSource, Output, SpaceSpec
+from ..device.spaces.forms import Masked, Ragged, Uniform, table_entries
+from ..device.spaces.group_table import DeviceGroupTable, GroupTable, Role
 from ..heuristics.choice import choose
 from ..heuristics.config import Config
 from ..heuristics.problem import Problem, Shape
@@ -31,15 +34,17 @@ class Lowered:
         call: Call,
         target: Target,
         shape: Shape,
-        geometry: Geometry,
-        matrices: tuple[Matrix, Matrix, Matrix],
+        space: SpaceSpec,
+        matrices: tuple[Matrix, Matrix, Output],
         formula: BoundFormula,
         dtype: torch.dtype,
         group_shapes: tuple[tuple[int, int, int], ...] = (),
     ) -> None:
         config = read_config(call.config)
-        summation = _summation(dtype, formula, config)
-        problem = Problem(shape, *matrices, geometry, formula.formula, summation, group_shapes)
+        (a_source, b_source), elements = _sources(call, space), _format(dtype, formula, config)
+        a = Operand(**vars(matrices[0]), axis="m", source=a_source, format=elements)
+        b = Operand(**vars(matrices[1]), axis="n", source=b_source, format=elements)
+        problem = Problem(shape, space, a, b, EpilogueSpec(formula.formula, matrices[2]), group_shapes)
         self.choice = choose(problem, target, config, call.scheduler)
         self._target = target
         self._authored = call.activation, call.scheduler, config.space
@@ -81,7 +86,7 @@ def read_config(config: Any) -> Config:
 _NO_CONFIG = Config()
 
 
-def tensor_geometry(tensors: Descriptions, shape: Shape, config: Config) -> Geometry:
+def tensor_space(tensors: Descriptions, shape: Shape, config: Config) -> SpaceSpec:
     """Of `gemm` and `grouped_mm`."""
     sizes = tensors.get("offs") or tensors.get("counts")
     if sizes is None:
@@ -89,21 +94,24 @@ def tensor_geometry(tensors: Descriptions, shape: Shape, config: Config) -> Geom
     if config.space is not None:
         raise ValueError("config.space is for dense and batched products: leave it out with offs or counts")
     dtype, entries = DTYPES[sizes.dtype], table_entries(shape.groups)
-    if "gather" in tensors:
-        return Gathered(dtype, entries, "m", DTYPES[tensors["gather"].dtype])
     return Masked(dtype, entries) if shape.ragged is None else Ragged(dtype, entries, shape.ragged)
 
 
-def table_geometry(call: Call, kind: type[GroupTable], groups: int, roles: tuple[Role, ...]) -> GroupTable:
+def table_space(call: Call, kind: type[GroupTable], groups: int, roles: tuple[Role, ...]) -> GroupTable:
     """Of `grouped_gemm`."""
     if read_config(call.config).space is not None:
         raise ValueError("config.space is for dense and batched products: leave it out of grouped_gemm")
     return kind(Int64, table_entries(groups), roles, columns_of(call))
 
 
-def _summation(
-    dtype: torch.dtype, formula: BoundFormula, config: Config
-) -> Literal["direct", "promoted", "block-scaled"]:
+def _sources(call: Call, space: SpaceSpec) -> tuple[OperandSource, OperandSource]:
+    if isinstance(space, GroupTable):
+        listed = TableSource(aligned=not isinstance(space, DeviceGroupTable))
+        return listed, listed
+    return TmaSource() if call.gather is None else GatherSource(DTYPES[call.gather.dtype]), TmaSource()
+
+
+def _format(dtype: torch.dtype, formula: BoundFormula, config: Config) -> OperandFormat:
     if formula.block_scales:
-        return "block-scaled"
-    return "promoted" if dtype in FP8 and not config.fast_accum else "direct"
+        return BlockScaled()
+    return Promoted() if dtype in FP8 and not config.fast_accum else Plain()

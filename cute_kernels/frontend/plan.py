@@ -86,9 +86,9 @@ class CallPlan(CachedPlan):
             call.a if product.copy_a is None else product.copy_a(call.a),
             call.b if product.copy_b is None else product.copy_b(call.b),
             out,
-            sizes if call.gather is None else (sizes, call.gather),
+            sizes,
             terms,
-            scales,
+            scales if call.gather is None else (call.gather, *(scales or ())),
             1 if call.out is None else 0,
         )
         return out

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ..device.spec import Matrix
+from ..device.parts import Matrix
 from ..heuristics.problem import Shape
 from ..runtime.targets import Target
 from . import layouts, realign
@@ -10,7 +10,7 @@ from .call import Call
 from .description import Description, packed_strides
 from .epilogue import columns_of, read_formula
 from .inputs import read_inputs
-from .lowering import Lowered, outdating, read_config, tensor_geometry
+from .lowering import Lowered, outdating, read_config, tensor_space
 from .shapes import MOST_EXTENT, Descriptions, check_output, read_output_type, read_shape
 
 
@@ -36,9 +36,9 @@ class TensorProduct:
         self.out = out or Description(out_shape, packed_strides(out_shape), out_dtype)
 
         a, b, shape = self._read_operands(gated, config.batch_invariant)
-        geometry = tensor_geometry(tensors, shape, config)
-        d = layouts.read_output(self.out, geometry.ragged, (a, b))
-        self.lowered = Lowered(call, target, shape, geometry, (a, b, d), self.formula, dtype)
+        space = tensor_space(tensors, shape, config)
+        d = layouts.read_output(self.out, space.ragged, (a, b))
+        self.lowered = Lowered(call, target, shape, space, (a, b, d), self.formula, dtype)
         self.idle = not (self.out.numel and shape.groups)
         self.clears = self.idle or config.space is not None  # as a space may skip tiles
         self.outdated = outdating(call, dtype)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..device.spec import Axis
+from ..device.parts import Axis
 from ..heuristics.problem import Shape
 from ..schedulers.checker.product import MOST_EXTENT, MOST_GROUPS
 from .call import Call

@@ -6,7 +6,8 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 
-from ..device.spec import Spec, k_step
+from ..device.parts import k_step
+from ..device.spec import Spec
 from ..runtime import chips
 from ..schedulers import Scheduler
 from .config import Config
@@ -49,10 +50,8 @@ def allowed_by(
     problem: Problem, arch: str, sm_count: int, config: Config, scheduler: Scheduler
 ) -> CandidateSet:
     """The kernels that a config allows. Raises if there are none, naming the nearest config that works."""
-    parts = problem.a, problem.b, problem.d, problem.geometry, problem.formula, problem.summation
-    template = Spec(
-        arch, *parts, (0, 0, 0), (1, 1), False, False, 2, scheduler, scheduler.slots(1024, 1024) > 0
-    )
+    parts = problem.space, scheduler, problem.a, problem.b, problem.epilogue
+    template = Spec(arch, *parts, (0, 0, 0), (1, 1), False, False, 2, scheduler.slots(1024, 1024) > 0)
     wishes = Config(stages=config.stages, **{name: getattr(config, name) for name in FORM})
     return _allowed_by(template, wishes, min(sm_count, _LARGEST_CLUSTER))
 
@@ -87,7 +86,7 @@ def _default_forms(template: Spec) -> Iterator[Config]:
             small = columns < 64 or (rows == 64 and template.arch == "sm_90a")  # a multicast saves too little
             if cluster == (1, 1) or not small:
                 yield Config((m, n, step), cluster, pingpong=pingpong, swap_ab=swap_ab, cluster_k=1)
-    if template.summation == "block-scaled":  # cluster split-K has shown no gain with these
+    if template.scaled:  # cluster split-K has shown no gain with block scales
         return
     for rows, widths, depths in _CLUSTER_SPLIT_K.get(template.arch, []):
         for columns, swap_ab, k_slices in itertools.product(widths, (False, True), depths):

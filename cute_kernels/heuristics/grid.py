@@ -4,7 +4,8 @@ import bisect
 import itertools
 from collections.abc import Iterable
 
-from ..device.spec import Axis, Spec
+from ..device.parts import Axis
+from ..device.spec import Spec
 from ..schedulers import TILE_CHARGE
 from ..schedulers.checker.limits import MOST_COST
 from .cost_model import resident

@@ -2,13 +2,10 @@
 
 import zlib
 from dataclasses import dataclass
-from typing import Literal
 
 from ..device.epilogue import activations
-from ..device.epilogue.epilogue import Formula
-from ..device.geometry.forms import Geometry
-from ..device.geometry.gather import Gathered
-from ..device.spec import Axis, Matrix, k_step
+from ..device.load.gather import GatherSource
+from ..device.parts import Axis, EpilogueSpec, Operand, Output, SpaceSpec, k_step
 
 
 @dataclass(frozen=True)
@@ -29,14 +26,16 @@ class Shape:
 @dataclass(frozen=True)
 class Problem:
     shape: Shape
-    a: Matrix
-    b: Matrix
-    d: Matrix
-    geometry: Geometry
-    formula: Formula
-    summation: Literal["direct", "promoted", "block-scaled"]
+    space: SpaceSpec
+    a: Operand
+    b: Operand
+    epilogue: EpilogueSpec
     group_shapes: tuple[tuple[int, int, int], ...] = ()
     """Each group's (m, n, k), where groups differ in all three. Only a guess if `shape` is ragged."""
+
+    @property
+    def d(self) -> Output:
+        return self.epilogue.output
 
     @property
     def step(self) -> int:
@@ -45,7 +44,7 @@ class Problem:
 
     @property
     def gathers(self) -> bool:
-        return isinstance(self.geometry, Gathered)
+        return isinstance(self.a.source, GatherSource)
 
     @property
     def uneven(self) -> str | None:
@@ -55,16 +54,16 @@ class Problem:
     @property
     def key(self) -> str:
         """Its name in a tuning file. Stored files hold these texts, so none may change."""
-        shape = self.shape
-        form = f"ragged-{shape.ragged}" if shape.ragged else "masked" if self.geometry.ragged else "dense"
+        shape, formula = self.shape, self.epilogue.formula
+        form = f"ragged-{shape.ragged}" if shape.ragged else "masked" if self.space.ragged else "dense"
         if self.group_shapes:
-            form = f"{self.geometry.key}-{zlib.crc32(repr(self.group_shapes).encode()):08x}"
+            form = f"{self.space.key}-{zlib.crc32(repr(self.group_shapes).encode()):08x}"
         matrices = [f"{x.dtype.__name__}:{x.minor}" for x in (self.a, self.b, self.d)]
-        extras = [term.key for term in self.formula.terms]
-        if self.formula.activation is not None:
-            extras.append(self.formula.columns.key or activations.key_of(self.formula.activation))
+        extras = [term.key for term in formula.terms]
+        if formula.activation is not None:
+            extras.append(formula.columns.key or activations.key_of(formula.activation))
         if self.gathers:
             extras.append("gather")
         return " ".join(
-            [form, f"{shape.groups}x{shape.m}x{shape.n}x{shape.k}", *matrices, self.summation, *extras]
+            [form, f"{shape.groups}x{shape.m}x{shape.n}x{shape.k}", *matrices, self.a.format.key, *extras]
         ).lower()

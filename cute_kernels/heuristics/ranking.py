@@ -64,7 +64,7 @@ def rate(problem: Problem, limits: Limits, kernels: Kernels, rows: Sequence[int]
     """At the problem's M, or at each of `rows`."""
     groups = groups_of(problem, limits.config, rows)
     if space := limits.config.space:
-        shape, columns = rounding.with_rough_k(problem).shape, problem.formula.columns
+        shape, columns = rounding.with_rough_k(problem).shape, problem.epilogue.formula.columns
         tiles = tuple((x.tiling.m.size, x.tiling.n.size, problem.step) for x in kernels.specs)
         kept = _kept_by(space, tuple(rows or [shape.m]), columns.outputs(shape.n), shape.k, tiles)
         groups = groups._replace(number=groups.number * kept, guessed=True)

@@ -12,7 +12,7 @@ from ..device.epilogue.epilogue import Epilogue
 from ..device.epilogue.layout import THREADS, AccumulatorShape, EpilogueWarpgroup
 from ..device.epilogue.store import Staging
 from ..device.kernel import Kernel
-from ..device.load.loader import Loader, Stages, loader_for
+from ..device.load.loader import Loader, Stages
 from ..device.params import Params
 from ..device.pipeline import Pipeline, PipelineState, publish_barriers
 from ..device.producer import SCHEDULE_WARP, Producer
@@ -44,7 +44,7 @@ class Hopper(Kernel):
         return math.prod(self.spec.mma_tile) // self.sharers // THREADS
 
     def mainloop_needs(self) -> Needs:
-        product = self.spec.mma_tile[1] // 2 if self.spec.summation != "direct" else 0  # of a band's step
+        product = self.spec.mma_tile[1] // 2 if self.spec.promoted else 0  # of a band's step
         return Needs(registers=self.sums + product) + scale_needs(self.spec)
 
     def staging_needs(self) -> Needs:
@@ -60,7 +60,7 @@ class Hopper(Kernel):
     def spills(self) -> bool:
         """The fixup needs registers for partial sums, which compete with those of these mainloops."""
         spec = self.spec
-        if spec.summation != "direct":
+        if spec.promoted:
             return spec.splits and self.sums >= 128
         crowded = spec.mapping("n").inputs > 1 or spec.cut(spec.mma_axes[1]).granule > 0
         return spec.splits and crowded and self.sums >= 192
@@ -107,9 +107,9 @@ class Hopper(Kernel):
 
     def _loader(self, smem: SmemAllocator, params: Params, stages: Stages) -> Loader:
         spec = self.spec
-        if params.block_scales:
+        if spec.scaled:
             stages.side_load = StagedScales(smem, spec, params)
-        return loader_for(spec)(smem, spec, params, stages, drains=4 * self.sharers * spec.slice_ctas)
+        return Loader(smem, spec, params, stages, drains=4 * self.sharers * spec.slice_ctas)
 
     @property
     def _receive_buffer(self) -> ReceiveBuffer:

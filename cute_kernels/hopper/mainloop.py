@@ -222,6 +222,6 @@ def _widths(columns: int) -> tuple[int, ...]:
 
 
 def mainloop_for(spec: Spec) -> type[HopperMainloop]:
-    if spec.summation != "direct":
+    if spec.promoted:
         return PromotingMainloop
-    return TaperingMainloop if spec.geometry.ragged == "k" else HopperMainloop
+    return TaperingMainloop if spec.space.ragged == "k" else HopperMainloop

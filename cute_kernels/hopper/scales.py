@@ -8,6 +8,7 @@ from cutlass.memory import SmemAllocator
 
 from ..device import ptx
 from ..device.epilogue.layout import OutputCoords
+from ..device.formats import locate_scales
 from ..device.load.loader import SideLoad
 from ..device.params import Params
 from ..device.pipeline import PipelineState
@@ -24,7 +25,7 @@ def scale_needs(spec: Spec) -> Needs:
 
     Under `swap_ab` a thread's sums lie in many rows of A, whose scales take about one register a row.
     """
-    if spec.summation != "block-scaled":
+    if not spec.scaled:
         return Needs()
     return Needs(stage_smem=4 * (spec.tile[0] + 256 // GRANULE), registers=spec.tile[0] * spec.swap_ab)
 
@@ -45,9 +46,9 @@ class StagedScales(SideLoad):
 
     def begin(self, work_tile: WorkTile) -> None:
         spec, lane, block = self._spec, cute.arch.lane_idx(), div(work_tile.k.begin, BLOCK)
-        a, b = (spec.geometry.matrix(scale, work_tile) for scale in self._params.block_scales)
+        a, b = locate_scales(spec, self._params.scales, work_tile)
         column = spec.mapping("n").source(
-            *self._granule(work_tile), spec.geometry.columns(spec, self._params, work_tile)
+            *self._granule(work_tile), spec.space.columns(self._params, work_tile)
         )
         self._sources[0] = a.at(work_tile.group, spec.cut("m").origin(work_tile.m) + lane, block)
         self._sources[1] = b.at(work_tile.group, block, div(column, BLOCK))

@@ -32,7 +32,7 @@ class Executor:
             launcher.launch, spec, lambda: (chips.kernel_for(spec), *launcher.fake_arguments(spec)), authored
         )
         self._grid = size.ctas, size.workers, size.quota
-        self._report = 0 if spec.geometry.even else target.report()
+        self._report = target.report() if spec.asserts else 0
         self._no_workspace = 0, 0, 0, self._report
         self._partials_at = _TICKET_BYTES + -(-size.slots * spec.ctas * COUNTER_BYTES // 256) * 256
         self._zero_bytes = self._partials_at + size.partial_bytes * spec.scheduler.atomic
@@ -41,13 +41,13 @@ class Executor:
         self._scratch_bytes = size.partial_bytes * (not spec.scheduler.atomic)
 
     def launch(
-        self, a: Tensor, b: Tensor, d: Tensor, sizes: Any, terms: Any, scales: Any, zero_ungrouped: int
+        self, a: Tensor, b: Tensor, d: Tensor, sizes: Any, terms: Any, extras: Any, zero_ungrouped: int
     ) -> None:
         """The arguments are those of `launcher.launch`."""
         target, (ctas, workers, quota) = self._target, self._grid
         if not self._zero_bytes:
             self._kernel(
-                a, b, d, sizes, terms, scales, self._no_workspace, ctas, workers, quota, zero_ungrouped
+                a, b, d, sizes, terms, extras, self._no_workspace, ctas, workers, quota, zero_ungrouped
             )
             return
         # Once it is dropped, the scratch goes only to later work on this stream.
@@ -56,6 +56,6 @@ class Executor:
         partials = zeros + self._partials_at if scratch is None else target.address(scratch)
         workspace = zeros, zeros + _TICKET_BYTES, partials, self._report
         try:
-            self._kernel(a, b, d, sizes, terms, scales, workspace, ctas, workers, quota, zero_ungrouped)
+            self._kernel(a, b, d, sizes, terms, extras, workspace, ctas, workers, quota, zero_ungrouped)
         finally:
             target.launched(zeros)

@@ -1,37 +1,17 @@
 """Runs once for each work tile, and takes its accumulators through the fixup, terms, activation and store."""
 
-from dataclasses import dataclass
-
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
 
 from ...schedulers import Traced
-from ..columns import IDENTITY, ColumnMap
 from ..params import Params
-from ..resources import Needs
 from ..scheduling.queue import WorkTile
 from ..spec import Spec
-from .activations import Activation
 from .fixup import EVERYTHING, AtomicFixup, Fixup
 from .layout import Accumulator, EpilogueWarpgroup, OutputCoords, Subtile
 from .store import Store
-from .terms import Step, Term
-
-
-@dataclass(frozen=True)
-class Formula:
-    """What is done to the sums: the terms in turn, and then the activation.
-
-    Where a column of D has several inputs, only the first is activated, and it multiplies the others.
-    """
-
-    terms: tuple[Term, ...] = ()
-    activation: Activation | None = None
-    columns: ColumnMap = IDENTITY
-
-    def needs(self, spec: Spec) -> Needs:
-        return sum((term.needs(spec) for term in self.terms), Needs())
+from .terms import Step
 
 
 class Epilogue(Traced):
@@ -46,12 +26,8 @@ class Epilogue(Traced):
         self._fixup = fixup(smem, spec, warpgroup, params.workspace) if spec.splits else None
 
     def coords(self, work_tile: WorkTile) -> OutputCoords:
-        return OutputCoords(
-            self._spec,
-            self._warpgroup,
-            work_tile,
-            self._spec.geometry.columns(self._spec, self._params, work_tile),
-        )
+        columns = self._spec.space.columns(self._params, work_tile)
+        return OutputCoords(self._spec, self._warpgroup, work_tile, columns)
 
     def run(self, work_tile: WorkTile, accumulator: Accumulator) -> None:
         coords = self.coords(work_tile)
@@ -75,7 +51,7 @@ class Epilogue(Traced):
                     self._store.put(coords, subtile, self._result(coords, accumulator, steps, subtile))
 
     def _prepare(self, coords: OutputCoords) -> list[Step]:
-        terms = zip(self._spec.formula.terms, self._params.terms, strict=True)
+        terms = zip(self._spec.epilogue.formula.terms, self._params.terms, strict=True)
         return [term.prepare(argument, coords) for term, argument in terms]
 
     def _result(
@@ -89,7 +65,7 @@ class Epilogue(Traced):
                 values = step(where, values)
             return values
 
-        formula, values = self._spec.formula, linear(subtile)
+        formula, values = self._spec.epilogue.formula, linear(subtile)
         if formula.activation is not None:
             values = [Float32(formula.activation(x)) for x in values]
         for which in range(1, formula.columns.inputs):

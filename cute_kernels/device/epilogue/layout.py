@@ -8,8 +8,9 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
 from ...schedulers import Traced
+from ..parts import Axis
 from ..scheduling.queue import WorkTile, k_slice_in_cluster
-from ..spec import Axis, Spec
+from ..spec import Spec
 
 THREADS = 128
 CHUNK = 16 * THREADS  # bytes that a warpgroup moves with one instruction

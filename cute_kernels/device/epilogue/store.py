@@ -11,7 +11,9 @@ from ...schedulers.spaces.tiling import choose, div
 from .. import ptx
 from ..memory import Strided
 from ..params import Params
-from ..spec import Axis, Spec
+from ..parts import Axis
+from ..scheduling.queue import WorkTile
+from ..spec import Spec
 from .layout import THREADS, AccumulatorShape, EpilogueWarpgroup, OutputCoords, Subtile
 
 
@@ -84,6 +86,13 @@ class Staging(Traced):
 class Store(Traced):
     """Cycles through `buffers` staging buffers from `start` on. Two suffice, with one barrier a subtile."""
 
+    mapped = False  # whether the launcher is to describe the output to TMA
+
+    @staticmethod
+    def locate(spec: Spec, argument: Strided, work_tile: WorkTile) -> Strided:
+        """Where a work tile finds a term's tensor that is indexed as the output is, given the launch's."""
+        return argument
+
     def __init__(
         self, staging: Staging, params: Params, warpgroup: EpilogueWarpgroup, start: Int32, buffers: int
     ) -> None:
@@ -110,6 +119,8 @@ class Store(Traced):
 
 
 class TmaStore(Store):
+    mapped = True
+
     @cute.jit
     def drain(self, coords: OutputCoords, subtile: cutlass.Constexpr[Subtile], buffer: Int32) -> None:
         cute.arch.fence_proxy("async.shared", space="cta")  # TMA reads through the async proxy
@@ -174,7 +185,3 @@ class ThreadStore(Store):
 
 
 _UNITS = {2: Int16, 4: Int32}
-
-
-def store_for(spec: Spec) -> type[Store]:
-    return spec.geometry.store or (TmaStore if spec.d.tma else ThreadStore)

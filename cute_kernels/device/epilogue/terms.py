@@ -1,9 +1,8 @@
-"""The parts of `alpha * (scaled A) @ (scaled B) + beta * C + bias`, each applied to a subtile in turn."""
+"""The built-in terms of the epilogue, which scale the sums or add to them."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import cutlass
 import cutlass.cute as cute
@@ -11,31 +10,13 @@ from cutlass import Float32, Int64, Numeric
 
 from ...schedulers.spaces.tiling import div
 from .. import ptx
-from ..memory import Strided
-from ..resources import Needs
-from ..spec import BLOCK, Spec
+from ..memory import FAKE_STRIDED
+from ..parts import Term
+from ..spec import BLOCK
 from .layout import OutputCoords, Subtile
 
 Values = Callable[[Subtile], list[Float32]]
 Step = Callable[[Subtile, list[Float32]], list[Float32]]
-
-FAKE_STRIDED = Strided(*[Int64(0)] * 4)
-
-
-class Term(ABC):
-    key: ClassVar[str]  # its name in a tuning file
-
-    @property
-    @abstractmethod
-    def fake(self) -> Any:
-        """An argument of the type that it takes at launch."""
-
-    def needs(self, spec: Spec) -> Needs:
-        return Needs()
-
-    @abstractmethod
-    def prepare(self, argument: Any, coords: OutputCoords) -> Step:
-        """Load what the whole tile needs, and return what to do to each subtile."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +44,7 @@ class Coefficient:
             value = Float32(cutlass.select_(cutlass.Boolean(live), self.scalar(argument, coords), Float32(0)))
             return lambda _: [value] * len(shape.elements)
 
-        vector = coords.spec.geometry.matrix(argument, coords.work_tile)
+        vector = coords.spec.d.store.locate(coords.spec, argument, coords.work_tile)
 
         def load(offset: int, thread_offset: cutlass.Int32) -> Float32:
             index, inside = coords.locate(axis, offset, thread_offset)
@@ -93,7 +74,7 @@ class Coefficient:
 
 @dataclass(frozen=True)
 class Scale(Term):
-    """Multiplies: alpha, or an FP8 scale."""
+    """Multiplies by a coefficient: alpha, or an FP8 scale."""
 
     key = "scale"
     by: Coefficient
@@ -109,7 +90,9 @@ class Scale(Term):
 
 
 @dataclass(frozen=True)
-class Bias(Term):
+class Addend(Term):
+    """Adds a coefficient."""
+
     key = "bias"
     of: Coefficient
 
@@ -118,8 +101,8 @@ class Bias(Term):
         return self.of.fake
 
     def prepare(self, argument: Any, coords: OutputCoords) -> Step:
-        bias = self.of.prepare(argument, coords)
-        return lambda subtile, values: [x + b for x, b in zip(values, bias(subtile), strict=True)]
+        addends = self.of.prepare(argument, coords)
+        return lambda subtile, values: [x + b for x, b in zip(values, addends(subtile), strict=True)]
 
 
 @dataclass(frozen=True)
@@ -135,10 +118,8 @@ class Source(Term):
         return self.beta.fake, FAKE_STRIDED
 
     def prepare(self, argument: Any, coords: OutputCoords) -> Step:
-        beta, c = (
-            self.beta.scalar(argument[0], coords),
-            coords.spec.geometry.matrix(argument[1], coords.work_tile),
-        )
+        beta = self.beta.scalar(argument[0], coords)
+        c = coords.spec.d.store.locate(coords.spec, argument[1], coords.work_tile)
 
         def step(subtile: Subtile, values: list[Float32]) -> list[Float32]:
             ms, ns = coords.offsets(subtile, "m"), coords.offsets(subtile, "n")

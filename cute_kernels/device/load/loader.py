@@ -1,17 +1,23 @@
 """The load warp, and the stages of shared memory that it fills."""
 
+import functools
+import operator
+
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Uint8
 from cutlass.memory import SmemAllocator
 
 from ...schedulers import Traced
+from ...schedulers.spaces.tiling import choose
 from .. import ptx
 from ..params import Params
+from ..parts import Axis
 from ..pipeline import Pipeline, PipelineState
 from ..scheduling.queue import WorkTile, WorkTileQueue
-from ..spec import Axis, Spec
-from .smem_tile import SmemTile, TmaCopy
+from ..spec import Spec
+from .smem_tile import SmemTile
+from .tma import TmaCopy
 
 
 class SideLoad(Traced):
@@ -41,46 +47,71 @@ class Stages(Traced):
         return self._start + stage * self.bytes + (0 if axis == "m" else self.smem_tiles["m"].bytes)
 
 
-class Loader(Traced):
-    """Streams each work tile's K steps into the stages. `drains` arrivals free a stage."""
+class AssistedCopy(Traced):
+    """Fills an operand's tile from spare warps, with `cp.async`. Each lane arrives at each full stage."""
 
-    mapped: tuple[Axis, ...] = ("m", "n")  # the operands that come by TMA
+    def run(self, queue: WorkTileQueue, pipeline: Pipeline, stages: Stages, index: Int32) -> None:
+        """The `index`-th warp's part, in every work tile of the launch."""
+        raise NotImplementedError
+
+
+def assistants(spec: Spec) -> int:
+    return spec.a.source.assistants(spec) + spec.b.source.assistants(spec)
+
+
+def tma_only(spec: Spec) -> bool:
+    """Whether every step comes by TMA, and is used as it lands."""
+    return not (assistants(spec) or _falls_back(spec) or _masks(spec))
+
+
+def _falls_back(spec: Spec) -> bool:
+    return spec.a.source.falls_back or spec.b.source.falls_back
+
+
+def _masks(spec: Spec) -> bool:
+    """Whether groups cut K where it is contiguous, which TMA cannot clip."""
+    return spec.cut("k").align > 1
+
+
+class Loader(Traced):
+    """Streams each work tile's K steps from the two sources into the stages. `drains` arrivals free one."""
 
     def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, stages: Stages, drains: int) -> None:
         self.spec = spec
-        self.params = params
         self.stages = stages
-        self.pipeline = Pipeline(
-            smem, spec.stages, fills=1 + 32 * self.assistants + stages.side_load.arrivals, drains=drains
-        )
+        self.assistants = assistants(spec)
+        fills = 1 + 32 * self.assistants + stages.side_load.arrivals
+        self.pipeline = Pipeline(smem, spec.stages, fills, drains)
         self.state = PipelineState(self.pipeline)
-        self._sources = [params.a if axis == "m" else params.b for axis in self.mapped]
-        self.tma_copies = [
-            spec.geometry.tma_copy(smem, stages.smem_tiles[axis], source, params)
-            for axis, source in zip(self.mapped, self._sources, strict=True)
+        copies = [
+            operand.source.open(smem, stages.smem_tiles[operand.axis], described, params)
+            for operand, described in ((spec.a, params.a), (spec.b, params.b))
         ]
-
-    @property
-    def assistants(self) -> int:
-        """Spare warps that run `assist`, whose every lane arrives at each full stage."""
-        return 0
+        self.tma_copies = [copy for copy in copies if isinstance(copy, TmaCopy)]
+        self._assisted = [copy for copy in copies if isinstance(copy, AssistedCopy)]
+        self._landing = PipelineState(Pipeline(smem, 1, fills=1, drains=1)) if _masks(spec) else None
+        self._addressable = cute.make_rmem_tensor(1, Int32) if _falls_back(spec) else None
 
     def wait(self, state: PipelineState) -> None:
         """Wait, in a warp that multiplies, until the MMA may read the current stage."""
         state.wait_full()
+        if self._assisted:  # in the writer, the fence would wait for the later stages' copies too
+            _fence_for_mma()
 
     def assist(self, queue: WorkTileQueue, index: Int32) -> None:
         """The `index`-th assistant's part in loading."""
+        for copy in self._assisted:
+            copy.run(queue, self.pipeline, self.stages, index)
 
     @cute.jit
     def run(self, queue: WorkTileQueue) -> None:
         with cute.arch.elect_one():
-            for source in self._sources:
-                source.prefetch()
+            for tma_copy in self.tma_copies:
+                tma_copy.mapped.prefetch()
         work_tile = queue.pop()
         cute.arch.griddepcontrol_wait()
         while work_tile.peers > 0:
-            self.begin(work_tile)
+            self._begin(work_tile)
             self.stages.side_load.begin(work_tile)
             origin = self.spec.cut("k").origin(work_tile.k)
             for step in cutlass.range(work_tile.steps, unroll=1):
@@ -90,55 +121,71 @@ class Loader(Traced):
                 self.state.advance()
             work_tile = queue.pop()
 
-    def begin(self, work_tile: WorkTile) -> None:
+    def _begin(self, work_tile: WorkTile) -> None:
         for tma_copy in self.tma_copies:
             tma_copy.begin(work_tile)
-
-    def fill(self, work_tile: WorkTile, k: Int32) -> None:
-        """Fill the current stage with the step at `k`."""
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(
-                self.state.full, sum(tma_copy.live_bytes(work_tile) for tma_copy in self.tma_copies)
-            )
-            for tma_copy in self.tma_copies:
-                tma_copy.load(work_tile, k, self.target(tma_copy), ptx.address_of(self.state.full))
+        if self._addressable is not None:
+            each = [tma_copy.addressable(work_tile) for tma_copy in self.tma_copies]
+            self._addressable[0] = choose(functools.reduce(operator.and_, each), 1, 0)
 
     def target(self, tma_copy: TmaCopy) -> Int32:
         return self.stages.address(tma_copy.smem_tile.axis, self.state.slot)
 
-
-class MaskingLoader(Loader):
-    """For groups that cut K where it is contiguous, which TMA cannot clip.
-
-    A step that reaches outside its group lands on a barrier of its own. What is outside is then zeroed in
-    both operands, as 0 x NaN is NaN, before the MMA hears of the stage.
-    """
-
-    def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, stages: Stages, drains: int) -> None:
-        super().__init__(smem, spec, params, stages, drains)
-        self._landing = PipelineState(Pipeline(smem, 1, fills=1, drains=1))
-
     @cute.jit
     def fill(self, work_tile: WorkTile, k: Int32) -> None:
-        if (k < work_tile.k.begin) | (k + self.spec.tile[2] > work_tile.k.end):
+        """Fill the current stage with the step at `k`."""
+        if cutlass.const_expr(self._addressable is None):
+            self._fill_by_tma(work_tile, k)
+        elif self._addressable[0] != 0:  # type: ignore[index]
+            self._fill_by_tma(work_tile, k)
+        else:
+            self._fill_by_elements(work_tile, k)
+
+    @cute.jit
+    def _fill_by_tma(self, work_tile: WorkTile, k: Int32) -> None:
+        if cutlass.const_expr(self._landing is None):
+            self._fill_whole(work_tile, k)
+        elif (k < work_tile.k.begin) | (k + self.spec.tile[2] > work_tile.k.end):
             self._fill_edge(work_tile, k)
         else:
-            Loader.fill(self, work_tile, k)
+            self._fill_whole(work_tile, k)
+
+    def _fill_whole(self, work_tile: WorkTile, k: Int32) -> None:
+        with cute.arch.elect_one():
+            size = sum(tma_copy.live_bytes(work_tile) for tma_copy in self.tma_copies)
+            cute.arch.mbarrier_arrive_and_expect_tx(self.state.full, size)
+            for tma_copy in self.tma_copies:
+                tma_copy.load(work_tile, k, self.target(tma_copy), ptx.address_of(self.state.full))
 
     def _fill_edge(self, work_tile: WorkTile, k: Int32) -> None:
+        """A step that reaches outside its group lands on a barrier of its own.
+
+        What is outside is then zeroed in both operands, as 0 x NaN is NaN, before the MMA hears of the stage.
+        """
+        assert self._landing is not None
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(self._landing.full, self.stages.bytes)
+            size = sum(tma_copy.smem_tile.bytes for tma_copy in self.tma_copies)
+            cute.arch.mbarrier_arrive_and_expect_tx(self._landing.full, size)
             for tma_copy in self.tma_copies:
                 tma_copy.load_alone(work_tile, k, self.target(tma_copy), ptx.address_of(self._landing.full))
         self._landing.wait_full()
         self._landing.advance()
         for tma_copy in self.tma_copies:
             tma_copy.smem_tile.zero_outside(self.target(tma_copy), work_tile.k.begin - k, work_tile.k.end - k)
-        cute.arch.fence_proxy("async.shared", space="cta")  # the MMA reads through the async proxy
+        self._hand_over()
+
+    def _fill_by_elements(self, work_tile: WorkTile, k: Int32) -> None:
+        for tma_copy in self.tma_copies:
+            tma_copy.copy_elements(work_tile, k, self.target(tma_copy))
+        self._hand_over()
+
+    def _hand_over(self) -> None:
+        """Mark a stage as full that this warp's own stores have written."""
+        _fence_for_mma()
         cute.arch.sync_warp()
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.state.full)
 
 
-def loader_for(spec: Spec) -> type[Loader]:
-    return spec.geometry.loader or (MaskingLoader if spec.cut("k").align > 1 else Loader)
+def _fence_for_mma() -> None:
+    cute.arch.fence_proxy("async.shared", space="cta")  # the MMA reads through the async proxy

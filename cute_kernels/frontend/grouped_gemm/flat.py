@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ...device.columns import ColumnMap
-from ...device.geometry.group_table import DeviceGroupTable, Role, extents
-from ...device.geometry.table_writer import TableWriter, write_table
-from ...device.spec import Axis, Matrix
+from ...device.parts import Axis, Matrix
+from ...device.spaces.group_table import DeviceGroupTable, Role, extents
+from ...device.spaces.table_writer import TableWriter, write_table
 from ...heuristics.config import Config
 from ...heuristics.problem import Shape
 from ...runtime.plans import CachedPlan
@@ -84,7 +84,7 @@ class FlatPlan(CachedPlan):
         ]
         if not self._idle:
             product.prepare(call, target, group_shapes, matrices, "m" if out.transposed else "n")
-            writer = TableWriter(product.geometry)
+            writer = TableWriter(product.space)
             self._write_table = target.kernel(write_table, writer, writer.fake_arguments)
         self._target = target
         self._product = product
@@ -92,7 +92,7 @@ class FlatPlan(CachedPlan):
         self.reaches = product.reaches
 
     def run(self, call: Call, operands: Operands) -> GroupedTensor:
-        target, geometry, groups = self._target, self._product.geometry, len(operands["a"])
+        target, space, groups = self._target, self._product.space, len(operands["a"])
         for name, x in operands.items():  # whose sizes are no part of the signature
             for part in (x.data, x.first_dims, x.last_dims, x.offsets):
                 if part is not None:
@@ -105,10 +105,10 @@ class FlatPlan(CachedPlan):
             return operands["out"]
         for name in self._to_turn:
             operands[name] = _turned(operands[name])
-        table = target.scratch(8 * groups * geometry.row_words).view(torch.int64)
+        table = target.scratch(8 * groups * space.row_words).view(torch.int64)
         self._write_table(table, groups, self._buffers(operands))
         if checking.is_on():
-            checking.check_group_table(table, geometry, operands["out"].data.itemsize)
+            checking.check_group_table(table, space, operands["out"].data.itemsize)
         increment_version(operands["out"].data)  # so that autograd notices if it had saved the old values
         for x in operands.values():
             target.address(x.data)  # the product reaches them through the table
@@ -136,7 +136,7 @@ class FlatPlan(CachedPlan):
             data = address(x.data), x.data.numel(), x.data.itemsize, int(x.transposed)
             return (*data, *x.shape, array(x.first_dims), array(x.last_dims), array(x.offsets))
 
-        return tuple(buffer(operands[role.name]) for role in self._product.geometry.roles)
+        return tuple(buffer(operands[role.name]) for role in self._product.space.roles)
 
 
 def _read_scales(operands: Operands) -> tuple[Role, ...]:
@@ -173,7 +173,7 @@ def _check_operands(operands: Operands, product: TableProduct, fixed: dict[str, 
     """What the host can see: devices, and the extents that do not vary."""
     known = _known_extents(fixed, product.columns)
     device = operands["a"].device
-    for role in product.geometry.roles:
+    for role in product.space.roles:
         if (x := operands.get(role.name)) is None:
             continue
         for part, tensor in {"data": x.data, **x.arrays}.items():

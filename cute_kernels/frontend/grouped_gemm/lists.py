@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ...device.columns import IDENTITY, ColumnMap
-from ...device.geometry.group_table import GroupTable, Role, extents
-from ...device.spec import Axis, Matrix
+from ...device.parts import Axis, Matrix
+from ...device.spaces.group_table import GroupTable, Role, extents
 from ...heuristics.problem import Shape
 from ...runtime.plans import CachedPlan
 from ...runtime.targets import Target
@@ -103,10 +103,10 @@ class ListPlan(CachedPlan):
         return lists["out"]
 
     def _table(self, lists: Lists) -> Tensor:
-        """See `device.geometry.group_table`."""
+        """See `device.spaces.group_table`."""
         address = self._target.address
         words: list[int] = []
-        columns = [lists[role.name] for role in self._product.geometry.roles]
+        columns = [lists[role.name] for role in self._product.space.roles]
         for dims, *matrices in zip(self._group_shapes, *columns, strict=True):
             words += (*dims, 0)
             for x in matrices:
@@ -218,7 +218,7 @@ def _read_scales(lists: Described, group_shapes: tuple[Dims, ...]) -> tuple[Role
 
 def _check_shapes(lists: Described, product: TableProduct, group_shapes: tuple[Dims, ...]) -> None:
     """Of all but A and B, which gave the groups' shapes."""
-    for role in product.geometry.roles[2:]:
+    for role in product.space.roles[2:]:
         for index, (x, dims) in enumerate(zip(lists.get(role.name, ()), group_shapes, strict=False)):
             if not _fits(x, role, dims, product.columns):
                 shape = _shape(role, dims, product.columns)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...device.geometry.group_loads import DESCRIPTOR_BYTES, descriptor_slots
-from ...device.geometry.group_table import GroupTable, Role
-from ...device.spec import Axis, Matrix
+from ...device.epilogue.table_store import TableStore
+from ...device.load.table import DESCRIPTOR_BYTES, descriptor_slots
+from ...device.parts import Axis, Matrix, Output
+from ...device.spaces.group_table import GroupTable, Role
 from ...heuristics.problem import Shape
 from ...runtime.targets import Target
 from .. import layouts
@@ -16,7 +17,7 @@ from ..call import Call
 from ..description import Description
 from ..epilogue import read_formula
 from ..inputs import Varies, in_table, read_inputs
-from ..lowering import Lowered, outdating, table_geometry
+from ..lowering import Lowered, outdating, table_space
 from ..overlap import overwritten
 from ..shapes import check_operand_types, check_tensors, read_output_type
 from ..storage import check_memory
@@ -25,7 +26,7 @@ _ROLES = (Role("a", "m", "k"), Role("b", "k", "n"), Role("out", "m", "out_n"))
 _ADDENDS = (Role("c", "m", "n"), Role("bias", "one", "n"))
 ROW_SCALES = (Role("scale_a", "m", "one"), Role("scale_b", "one", "n"))
 BLOCK_SCALES = (Role("scale_a", "m", "k_blocks"), Role("scale_b", "k_blocks", "n_blocks"))
-EITHER_SCALES = (ROW_SCALES[0], ROW_SCALES[1]._replace(or_blocks=True))
+EITHER_SCALES = (ROW_SCALES[0], Role("scale_b", "one", "n", or_blocks=True))
 
 _VARIES: dict[Role, Varies] = {
     **dict(zip(_ADDENDS, ("mn", "n"), strict=True)),
@@ -75,8 +76,8 @@ class TableProduct:
         self._dtypes = dtypes = {name: x.dtype for name, x in samples.items()}
         check_operand_types(dtypes["a"], dtypes["b"])
         roles = [role for role in (*_ADDENDS, *scales) if role.name in samples]
-        self.geometry = table_geometry(call, kind, shape.groups, (*_ROLES, *roles))
-        tabled = {x.name: in_table(dtypes[x.name], _VARIES[x], self.geometry.offset(x.name)) for x in roles}
+        self.space = table_space(call, kind, shape.groups, (*_ROLES, *roles))
+        tabled = {x.name: in_table(dtypes[x.name], _VARIES[x], self.space.offset(x.name)) for x in roles}
         self.formula = read_formula(call, dtypes["a"], read_inputs(call, self._others, shape) | tabled)
         self.columns = self.formula.formula.columns
         self.out_dtype = read_output_type(dtypes["a"], dtypes.get("out"), call.out_dtype)
@@ -92,9 +93,9 @@ class TableProduct:
         out_minor: Axis,
     ) -> None:
         """Choose the kernel and load it."""
-        matrices = *operands, Matrix(layouts.DTYPES[self.out_dtype], out_minor, tma=False)
+        matrices = *operands, Output(layouts.DTYPES[self.out_dtype], out_minor, store=TableStore)
         lowered = Lowered(
-            call, target, self._shape, self.geometry, matrices, self.formula, self._dtypes["a"], group_shapes
+            call, target, self._shape, self.space, matrices, self.formula, self._dtypes["a"], group_shapes
         )
         self._target = target
         self._launch = lowered.launcher(self._shape.m)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...device.spec import ROW_BYTES
+from ...device.parts import ROW_BYTES
 from ...schedulers import TILE_CHARGE
 from ...schedulers.stream_k import LEAST_SHARE, LOPSIDED
 from ..problem import Problem

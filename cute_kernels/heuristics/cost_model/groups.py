@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...device.spec import Axis
+from ...device.parts import Axis
 from ..config import Config
 from ..problem import Problem
 from .arrays import Array, floats
@@ -44,7 +44,7 @@ def groups_of(problem: Problem, config: Config, rows: Sequence[int] = ()) -> Gro
     if rows:
         whole["m"] = np.array(rows)[None, :, None]
     number, extent = floats([[[shape.groups]]]), {axis: floats(whole[axis]) for axis in _AXES}
-    if axis := problem.geometry.ragged:
+    if axis := problem.space.ragged:
         hint = getattr(config, f"avg_{axis}")
         parts = max(shape.groups, 1) if shape.ragged else 1
         extent[axis] = np.minimum(extent[axis], floats(min(hint, 2**31))) if hint else extent[axis] / parts

@@ -7,8 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from ...device.epilogue.fixup import room_for_partials
-from ...device.geometry.gather import gatherers
-from ...device.spec import OUTPUT_AXES, ROW_BYTES, Spec
+from ...device.load.gather import gatherers
+from ...device.parts import ROW_BYTES
+from ...device.spec import OUTPUT_AXES, Spec
 from ...runtime import chips
 from .arrays import floats
 

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...device.parts import Axis
 from ...device.scheduling.gpc_remap import GPC_SMS, GPCS, REMAP_SMS
-from ...device.spec import OUTPUT_AXES, Axis
+from ...device.spec import OUTPUT_AXES
 from ...schedulers.stream_k import BUSY_TENTHS, LARGEST_TEAM
 from ..problem import Problem
 from .arrays import Array, divides, over_kinds
@@ -106,7 +107,7 @@ def _quota(
     places = np.floor(sm_count / kernels.ctas)
     workers = np.where(kernels.streams, places, np.minimum(count, places))
     shares = over_kinds(np.logical_or, breadth >= rates.sharing_breadth)
-    crowds = (problem.geometry.even & ~kernels.streams) & ((count < rates.full * places) | (count > places))
+    crowds = (problem.space.even & ~kernels.streams) & ((count < rates.full * places) | (count > places))
     # Only a known number of tiles can be spread evenly over the GPCs.
     pays = (shares | crowds) & (workers > (rates.full if groups.guessed else rates.sparse) * places)
     return gpc_quota(workers, kernels.ctas) * (pays & (kernels.can_remap & (sm_count == REMAP_SMS)))

@@ -90,6 +90,6 @@ def _fixup(kernels: Kernels, spread: Balance, rates: Rates) -> Array:
 
 
 def _start(problem: Problem, kernels: Kernels, rates: Rates) -> Array:
-    scan = (rates.scan + rates.unprefetched * ~kernels.prefetches) * (not problem.geometry.even)
+    scan = (rates.scan + rates.unprefetched * ~kernels.prefetches) * (not problem.space.even)
     launch = rates.launch + scan + rates.cluster * (kernels.ctas > 1)
     return launch + rates.ticket * kernels.dynamic + rates.planning * kernels.streams

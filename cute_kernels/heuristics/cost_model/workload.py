@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...device.epilogue import activations
-from ...device.spec import BLOCK, GRANULE, OUTPUT_AXES, ROW_BYTES, Axis
+from ...device.parts import ROW_BYTES, Axis
+from ...device.spec import BLOCK, GRANULE, OUTPUT_AXES
 from ..problem import Problem
 from .arrays import Array, floats, over_kinds, power
 from .groups import Groups
@@ -56,7 +57,7 @@ def workload(problem: Problem, groups: Groups, kernels: Kernels, sm_count: int, 
     time = np.where(kernels.hidden, np.maximum(loop, store), loop + store + rates.tile)
     doubt = np.sqrt(groups.number) * (m.doubt * n.tiles + n.doubt * m.tiles) if problem.uneven else m.doubt
     rows, columns, k = groups.extent.values()
-    each = (rows + columns) * k * problem.a.size + rows * columns * problem.d.size
+    each = (rows + columns) * k * problem.a.bits / 8 + rows * columns * problem.d.size
     tiles, least_bytes = groups.number * m.tiles * n.tiles, over_kinds(np.add, groups.number * each)
     return Workload(tiles, doubt, depth, area, fetched, store, time, least_bytes, shared.remapped)
 
@@ -71,7 +72,7 @@ def _axis(kernels: Kernels, axis: Axis, groups: Groups, problem: Problem) -> _Ax
         tiles, doubt = (1 + 1 / np.tanh(ratio / 2)) / 2, np.sqrt((1 / ratio).clip(0, 1) / 12)
     else:
         tiles, doubt = groups.tiles(axis, tile * partners), none
-    if axis == problem.geometry.ragged:
+    if axis == problem.space.ragged:
         live = extent / (tiles * partners)
         narrowed = np.minimum((live + GRANULE / 2 / tiles).clip(GRANULE, np.inf), tile)
         computed = np.where(kernels.flexible[axis], narrowed, tile)
@@ -89,7 +90,7 @@ def _traffic(
     for axis, other, own, matrix in zip(
         OUTPUT_AXES, OUTPUT_AXES[::-1], axes, (problem.a, problem.b), strict=True
     ):
-        pitch = groups.whole[matrix.minor] * matrix.size
+        pitch = matrix.bytes_of(groups.whole[matrix.minor])
         straddling = floats((1 - np.gcd(pitch, ROW_BYTES) / ROW_BYTES) * (pitch > ROW_BYTES))
         torn = straddling * (pitch % _SECTOR > 0)
         sharers = 1 if axis == "m" and problem.gathers else kernels.partners[other]
@@ -132,9 +133,9 @@ def _multiply_time(
     moved = rows + rows / _MMA_ROWS * columns + loaded  # each instruction reads all the columns again
     factor = np.where(rows == _MMA_ROWS, rates.lone, np.where(rows == 4 * _MMA_ROWS, rates.tall, 1))
     factor = factor * np.where(kernels.pingpong, rates.turns, 1)
-    if problem.summation != "direct":
+    if problem.a.format.promoted:
         factor = factor * rates.promotion * np.where(kernels.hidden, rates.hidden_promotion, 1)
-    if problem.summation == "block-scaled":
+    if problem.a.format.scaled:
         factor = factor * rates.scaling ** np.ceil(rows / (2 * _MMA_ROWS))
         factor = factor * np.where(kernels.swap_ab, rates.swapped_scales, 1)
         aligned = columns.astype(np.int32) | BLOCK
@@ -144,7 +145,7 @@ def _multiply_time(
 
 
 def _epilogue(problem: Problem, kernels: Kernels, area: Array, rates: Rates) -> Array:
-    formula = problem.formula
+    formula = problem.epilogue.formula
     activation = (
         rates.activation * (formula.activation not in (None, activations.relu)) / formula.columns.inputs
     )

@@ -4,41 +4,41 @@ A table of Int64 words has a row for each group: m, n, k, a fault code, and then
 stride and the column stride of each of its matrices.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import AddressSpace, Int32, Int64
-from cutlass.memory import SmemAllocator
 
 from ...schedulers import Block, Grouped, Sizes, Space, Tiling, Worker, block_of
-from ..assertions import Fault, fail_if
+from ..assertions import GROUP_RULES, Fault, fail_if, matrix_number
 from ..columns import ColumnMap
-from ..epilogue.store import Store
-from ..load.loader import Loader
-from ..load.smem_tile import SmemTile, TmaCopy
-from ..memory import Mapped, Strided
+from ..memory import Strided
 from ..params import Params
-from ..resources import Needs
+from ..parts import Axis
 from ..scheduling.queue import WorkTile
-from ..spec import BLOCK, Axis, Spec
+from ..spec import BLOCK, Spec
 from .forms import Scanned
-from .group_loads import DESCRIPTOR_BYTES, ElementLoader, GroupTmaCopy
-from .group_store import GroupStore
 
 HEAD_WORDS, MATRIX_WORDS = 4, 3
 FAULT_WORD = 3
 UNORDERED = 1 << 30  # in a fault code, and no fault: the output starts before an earlier group's has ended
 
 
-class Role(NamedTuple):
+@dataclass(frozen=True)
+class Role:
     """One of a group's matrices: the argument that it comes from, and its shape as keys of `extents`."""
 
     name: str
     rows: str
     columns: str
     or_blocks: bool = False  # whether a group with one block of K may have a value for each block of N
+    number: int = field(init=False)  # in fault codes
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "number", matrix_number(self.name))
+        assert 1 << len(GROUP_RULES) * (self.number + 1) <= UNORDERED, "fault codes have no bits left"
 
 
 def extents(m: Any, n: Any, k: Any, columns: ColumnMap) -> dict[str, Any]:
@@ -55,7 +55,7 @@ class TableArgument(NamedTuple):
 
 @dataclass(frozen=True)
 class GroupTable(Scanned):
-    """Groups whose table the host wrote, and whose A and B are all ones that TMA can address."""
+    """Groups whose table the host wrote. It goes with `TableSource` and `TableStore`."""
 
     key = "members"
     roles: tuple[Role, ...]
@@ -69,17 +69,11 @@ class GroupTable(Scanned):
         """Where a matrix is described, in bytes from the start of a row."""
         return 8 * (HEAD_WORDS + MATRIX_WORDS * [role.name for role in self.roles].index(name))
 
-    def fake_sizes(self) -> TableArgument:
+    @property
+    def fake(self) -> TableArgument:
         return TableArgument(Int64(0), Int32(0), Int64(0))
 
-    def needs(self, spec: Spec) -> Needs:
-        return super().needs(spec) + Needs(smem=3 * DESCRIPTOR_BYTES)  # one for each operand, and padding
-
-    @property
-    def trims(self) -> bool:
-        return False
-
-    def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
+    def build(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
         # No kernel writes this table, so the scan need not wait for the launch before this one.
         return Grouped(tiling, self.sizes(params), table, worker)
 
@@ -90,22 +84,11 @@ class GroupTable(Scanned):
     def sizes(self, params: Params) -> Sizes:
         return _Rows(self, params)
 
-    def tma_copy(self, smem: SmemAllocator, smem_tile: SmemTile, source: Mapped, params: Params) -> TmaCopy:
-        return GroupTmaCopy(smem, smem_tile, source, params, self)
-
-    @property
-    def store(self) -> type[Store]:
-        return GroupStore
-
-    def columns(self, spec: Spec, params: Params, work_tile: WorkTile) -> Int32:
+    def columns(self, params: Params, work_tile: WorkTile) -> Int32:
         return self.block(params, work_tile.group).n.end
 
-    def matrix(self, argument: Strided, work_tile: WorkTile) -> Strided:
-        """Here an argument's address is that of the first row's words for it."""
-        return self._matrix_at(argument.address, work_tile.group)
-
     def named(self, name: str, params: Params, work_tile: WorkTile) -> Strided:
-        return self._matrix_at(params.sizes.address + self.offset(name), work_tile.group)
+        return self.matrix_at(params.sizes.address + self.offset(name), work_tile.group)
 
     def shape(self, params: Params, group: Int32) -> dict[str, Int32]:
         return dict(zip("mnk", map(Int32, self._words(params.sizes.address, group)), strict=True))
@@ -115,7 +98,8 @@ class GroupTable(Scanned):
         m, n, k = self.shape(params, group).values()
         return block_of(m, self.mapping.outputs(n), k)
 
-    def _matrix_at(self, first: Int64, group: Int32) -> Strided:
+    def matrix_at(self, first: Int64, group: Int32) -> Strided:
+        """A group's matrix, given the address of the first row's words for it."""
         address, row, column = self._words(first, group)
         return Strided(address, Int64(0), row, column)
 
@@ -128,17 +112,13 @@ class GroupTable(Scanned):
 
 @dataclass(frozen=True)
 class DeviceGroupTable(GroupTable):
-    """Groups whose table a kernel wrote, so the host cannot vouch for their alignment."""
+    """Groups whose table a kernel wrote, so the host cannot vouch for them."""
 
     key = "devicemembers"
 
-    def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
+    def build(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
         cute.arch.griddepcontrol_wait()
-        return super().space(tiling, params, table, worker)
-
-    @property
-    def loader(self) -> type[Loader]:
-        return ElementLoader
+        return super().build(tiling, params, table, worker)
 
     @cute.jit
     def check(self, spec: cutlass.Constexpr[Spec], params: Params) -> None:
@@ -156,11 +136,14 @@ class DeviceGroupTable(GroupTable):
 
     def _output(self, spec: Spec, params: Params, group: Int32) -> tuple[Int64, Int64]:
         """The addresses at which a group's output, which is contiguous, begins and ends."""
-        block, begin = (
-            self.block(params, group),
-            self._words(params.sizes.address + self.offset("out"), group)[0],
-        )
+        block = self.block(params, group)
+        begin = self._words(params.sizes.address + self.offset("out"), group)[0]
         return begin, begin + Int64(block.m.end) * Int64(block.n.end) * spec.d.size
+
+
+def table_of(spec: Spec) -> GroupTable:
+    assert isinstance(spec.space, GroupTable)
+    return spec.space
 
 
 class _Rows(Sizes):

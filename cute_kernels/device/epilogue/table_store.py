@@ -6,16 +6,23 @@ from cutlass import Boolean, Int32, Int64
 
 from ...schedulers.spaces.tiling import div
 from .. import ptx
-from ..epilogue.layout import THREADS, OutputCoords, Subtile
-from ..epilogue.store import ThreadStore
 from ..memory import Strided
+from ..scheduling.queue import WorkTile
+from ..spaces.group_table import table_of
+from ..spec import Spec
+from .layout import THREADS, OutputCoords, Subtile
+from .store import ThreadStore
 
 
-class GroupStore(ThreadStore):
+class TableStore(ThreadStore):
     """Where a group's lines are made of aligned 16-byte chunks, a thread moves all of its own at once."""
 
+    @staticmethod
+    def locate(spec: Spec, argument: Strided, work_tile: WorkTile) -> Strided:
+        return table_of(spec).matrix_at(argument.address, work_tile.group)
+
     def output(self, coords: OutputCoords) -> tuple[Strided, Int32]:
-        return coords.spec.geometry.named("out", self.params, coords.work_tile), Int32(0)  # type: ignore[attr-defined]
+        return table_of(coords.spec).named("out", self.params, coords.work_tile), Int32(0)
 
     @cute.jit
     def drain(self, coords: OutputCoords, subtile: cutlass.Constexpr[Subtile], buffer: Int32) -> None:

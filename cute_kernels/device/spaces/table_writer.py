@@ -17,7 +17,7 @@ from cutlass.cute.runtime import make_fake_stream
 
 from ...schedulers import Traced
 from .. import ptx
-from ..assertions import GROUP_RULES, OPERAND_NAMES
+from ..assertions import GROUP_RULES
 from ..spec import BLOCK
 from .group_table import UNORDERED, GroupTable, Role, extents
 
@@ -152,7 +152,7 @@ def _fault(role: Role, matrix: GroupMatrix, wanted: dict[str, Int64]) -> Int64:
     if role.or_blocks:
         other_columns &= (matrix.columns != wanted["n_blocks"]) | (wanted["k"] > BLOCK)
     broken = *matrix.broken, (matrix.rows != wanted[role.rows]) | other_columns
-    first = len(GROUP_RULES) * OPERAND_NAMES.index(role.name)
+    first = len(GROUP_RULES) * role.number
     return functools.reduce(operator.or_, (_choose(x, 1 << bit, 0) for bit, x in enumerate(broken, first)))
 
 

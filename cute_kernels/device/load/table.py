@@ -1,6 +1,6 @@
-"""Loads from groups that lie anywhere: by TMA descriptors made on the fly, or else element by element."""
+"""The source of groups that lie anywhere: TMA descriptors made on the fly, or else ordinary loads."""
 
-from typing import Protocol
+from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
@@ -9,12 +9,15 @@ from cutlass.memory import SmemAllocator
 
 from ...schedulers.spaces.tiling import choose, div
 from .. import ptx
-from ..load.loader import Loader, Stages
-from ..load.smem_tile import SmemTile, TmaCopy
 from ..memory import OVERFETCH_BIT, OVERFETCH_WORD, Box, Mapped, Strided
 from ..params import Params
+from ..parts import Operand
+from ..resources import Needs
 from ..scheduling.queue import WorkTile
+from ..spaces.group_table import GroupTable, table_of
 from ..spec import Spec
+from .smem_tile import SmemTile
+from .tma import TmaCopy, TmaSource
 
 DESCRIPTOR_BYTES = 128
 
@@ -28,25 +31,42 @@ def descriptor_slots(spec: Spec) -> int:
     return spec.stages + 2
 
 
-class _Table(Protocol):
-    """What the loads read from a `GroupTable`."""
+@dataclass(frozen=True)
+class TableSource(TmaSource):
+    """The launch's tensor is only a template for descriptors. `aligned`: TMA can address every group."""
 
-    def shape(self, params: Params, group: Int32) -> dict[str, Int32]: ...
-    def columns(self, spec: Spec, params: Params, work_tile: WorkTile) -> Int32: ...
-    def named(self, name: str, params: Params, work_tile: WorkTile) -> Strided: ...
+    aligned: bool
+
+    @property
+    def falls_back(self) -> bool:
+        return not self.aligned
+
+    def needs(self, spec: Spec, operand: Operand) -> Needs:
+        return Needs(smem=DESCRIPTOR_BYTES + DESCRIPTOR_BYTES // 2)  # a draft, and half of a pair's padding
+
+    def cannot_implement(self, spec: Spec, operand: Operand) -> str | None:
+        if not isinstance(spec.space, GroupTable) or spec.a.source != spec.b.source:
+            return "both operands must come from the space's table"
+        return "ordinary loads take whole bytes" if self.falls_back and operand.bits < 8 else None
+
+    def trims(self, spec: Spec) -> bool:
+        return False
+
+    def open(self, smem: SmemAllocator, smem_tile: SmemTile, described: Mapped, params: Params) -> TmaCopy:
+        return GroupTmaCopy(smem, smem_tile, described, params)
+
+    def locate(self, spec: Spec, scales: Strided, work_tile: WorkTile) -> Strided:
+        return table_of(spec).matrix_at(scales.address, work_tile.group)
 
 
 class GroupTmaCopy(TmaCopy):
     """Edits a copy of the launch's descriptor for each group that it comes to."""
 
-    def __init__(
-        self, smem: SmemAllocator, smem_tile: SmemTile, template: Mapped, params: Params, group_table: _Table
-    ) -> None:
+    def __init__(self, smem: SmemAllocator, smem_tile: SmemTile, template: Mapped, params: Params) -> None:
         super().__init__(smem_tile, template, params.n)
-        self._template = template
         self._size = smem_tile.operand.bytes_of(1)
         self._params = params
-        self._group_table = group_table
+        self._group_table = table_of(smem_tile.spec)
         self._draft = ptx.address_of(smem.allocate_array(Uint8, DESCRIPTOR_BYTES, byte_alignment=128))
         self._state = cute.make_rmem_tensor(2, Int32)  # the group described last, and its slot
         self._state[0], self._state[1] = -1, 0
@@ -64,27 +84,22 @@ class GroupTmaCopy(TmaCopy):
     def boxes(
         self, work_tile: WorkTile, k: Int32, part: Int32 | int, first_row: Int32 | int = 0
     ) -> list[tuple[Box, Int32]]:
-        plain = TmaCopy(
-            self.smem_tile,
-            self._template,
-            self._group_table.columns(self.smem_tile.spec, self._params, work_tile),
-        )
+        plain = TmaCopy(self.smem_tile, self.mapped, self._group_table.columns(self._params, work_tile))
         boxes = plain.boxes(work_tile, k, part, first_row)
         return [(box._replace(descriptor=self._descriptor), offset) for box, offset in boxes]
 
     def addressable(self, work_tile: WorkTile) -> Boolean:
-        """Whether TMA can load a work tile's group."""
         address, (_, inner_stride), (_, outer_stride) = self._axes(work_tile)
         smem_tile, starts = self.smem_tile, address | outer_stride
         mapping = smem_tile.spec.mapping(smem_tile.axis)
         for which in range(1, 1 if smem_tile.k_major else mapping.inputs):
-            columns = self._group_table.columns(smem_tile.spec, self._params, work_tile)
+            columns = self._group_table.columns(self._params, work_tile)
             starts |= Int64(mapping.source(which, 0, columns)) * self._size
         return (inner_stride == self._size) & ((starts & 15) == 0)
 
     @cute.jit
     def copy_elements(self, work_tile: WorkTile, k: Int32, target: Int32) -> None:
-        """Fill the whole shared-memory tile with ordinary loads, 16 bytes to a lane."""
+        """16 bytes to a lane. It is slow, but takes any strides and alignment."""
         smem_tile = self.smem_tile
         matrix, shape = self._matrix(work_tile), self._group_table.shape(self._params, work_tile.group)
         for chunk in cutlass.range(cute.arch.lane_idx(), smem_tile.bytes // 16, 32, unroll=1):
@@ -131,7 +146,7 @@ class GroupTmaCopy(TmaCopy):
 
     def _copy_template(self) -> None:
         offset = 4 * cute.arch.lane_idx()
-        source = self._template.descriptor.address + Int64(offset)
+        source = self.mapped.descriptor.address + Int64(offset)
         ptx.store(self._draft + offset, *ptx.asm("ld.b32 $0, [$1];", source, returns=[Int32]))
 
     def _edit(self, work_tile: WorkTile) -> None:
@@ -179,34 +194,3 @@ def _read_elements(address: Int64, stride: Int64, count: Int32, size: int) -> li
         words[i * size // 4] |= value << (8 * (i * size % 4))
         address += stride
     return words
-
-
-class ElementLoader(Loader):
-    """Fills the stages with ordinary loads for a group that TMA cannot address. It is slow, and right."""
-
-    tma_copies: list[GroupTmaCopy]  # type: ignore[assignment]
-
-    def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, stages: Stages, drains: int) -> None:
-        super().__init__(smem, spec, params, stages, drains)
-        self._by_tma = cute.make_rmem_tensor(1, Int32)
-
-    def begin(self, work_tile: WorkTile) -> None:
-        super().begin(work_tile)
-        self._by_tma[0] = choose(
-            self.tma_copies[0].addressable(work_tile) & self.tma_copies[1].addressable(work_tile), 1, 0
-        )
-
-    @cute.jit
-    def fill(self, work_tile: WorkTile, k: Int32) -> None:
-        if self._by_tma[0] != 0:
-            Loader.fill(self, work_tile, k)
-        else:
-            self._fill_by_elements(work_tile, k)
-
-    def _fill_by_elements(self, work_tile: WorkTile, k: Int32) -> None:
-        for tma_copy in self.tma_copies:
-            tma_copy.copy_elements(work_tile, k, self.target(tma_copy))
-        cute.arch.fence_proxy("async.shared", space="cta")  # the MMA reads through the async proxy
-        cute.arch.sync_warp()
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(self.state.full)

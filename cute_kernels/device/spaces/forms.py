@@ -1,125 +1,35 @@
-"""The geometries of the public calls. Each builds its space, and knows which output belongs to no group."""
+"""The spaces of `gemm` and `grouped_mm`. Each also checks its sizes, and knows what output is in no group."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64, Numeric
 from cutlass.memory import SmemAllocator
 
-from ...schedulers import (
-    Counts,
-    Dense,
-    Grouped,
-    Offsets,
-    Sizes,
-    Space,
-    Tiling,
-    Traced,
-    Worker,
-    block_of,
-)
+from ...schedulers import Counts, Dense, Grouped, Offsets, Sizes, Space, Tiling, Worker, block_of
 from ...schedulers.spaces.tiling import div, least, most
 from .. import ptx
 from ..assertions import Fault, fail_if
-from ..epilogue.store import Store
-from ..load.loader import Loader
-from ..load.smem_tile import SmemTile, TmaCopy
-from ..memory import Mapped, Strided, fake_tensor
+from ..memory import fake_tensor
 from ..params import Params
+from ..parts import Axis, SpaceSpec
 from ..resources import Needs
-from ..scheduling.queue import WorkTile
-from ..spec import Axis, Spec
+from ..spec import Spec
 from .zero_fill import zero_runs
 
 
-class Geometry(Traced):
-    """The device's side of a call form."""
-
-    key: ClassVar[str]  # its name in a tuning file, if each group has a shape of its own
-
-    @property
-    def ragged(self) -> Axis | None:
-        """The axis on which a group may end before its tensors do."""
-        return None
-
-    @property
-    def even(self) -> bool:
-        """Whether all groups have one shape."""
-        return False
-
-    def needs(self, spec: Spec) -> Needs:
-        return Needs()
-
-    @property
-    def trims(self) -> bool:
-        """Whether an operand's boxes may follow its number of rows at launch."""
-        return self.ragged != "k"
-
-    @property
-    def loader(self) -> type[Loader] | None:
-        """Its own way to fill the stages, if it needs one."""
-        return None
-
-    @property
-    def store(self) -> type[Store] | None:
-        """Its own way to write the output, if it needs one."""
-        return None
-
-    def tma_copy(self, smem: SmemAllocator, smem_tile: SmemTile, source: Mapped, params: Params) -> TmaCopy:
-        return TmaCopy(smem_tile, source, params.n)
-
-    def columns(self, spec: Spec, params: Params, work_tile: WorkTile) -> Int32:
-        """The N of the output that a work tile belongs to."""
-        return params.n
-
-    def matrix(self, argument: Strided, work_tile: WorkTile) -> Strided:
-        """Where a work tile finds its C, its bias, or scales that vary within a group."""
-        return argument
-
-    def fake_sizes(self) -> Any:
-        """An argument like the one that describes its groups at launch."""
-        return None
-
-    def typical(self, axis: Axis, extent: Int32, sizes: Any) -> Int32:
-        """A group's mean extent on an axis, given the output's. Runs in the launcher."""
-        return extent
-
-    def complete(self, params: Params, a: cute.Tensor) -> Params:
-        """Adjust what the kernel is passed. Runs in the launcher."""
-        return params
-
-    def allocate(self, smem: SmemAllocator) -> cute.Tensor | None:
-        """Shared memory for `space`."""
-        return None
-
-    def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
-        raise NotImplementedError
-
-    def check(self, spec: Spec, params: Params) -> None:
-        """Assert that this CTA's share of the sizes is valid. One warp runs it, and nobody waits for that.
-
-        So the rest of the kernel must stay inside its tensors, whatever the sizes are.
-        """
-
-    def zero_ungrouped(self, spec: Spec, params: Params) -> None:
-        """Zero this CTA's share of what belongs to no group, in a contiguous output. One warp runs it."""
-
-
 @dataclass(frozen=True)
-class Uniform(Geometry):
+class Uniform(SpaceSpec):
     """One product, or a batch."""
 
+    even = True
     kind: type[Dense] = Dense
     batched: bool = False
 
-    @property
-    def even(self) -> bool:
-        return True
-
-    def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
+    def build(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
         return self.kind(tiling, block_of(params.m, params.n, params.k), params.groups if self.batched else 1)
 
 
@@ -129,7 +39,7 @@ def table_entries(groups: int) -> int:
 
 
 @dataclass(frozen=True)
-class Scanned(Geometry):
+class Scanned(SpaceSpec):
     """Groups whose sizes lie in a device tensor of `dtype`, scanned into a table of `entries`."""
 
     dtype: type[Numeric]
@@ -138,13 +48,14 @@ class Scanned(Geometry):
     def needs(self, spec: Spec) -> Needs:
         return Needs(smem=3 * 4 * self.entries)
 
-    def fake_sizes(self) -> Any:
+    @property
+    def fake(self) -> Any:
         return fake_tensor(self.dtype, 1)
 
     def allocate(self, smem: SmemAllocator) -> cute.Tensor:
         return smem.allocate_tensor(Int32, cute.make_layout((3, self.entries), stride=(self.entries, 1)))
 
-    def space(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
+    def build(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
         self.prefetch(params)
         cute.arch.griddepcontrol_wait()  # the launch before this one may have written the sizes
         return Grouped(tiling, self.sizes(params), table, worker)

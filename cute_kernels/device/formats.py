@@ -1,0 +1,45 @@
+"""The formats of an operand."""
+
+from dataclasses import dataclass
+
+from .memory import FAKE_STRIDED, Strided
+from .parts import Operand, OperandFormat
+from .scheduling.queue import WorkTile
+from .spec import BLOCK, Spec
+
+
+@dataclass(frozen=True)
+class Plain(OperandFormat):
+    """Elements whose sums stay in the tensor cores' accumulators."""
+
+    key = "direct"
+
+
+@dataclass(frozen=True)
+class Promoted(OperandFormat):
+    """FP8, which Hopper's tensor cores sum in too few bits."""
+
+    key = "promoted"
+    promoted = True
+
+
+@dataclass(frozen=True)
+class BlockScaled(Promoted):
+    """FP8 with an fp32 scale for each block: 1 x 128 in A, and 128 x 128 in B."""
+
+    key = "block-scaled"
+    scaled = True
+
+    @property
+    def fake(self) -> Strided:
+        return FAKE_STRIDED
+
+    def cannot_implement(self, spec: Spec, operand: Operand) -> str | None:
+        if spec.a.format != spec.b.format or spec.tile[2] != BLOCK:
+            return f"both operands must have block scales, and a K step must be one block of {BLOCK}"
+        return None
+
+
+def locate_scales(spec: Spec, scales: tuple[Strided, ...], work_tile: WorkTile) -> list[Strided]:
+    """The block scales of a work tile's A and B."""
+    return [x.source.locate(spec, each, work_tile) for x, each in zip((spec.a, spec.b), scales, strict=True)]
