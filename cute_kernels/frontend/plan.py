@@ -26,6 +26,8 @@ _MISTAKES = (AttributeError, TypeError, RuntimeError, IndexError)  # of a wrong 
 _GATHER = Call._fields.index("gather")
 _WITH_ROWS = [Call._fields.index(name) for name in ("gather", "c", "scale_a", "out")]
 _MOST_RANGES = 1024  # for one signature
+_RECENT = 64
+_START = attrgetter("start")
 
 
 def product(call: Call) -> Tensor:
@@ -141,6 +143,16 @@ class _Ranges(CachedPlan):
 
     def __init__(self) -> None:
         self.known: list[_Range] = []
+        self._recent: set[int] = set()
+
+    def recurs(self, m: int) -> bool:
+        """Whether an M came lately. A plan kept for each would soon cost a full garbage collection."""
+        if m in self._recent:
+            return True
+        if len(self._recent) >= _RECENT:
+            self._recent.clear()
+        self._recent.add(m)
+        return False
 
     @property
     def weight(self) -> int:  # type: ignore[override]
@@ -161,14 +173,17 @@ def _new_plan(call: Call, target: targets.Target, entries: int | None = None) ->
 
 def _plan_in_range(signature: Signature, rooms: list[int], target: targets.Target) -> CallPlan | None:
     m, a_rows, key = _without_rows(signature)
-    known = (target.plans.find(key) or _NO_RANGES).known
-    if not (place := bisect.bisect(known, m, key=_START)):
+    ranges = target.plans.find(key)
+    if ranges is None or not (place := bisect.bisect(ranges.known, m, key=_START)):
         return None
-    shared = known[place - 1]
+    shared = ranges.known[place - 1]
     outdated, reaches = shared.product.outdated, shared.reaches(m, a_rows)
     if m not in shared.rows or not 1 < a_rows <= MOST_EXTENT or any(map(lt, rooms, reaches)):
         return None
-    return None if outdated and outdated() else target.plans.add(signature, CallPlan(shared, m, reaches))
+    if outdated and outdated():
+        return None
+    plan = CallPlan(shared, m, reaches)
+    return target.plans.add(signature, plan) if ranges.recurs(m) else plan
 
 
 def _without_rows(signature: Signature) -> tuple[int, int, Signature]:
@@ -182,7 +197,3 @@ def _without_rows(signature: Signature) -> tuple[int, int, Signature]:
             if (x := key[index]) is not True and (shape := tuple(x[0]))[:1] == (m,):
                 key[index] = shape[1:], x[1:]
     return m, a_rows, tuple(key)
-
-
-_START = attrgetter("start")
-_NO_RANGES = _Ranges()
