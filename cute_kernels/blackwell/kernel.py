@@ -18,7 +18,7 @@ from ..device.params import Params
 from ..device.parts import Axis
 from ..device.pipeline import publish_barriers
 from ..device.producer import Producer
-from ..device.resources import SMEM_BYTES, BudgetedAllocator, Needs
+from ..device.resources import MOST_REGISTERS, SMEM_BYTES, BudgetedAllocator, Needs
 from . import tcgen05
 from .consumer import BlackwellConsumer, ScalingConsumer, TmemReader
 from .mainloop import BlackwellMainloop, StepwiseMainloop
@@ -74,6 +74,8 @@ class Blackwell(Kernel):
             return "cluster_k must be 1"
         if self.mma.bands * columns > COLUMNS:
             return f"the sums would take {self.mma.bands * columns} columns of TMEM, and {COLUMNS} fit"
+        if self.spec.scaled and (held := self.needs.registers) > MOST_REGISTERS:
+            return f"with block scales a thread would hold {held} sums, and {MOST_REGISTERS} fit"
         return None
 
     @cute.jit
