@@ -53,13 +53,17 @@ def estimate(
         flow = soft_maximum(rates.sharpness, busiest, work * traffic)
         return soft_maximum(rates.power_sharpness, flow, work * limits.power)
 
-    ways = phase(spread.body, 1 - spread.tail_work) + phase(spread.tail, spread.tail_work)
+    # One at a time, which keeps the temporaries in the CPU's cache.
+    ways = [
+        phase(body, 1 - tail_work) + phase(tail, tail_work)
+        for body, tail, tail_work in zip(*np.broadcast_arrays(*spread[:3]), strict=True)
+    ]
     oversize = np.log2(kernels.tile["m"] * kernels.tile["n"] / _largest(load.area))
     stores = load.total(load.store + rates.tile) * (kernels.ctas / sm_count)
     shown = (rates.exposed * ~kernels.hidden + rates.upright * ~kernels.transposed) * stores
     last = kernels.hidden * _largest(load.store)  # which nothing hides
     fixup = _fixup(kernels, spread, rates)
-    time = over_kinds(np.add, ways) * ((1 + rates.oversize * oversize) / len(ways)) + shown + last + fixup
+    time = sum(ways[1:], ways[0]) * ((1 + rates.oversize * oversize) / len(ways)) + shown + last + fixup
     time = time + _start(problem, kernels, rates) + rates.remap * load.remapped
     return Estimate(time[0], load.remapped[0], load, spread, limits, fixup)
 
