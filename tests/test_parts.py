@@ -121,5 +121,5 @@ def test_sources_and_formats_refuse_what_they_cannot_do():
     ragged_k = dataclasses.replace(spec, space=Ragged(cutlass.Int32, 32, "k"))
     assert "K-major A" in changed(spec, "b", source=gather).cannot_implement()
     assert "may not cut K" in changed(ragged_k, "a", source=gather).cannot_implement()
-    assert "space's table" in changed(spec, "a", source=TableSource(aligned=True)).cannot_implement()
+    assert "space's table" in changed(spec, "a", source=TableSource()).cannot_implement()
     assert "both operands" in changed(spec, "b", format=BlockScaled()).cannot_implement()

@@ -4,13 +4,12 @@ import math
 from functools import cached_property
 
 import cutlass.cute as cute
-from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from ..device import ptx
 from ..device.epilogue.epilogue import Epilogue
-from ..device.epilogue.layout import THREADS, AccumulatorShape, EpilogueWarpgroup
-from ..device.epilogue.store import Staging
+from ..device.epilogue.layout import THREADS, AccumulatorShape
+from ..device.epilogue.store import Staging, Store
 from ..device.kernel import Kernel
 from ..device.load.loader import Loader, tma_only
 from ..device.load.smem_tile import SmemTile
@@ -18,7 +17,7 @@ from ..device.params import Params
 from ..device.parts import Axis
 from ..device.pipeline import publish_barriers
 from ..device.producer import Producer
-from ..device.resources import MOST_REGISTERS, SMEM_BYTES, BudgetedAllocator, Needs
+from ..device.resources import MOST_REGISTERS, SMEM_BYTES, Needs
 from . import tcgen05
 from .consumer import BlackwellConsumer, ScalingConsumer, TmemReader
 from .mainloop import BlackwellMainloop, StepwiseMainloop
@@ -80,13 +79,11 @@ class Blackwell(Kernel):
 
     @cute.jit
     def body(self, params: Params) -> None:
-        smem, spec, mma = BudgetedAllocator(self.budget), self.spec, self.mma
-        stages, buffers = self._allocate_tiles(smem)
+        spec, mma = self.spec, self.mma
+        smem, stages, buffers = self._allocate()
         kind = PairLoader if mma.paired else Loader
         loader = kind(smem, spec, params, stages, drains=spec.ctas // mma.ctas)
-        producer = Producer(
-            smem, spec, params, loader, readers=1 + 4 * self.consumers, prefetches=self.budget.prefetches
-        )
+        producer = Producer(smem, loader, params, 1 + 4 * self.consumers, self.budget.prefetches)
         tmem = Tmem(smem, mma, buffers=4 if spec.scaled else 2, warpgroups=self.consumers)
         publish_barriers(spec.ctas)
 
@@ -95,13 +92,15 @@ class Blackwell(Kernel):
             self._set_registers(producing=True)
             if warp == MMA_WARP:
                 tmem.allocate()
-                cute.arch.griddepcontrol_launch_dependents()  # only now: they too want TMEM
+                cute.arch.griddepcontrol_launch_dependents()  # only now: the next launch wants TMEM too
                 self._mainloop(loader, tmem).run(producer.queue)
             else:
                 producer.run(warp)
         else:
             self._set_registers(producing=False)
-            self._consumer(smem, params, tmem, ptx.address_of(buffers), (warp >> 2) - 1).run(producer.queue)
+            start, index = ptx.address_of(buffers), (warp >> 2) - 1
+            store = self._store(params, self._warpgroup(index), start, index)
+            self._consumer(smem, tmem, store).run(producer.queue)
 
         self._meet()
         if warp == MMA_WARP:
@@ -110,16 +109,9 @@ class Blackwell(Kernel):
     def _mainloop(self, loader: Loader, tmem: Tmem) -> BlackwellMainloop:
         return (StepwiseMainloop if self.spec.scaled else BlackwellMainloop)(self.mma, loader, tmem)
 
-    def _consumer(
-        self, smem: SmemAllocator, params: Params, tmem: Tmem, buffers: Int32, index: Int32
-    ) -> BlackwellConsumer:
-        warpgroup = EpilogueWarpgroup(
-            self.staging.shape, index if self.consumers > 1 else 0, barrier=1 + index
-        )
-        store = self._store(params, warpgroup, buffers, index)
-        reader = TmemReader(self.mma, tmem, warpgroup)
+    def _consumer(self, smem: SmemAllocator, tmem: Tmem, store: Store) -> BlackwellConsumer:
         consumer = ScalingConsumer if self.spec.scaled else BlackwellConsumer
-        return consumer(params, reader, Epilogue(smem, self.spec, params, warpgroup, store))
+        return consumer(store.params, TmemReader(self.mma, tmem, store.warpgroup), Epilogue(smem, store))
 
     def _meet(self) -> None:
         """Wait until nobody in the cluster uses TMEM, or signals a partner."""

@@ -16,7 +16,7 @@ from ..schedulers import Traced
 
 
 class ScaleStream(Traced):
-    """A work tile's scales. To spare registers, each lane of a warp loads a different one, and they trade."""
+    """A work tile's scales. To spare registers, each lane loads a different one, and shuffles it."""
 
     def __init__(self, coords: OutputCoords, scales: tuple[Strided, ...]) -> None:
         spec, warpgroup, group = coords.spec, coords.warpgroup, coords.work_tile.group

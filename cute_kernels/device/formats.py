@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from .memory import FAKE_STRIDED, Strided
-from .parts import Operand, OperandFormat
+from .parts import OperandFormat
 from .scheduling.queue import WorkTile
 from .spec import BLOCK, Spec
 
@@ -29,12 +29,9 @@ class BlockScaled(Promoted):
 
     key = "block-scaled"
     scaled = True
+    fake = FAKE_STRIDED
 
-    @property
-    def fake(self) -> Strided:
-        return FAKE_STRIDED
-
-    def cannot_implement(self, spec: Spec, operand: Operand) -> str | None:
+    def cannot_implement(self, spec: Spec) -> str | None:
         if spec.a.format != spec.b.format or spec.tile[2] != BLOCK:
             return f"both operands must have block scales, and a K step must be one block of {BLOCK}"
         return None

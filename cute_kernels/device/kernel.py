@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 
 import cutlass.cute as cute
-from cutlass import Int32, Uint8
+from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from ..schedulers import Traced
@@ -15,7 +15,7 @@ from .load.loader import Stages
 from .load.smem_tile import SmemTile
 from .params import Params
 from .parts import Axis
-from .resources import Budget, Needs
+from .resources import Budget, BudgetedAllocator, Needs
 from .scheduling.queue import queue_needs
 from .spec import OUTPUT_AXES, Spec
 
@@ -94,13 +94,18 @@ class Kernel(Traced, ABC):
         sizes = staging.bytes, len(staging.shape.subtiles), prefetch_bytes(spec), self.least_smem
         return Budget(self.needs + self.staging_needs(), spec.stages, self.consumers, *sizes)
 
-    def _allocate_tiles(self, smem: SmemAllocator) -> tuple[Stages, cute.Pointer]:
+    def _allocate(self) -> tuple[SmemAllocator, Stages, cute.Pointer]:
         """The stages and the staging buffers come first, as swizzling needs them aligned."""
+        smem = BudgetedAllocator(self.budget)
         stages = Stages(smem, self.smem_tile("m"), self.smem_tile("n"))
-        return stages, smem.allocate_array(Uint8, self.budget.staging_bytes, byte_alignment=1024)
+        return smem, stages, smem.allocate(self.budget.staging_bytes, 1024)
+
+    def _warpgroup(self, index: Int32) -> EpilogueWarpgroup:
+        """That of the `index`-th consumer."""
+        shape = self.staging.shape
+        return EpilogueWarpgroup(shape, index if shape.rows < self.spec.mma_tile[0] else 0, barrier=1 + index)
 
     def _store(self, params: Params, warpgroup: EpilogueWarpgroup, buffers: Int32, index: Int32) -> Store:
-        """That of the `index`-th consumer."""
         staging, count = self.staging, self.budget.buffers
         return self.spec.d.store(staging, params, warpgroup, buffers + index * count * staging.bytes, count)
 

@@ -59,7 +59,7 @@ class L2Prefetch(Traced):
 
     @cute.jit
     def _copy_sizes(self) -> cute.Tensor:
-        """The loads bypass L1, where the scheduler would later find what they had left."""
+        """The loads bypass L1, or the scheduler could later read stale sizes from there."""
         sizes, dtype = self._params.sizes, self._space.dtype
         copy = cute.make_tensor(self._copy, cute.make_layout(cute.size(sizes)))
         groups = [
@@ -77,7 +77,7 @@ class L2Prefetch(Traced):
     def _prefetch(self, work_tile: WorkTile) -> None:
         origin = self._spec.cut("k").origin(work_tile.k)
         steps = least(work_tile.steps, _BYTES // self._loader.stages.bytes)
-        cute.arch.griddepcontrol_wait()  # any sooner, it would only take memory's time from that launch
+        cute.arch.griddepcontrol_wait()  # any sooner, it would take bandwidth from that launch
         for step in cutlass.range(steps, unroll=1):
             with cute.arch.elect_one():
                 for tma_copy in self._loader.tma_copies:

@@ -9,7 +9,7 @@ from cutlass.cute.runtime import make_fake_stream
 
 from .kernel import Kernel
 from .memory import Mapped, Strided, fake_tensor
-from .params import Grid, Params, Workspace
+from .params import Params, Workspace
 from .parts import Axis
 from .spec import Spec
 
@@ -47,8 +47,7 @@ def launch(
     stream: Any,
 ) -> None:
     """`extras` has the arguments of A's source and format, and then B's, of those that take one."""
-    grid = Grid(workers, quota)
-    params = _describe(kernel, a, b, d, sizes, terms, extras, workspace, grid, zero_ungrouped)
+    params = _describe(kernel, a, b, d, sizes, terms, extras, workspace, workers, quota, zero_ungrouped)
     gemm(kernel, params).launch(
         grid=(ctas, 1, 1),
         block=(kernel.threads, 1, 1),
@@ -73,7 +72,8 @@ def _describe(
     terms: tuple[Any, ...] | None,
     extras: tuple[Any, ...] | None,
     workspace: Workspace,
-    grid: Grid,
+    workers: Int32,
+    quota: Int32,
     zero_ungrouped: Int32,
 ) -> Params:
     spec, given = kernel.spec, iter(extras or ())
@@ -99,5 +99,6 @@ def _describe(
         terms=terms or (),
         scales=tuple(x for x in (a_format, b_format) if x is not None),
         workspace=workspace,
-        grid=grid,
+        workers=workers,
+        quota=quota,
     )

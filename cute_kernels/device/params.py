@@ -17,13 +17,6 @@ class Workspace(NamedTuple):
     report: Int64  # in host memory: see `assertions`
 
 
-class Grid(NamedTuple):
-    """With a `quota` of them for each GPC, the workers are picked from CTAs that fill the chip."""
-
-    workers: Int32
-    quota: Int32
-
-
 @dataclass(frozen=True)
 class Params:
     m: Int32
@@ -39,4 +32,5 @@ class Params:
     terms: tuple[Any, ...]  # the argument of each of the formula's terms
     scales: tuple[Any, ...]  # the arguments of the operands' formats, if they take any
     workspace: Workspace
-    grid: Grid
+    workers: Int32
+    quota: Int32  # of workers in each GPC, which are picked from CTAs that fill the chip; or zero

@@ -21,7 +21,7 @@ ROW_BYTES = 128  # the span of TMA's widest swizzle, which a K step of the wider
 
 
 class Part(Traced):
-    """What every part declares."""
+    """What every part declares. A source or a format that both operands have is asked for each."""
 
     key: ClassVar[str]  # its name in a tuning file
 
@@ -42,11 +42,7 @@ class SpaceSpec(Part):
     """Says which tiles exist. At launch it takes the groups' `sizes`."""
 
     even: ClassVar[bool] = False  # whether all groups have one shape
-
-    @property
-    def ragged(self) -> Axis | None:
-        """The axis on which a group may end before its tensors do."""
-        return None
+    ragged: Axis | None = None  # the axis on which a group may end before its tensors do
 
     def typical(self, axis: Axis, extent: Int32, sizes: Any) -> Int32:
         """A group's mean extent on an axis, given the output's. Runs in the launcher."""
@@ -74,29 +70,11 @@ class SpaceSpec(Part):
         """Zero this CTA's share of what belongs to no group, in a contiguous output. One warp runs it."""
 
 
-class OperandPart(Traced):
-    """As `Part`, for the source or the format of an `operand`."""
-
-    @property
-    def fake(self) -> Any:
-        return None
-
-    def needs(self, spec: Any, operand: "Operand") -> Needs:
-        return Needs()
-
-    def cannot_implement(self, spec: Any, operand: "Operand") -> str | None:
-        return None
-
-
-class OperandSource(OperandPart):
+class OperandSource(Part):
     """Says where an operand lies in global memory, and how its tiles get to shared memory."""
 
     asserts: ClassVar[bool] = False  # whether it checks values on the device
-
-    @property
-    def falls_back(self) -> bool:
-        """Whether some groups may be out of TMA's reach, and come by ordinary loads."""
-        return False
+    falls_back: bool = False  # whether groups that TMA cannot address are to come by ordinary loads
 
     def assistants(self, spec: Any) -> int:
         """The spare warps that copy it. With none, the load warp does, by TMA."""
@@ -119,10 +97,9 @@ class OperandSource(OperandPart):
         return scales
 
 
-class OperandFormat(OperandPart):
+class OperandFormat(Part):
     """Says what an operand's elements mean. Each chip picks its mainloop by the two formats."""
 
-    key: ClassVar[str]  # its name in a tuning file
     promoted: ClassVar[bool] = False  # whether each step's product is to be added to the sums in fp32
     scaled: ClassVar[bool] = False  # whether that product is scaled first
 
@@ -156,17 +133,16 @@ def k_step(a: Matrix, b: Matrix) -> int:
 class Operand(Matrix):
     """At launch it takes its tensor, and the arguments of its source and of its format."""
 
-    axis: Axis  # beside k: m for A, and n for B
     source: OperandSource
     format: OperandFormat
 
     def needs(self, spec: Any) -> Needs:
-        return self.source.needs(spec, self) + self.format.needs(spec, self)
+        return self.source.needs(spec) + self.format.needs(spec)
 
     def cannot_implement(self, spec: Any) -> str | None:
         if spec.tile[2] != (step := k_step(spec.a, spec.b)):
             return f"a tile's k must span {ROW_BYTES} bytes, which is {step} elements"
-        return self.source.cannot_implement(spec, self) or self.format.cannot_implement(spec, self)
+        return self.source.cannot_implement(spec) or self.format.cannot_implement(spec)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,7 +29,7 @@ class Pipeline(Traced):
 
     @cute.jit
     def _initialise(self, fills: cutlass.Constexpr[int], drains: cutlass.Constexpr[int]) -> None:
-        """One thread, at fixed addresses. With a barrier for each lane, a fence would precede each."""
+        """One thread does all, at fixed addresses. If each lane did one, a fence would precede each."""
         if cute.arch.thread_idx()[0] == 0:
             for slot in cutlass.range_constexpr(self.depth):
                 cute.arch.mbarrier_init(self.full + slot, fills)

@@ -1,4 +1,4 @@
-"""The producer warpgroup: one warp schedules, one loads, and the spare ones do what else there is."""
+"""The producer warpgroup: one warp schedules, one loads, and the spare ones check, gather and zero."""
 
 import cutlass.cute as cute
 from cutlass import Int32
@@ -11,7 +11,6 @@ from .params import Params
 from .scheduling.gpc_remap import GpcRemap
 from .scheduling.queue import WorkTileQueue
 from .scheduling.worker import Mailbox, WarpWorker
-from .spec import Spec
 
 LOAD_WARP, SCHEDULE_WARP, SPARE_WARP = 0, 1, 2
 
@@ -22,15 +21,14 @@ class Producer(Traced):
     def __init__(
         self,
         smem: SmemAllocator,
-        spec: Spec,
-        params: Params,
         loader: Loader,
+        params: Params,
         readers: int,
         prefetches: bool,
         remap: GpcRemap | None = None,
     ) -> None:
+        self._spec = spec = loader.spec
         self.queue = WorkTileQueue(smem, spec, readers + 1 + loader.assistants)
-        self._spec = spec
         self._params = params
         self._loader = loader
         self._remap = remap
@@ -62,7 +60,7 @@ class Producer(Traced):
     def _schedule(self) -> None:
         worker = WarpWorker(self._params.workspace.tickets, self._mailbox, self._spec.ctas)
         if self._remap is not None:
-            worker.index, worker.count = self._remap.take(self._mailbox), self._params.grid.workers
+            worker.index, worker.count = self._remap.take(self._mailbox), self._params.workers
         self._deal(worker)
         self.queue.close()
         if self._remap is not None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from cutlass import BFloat16, Boolean, Float16, Float32, Int16, Int32, Int64, Numeric, Uint32
 from cutlass._mlir.dialects import llvm
+from cutlass.memory import SmemAllocator
 
 _CONSTRAINTS = {Boolean: "b", Int16: "h", Int32: "r", Uint32: "r", Int64: "l", Float32: "f"}
 TYPE_NAMES = {BFloat16: "bf16", Float16: "f16", Float32: "f32"}
@@ -77,6 +78,11 @@ def pack(low: Float32, high: Float32, dtype: type[Numeric]) -> Int32:
 def address_of(pointer: Any) -> Int32:
     """The address of a pointer into shared memory."""
     return Int32(pointer.toint())
+
+
+def allocate(smem: SmemAllocator, size: int, alignment: int) -> Int32:
+    """The address of `size` new bytes of shared memory."""
+    return address_of(smem.allocate(size, alignment))
 
 
 def in_peer(address: Int32, rank: Int32 | int) -> Int32:

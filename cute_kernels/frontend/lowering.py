@@ -42,8 +42,8 @@ class Lowered:
     ) -> None:
         config = read_config(call.config)
         (a_source, b_source), elements = _sources(call, space), _format(dtype, formula, config)
-        a = Operand(**vars(matrices[0]), axis="m", source=a_source, format=elements)
-        b = Operand(**vars(matrices[1]), axis="n", source=b_source, format=elements)
+        a = Operand(**vars(matrices[0]), source=a_source, format=elements)
+        b = Operand(**vars(matrices[1]), source=b_source, format=elements)
         problem = Problem(shape, space, a, b, EpilogueSpec(formula.formula, matrices[2]), group_shapes)
         self.choice = choose(problem, target, config, call.scheduler)
         self._target = target
@@ -106,7 +106,7 @@ def table_space(call: Call, kind: type[GroupTable], groups: int, roles: tuple[Ro
 
 def _sources(call: Call, space: SpaceSpec) -> tuple[OperandSource, OperandSource]:
     if isinstance(space, GroupTable):
-        listed = TableSource(aligned=not isinstance(space, DeviceGroupTable))
+        listed = TableSource(falls_back=isinstance(space, DeviceGroupTable))
         return listed, listed
     return TmaSource() if call.gather is None else GatherSource(DTYPES[call.gather.dtype]), TmaSource()
 

@@ -112,9 +112,8 @@ def _fitting(
     for form in forms:
         if all(getattr(wishes, name) in (None, getattr(form, name)) for name in FORM):
             fields = {name: getattr(form, name) for name in FORM}
-            kernel = chips.kernel_for(
-                spec := dataclasses.replace(template, stages=wishes.stages or 2, **fields)
-            )
+            spec = dataclasses.replace(template, stages=wishes.stages or 2, **fields)
+            kernel = chips.kernel_for(spec)
             if reason := _cannot_launch(spec, most_ctas) or kernel.cannot_implement():
                 reasons.append(reason)
             else:
@@ -136,12 +135,8 @@ def _nearest(template: Spec, wishes: Config, most_ctas: int) -> Spec:
     sides, step = range(16, 257, 16), k_step(template.a, template.b)
     tiles = [(m, n, step) for m in sides for n in sides]
     tiles.sort(key=lambda tile: _distance(tile, wishes.tile or (128, 128, step)))
-    found = next(
-        filter(
-            None,
-            (_fitting(template, Config(), most_ctas, _every_form([tile], CLUSTERS))[0] for tile in tiles),
-        )
-    )
+    each = (_fitting(template, Config(), most_ctas, _every_form([tile], CLUSTERS))[0] for tile in tiles)
+    found = next(filter(None, each))
     best = min(found, key=lambda spec: _distance(spec.cluster, wishes.cluster or (1, 1)))
     return dataclasses.replace(best, stages=min(best.stages, max(2, wishes.stages or best.stages)))
 

@@ -6,11 +6,10 @@ A cluster has `cluster_k` slices of CTAs. All take the same tiles, and each slic
 import functools
 import operator
 from dataclasses import dataclass
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Uint8
+from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
 
 from ..device import ptx
@@ -23,6 +22,7 @@ from ..device.epilogue.layout import (
     OutputCoords,
     Subtile,
 )
+from ..device.epilogue.store import Store
 from ..device.pipeline import ClusterPipelineState, Pipeline
 from ..device.scheduling.queue import WorkTile, k_slice_in_cluster
 from ..device.spec import Spec
@@ -53,10 +53,8 @@ class ReceiveBuffer(Traced):
 
     def offset(self, subtile: Subtile, sender: Int32 | int) -> Int32:
         owner = self.shape.owner(self.spec, subtile)
-        place = (
-            self.owned_by(owner).index(subtile) * (self.spec.cluster_k - 1) + sender - Int32(sender > owner)
-        )
-        return place * self.subtile_bytes
+        first = self.owned_by(owner).index(subtile) * (self.spec.cluster_k - 1)
+        return (first + sender - Int32(sender > owner)) * self.subtile_bytes
 
 
 class ReceiveBuffers(Traced):
@@ -66,7 +64,7 @@ class ReceiveBuffers(Traced):
         others = 4 * (buffer.spec.cluster_k - 1)
         self.buffer = buffer
         self.pipeline = Pipeline(smem, warpgroups, fills=others, drains=others)
-        self.start = ptx.address_of(smem.allocate_array(Uint8, warpgroups * buffer.bytes, byte_alignment=16))
+        self.start = ptx.allocate(smem, warpgroups * buffer.bytes, alignment=16)
 
 
 class Exchange(Traced):
@@ -142,8 +140,8 @@ class Exchange(Traced):
 class ClusterSplitKEpilogue(Epilogue):
     """Each slice finishes its own subtiles, from the sums of all."""
 
-    def __init__(self, exchange: Exchange, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, smem: SmemAllocator, store: Store, exchange: Exchange) -> None:
+        super().__init__(smem, store)
         self._exchange = exchange
 
     def run(self, work_tile: WorkTile, accumulator: Accumulator) -> None:

@@ -9,14 +9,14 @@ from cutlass.memory import SmemAllocator
 
 from ..device import ptx
 from ..device.epilogue.epilogue import Epilogue
-from ..device.epilogue.layout import THREADS, AccumulatorShape, EpilogueWarpgroup
-from ..device.epilogue.store import Staging
+from ..device.epilogue.layout import THREADS, AccumulatorShape
+from ..device.epilogue.store import Staging, Store
 from ..device.kernel import Kernel
 from ..device.load.loader import Loader, Stages
 from ..device.params import Params
 from ..device.pipeline import Pipeline, PipelineState, publish_barriers
 from ..device.producer import SCHEDULE_WARP, Producer
-from ..device.resources import BudgetedAllocator, Needs
+from ..device.resources import Needs
 from ..device.scheduling.gpc_remap import GpcRemap
 from ..device.scheduling.queue import WorkTile, WorkTileQueue
 from ..schedulers import Traced
@@ -27,7 +27,7 @@ from .scales import StagedScales, scale_needs
 
 
 class Hopper(Kernel):
-    """Cooperative, the consumers share each tile by rows. In pingpong they take whole tiles in turn."""
+    """Cooperative consumers share each tile by rows. In pingpong they take whole tiles in turn."""
 
     @property
     def sharers(self) -> int:
@@ -44,7 +44,9 @@ class Hopper(Kernel):
         return math.prod(self.spec.mma_tile) // self.sharers // THREADS
 
     def mainloop_needs(self) -> Needs:
-        product = self.spec.mma_tile[1] // 2 if self.spec.promoted else 0  # of a band's step
+        product = (
+            self.spec.mma_tile[1] // 2 if self.spec.promoted else 0
+        )  # one step of 64 rows, before it is added
         return Needs(registers=self.sums + product) + scale_needs(self.spec)
 
     def staging_needs(self) -> Needs:
@@ -58,7 +60,7 @@ class Hopper(Kernel):
 
     @property
     def spills(self) -> bool:
-        """The fixup needs registers for partial sums, which compete with those of these mainloops."""
+        """Beside so many sums, and a promotion, a gate or loops of several widths, the fixup has no room."""
         spec = self.spec
         if spec.promoted:
             return spec.splits and self.sums >= 128
@@ -86,14 +88,11 @@ class Hopper(Kernel):
     def body(self, params: Params) -> None:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         remap = GpcRemap(params, self.spec.ctas, asks=warp == SCHEDULE_WARP)
-        smem = BudgetedAllocator(self.budget)
-        stages, buffers = self._allocate_tiles(smem)
+        smem, stages, buffers = self._allocate()
         loader = self._loader(smem, params, stages)
-        producer = Producer(
-            smem, self.spec, params, loader, 4 * self.consumers, self.budget.prefetches, remap
-        )
+        producer = Producer(smem, loader, params, 4 * self.consumers, self.budget.prefetches, remap)
         turns = Pipeline(smem, 1, fills=THREADS, drains=THREADS)
-        receive_buffers = self._receive_buffers(smem)
+        received = self._receive_buffers(smem)
         publish_barriers(self.spec.ctas)
 
         if warp < 4:
@@ -101,9 +100,11 @@ class Hopper(Kernel):
             producer.run(warp)
         else:
             self._set_registers(producing=False)
-            self._consumer(
-                smem, params, loader, ptx.address_of(buffers), turns, receive_buffers, (warp >> 2) - 1
-            ).run(producer.queue)
+            start, index = ptx.address_of(buffers), (warp >> 2) - 1
+            mainloop = mainloop_for(self.spec)(self.spec, loader, self._warpgroup(index))
+            store = self._store(params, mainloop.warpgroup, start, index)
+            epilogue = _epilogue(smem, store, received, index, mainloop)
+            self._consumer(mainloop, epilogue, turns, index).run(producer.queue)
 
     def _loader(self, smem: SmemAllocator, params: Params, stages: Stages) -> Loader:
         spec = self.spec
@@ -119,27 +120,19 @@ class Hopper(Kernel):
         return ReceiveBuffers(smem, self._receive_buffer, self.consumers) if self.spec.cluster_k > 1 else None
 
     def _consumer(
-        self,
-        smem: SmemAllocator,
-        params: Params,
-        loader: Loader,
-        buffers: Int32,
-        turns: Pipeline,
-        receive_buffers: ReceiveBuffers | None,
-        index: Int32,
+        self, mainloop: HopperMainloop, epilogue: Epilogue, turns: Pipeline, index: Int32
     ) -> "HopperConsumer":
-        spec, shape = self.spec, self.staging.shape
-        warpgroup = EpilogueWarpgroup(shape, part=index if self.sharers > 1 else 0, barrier=1 + index)
-        mainloop = mainloop_for(spec)(spec, loader, warpgroup)
-        store = self._store(params, warpgroup, buffers, index)
-        if receive_buffers is None:
-            epilogue = Epilogue(smem, spec, params, warpgroup, store)
-        else:
-            exchange = Exchange(receive_buffers, warpgroup, index, mainloop.sums)
-            epilogue = ClusterSplitKEpilogue(exchange, smem, spec, params, warpgroup, store)
-        if spec.pingpong:
+        if self.spec.pingpong:
             return PingpongConsumer(mainloop, epilogue, turns, index)
         return HopperConsumer(mainloop, epilogue)
+
+
+def _epilogue(
+    smem: SmemAllocator, store: Store, received: ReceiveBuffers | None, index: Int32, mainloop: HopperMainloop
+) -> Epilogue:
+    if received is None:
+        return Epilogue(smem, store)
+    return ClusterSplitKEpilogue(smem, store, Exchange(received, store.warpgroup, index, mainloop.sums))
 
 
 class HopperConsumer(Traced):
@@ -171,7 +164,7 @@ class HopperConsumer(Traced):
 
 
 class PingpongConsumer(HopperConsumer):
-    """A warpgroup that takes every other work tile, and multiplies while its twin stores.
+    """A warpgroup that takes every other work tile, and multiplies while the other one stores.
 
     The turn is a pipeline of one slot, which the first fills and the second drains. It also keeps a warpgroup
     from waiting for a stage more than a lap ahead, which a barrier's phase bit could not tell apart.
@@ -210,7 +203,7 @@ class PingpongConsumer(HopperConsumer):
 
     @cute.jit
     def _after(self, work_tile: WorkTile, queue: WorkTileQueue) -> WorkTile:
-        """Step over a work tile of the twin's."""
+        """Step over a work tile of the other consumer's."""
         if work_tile.peers > 0:
             self.mainloop.state.skip(work_tile.steps)
             work_tile = queue.pop()

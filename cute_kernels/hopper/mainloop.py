@@ -196,7 +196,7 @@ class PromotingMainloop(HopperMainloop):
             self.sums.set(band, [x + y for x, y in zip(self.sums.get(band, width), terms, strict=True)])
 
     def _finish_stage(self, product: list[Float32], more: Boolean) -> list[Float32]:
-        """A warpgroup has only its twin's MMA to add up in. So it awaits the next stage during its own."""
+        """Promotion must fit under the other consumer's MMA, so the wait for a stage goes under its own."""
         stage = self.state.slot
         self.state.advance()
         self._wait_if(more)
@@ -217,7 +217,7 @@ class PromotingMainloop(HopperMainloop):
 
 
 def _widths(columns: int) -> tuple[int, ...]:
-    """Few below half the tile: only a group's sole tile is that narrow, and its loads set its pace."""
+    """The Ns that get a loop. Few are below half the tile: a tile that narrow is bound by its loads."""
     return tuple(n for n in range(GRANULE, columns + 1, GRANULE) if 2 * n >= columns or n % 64 == 0)
 
 

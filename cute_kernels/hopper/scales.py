@@ -3,7 +3,7 @@
 import math
 
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64, Uint8
+from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from ..device import ptx
@@ -39,8 +39,7 @@ class StagedScales(SideLoad):
         self._spec = spec
         self._params = params
         self._stage_bytes = scale_needs(spec).stage_smem
-        size = spec.stages * self._stage_bytes
-        self._start = ptx.address_of(smem.allocate_array(Uint8, size, byte_alignment=16))
+        self._start = ptx.allocate(smem, spec.stages * self._stage_bytes, alignment=16)
         self._sources = cute.make_rmem_tensor(2, Int64)  # this lane's first scale of A, and its scale of B
         self._strides = cute.make_rmem_tensor(3, Int64)  # of those for each step, and of A's for 32 rows
 

@@ -5,25 +5,21 @@ from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
 
 from ...schedulers import Traced
-from ..params import Params
 from ..scheduling.queue import WorkTile
-from ..spec import Spec
 from .fixup import EVERYTHING, AtomicFixup, Fixup
-from .layout import Accumulator, EpilogueWarpgroup, OutputCoords, Subtile
+from .layout import Accumulator, OutputCoords, Subtile
 from .store import Store
 from .terms import Step
 
 
 class Epilogue(Traced):
-    def __init__(
-        self, smem: SmemAllocator, spec: Spec, params: Params, warpgroup: EpilogueWarpgroup, store: Store
-    ) -> None:
-        self._spec = spec
-        self._params = params
-        self._warpgroup = warpgroup
+    def __init__(self, smem: SmemAllocator, store: Store) -> None:
+        self._spec = spec = store.staging.spec
+        self._params = store.params
+        self._warpgroup = store.warpgroup
         self._store = store
         fixup = AtomicFixup if spec.scheduler.atomic else Fixup
-        self._fixup = fixup(smem, spec, warpgroup, params.workspace) if spec.splits else None
+        self._fixup = fixup(smem, spec, store.warpgroup, store.params.workspace) if spec.splits else None
 
     def coords(self, work_tile: WorkTile) -> OutputCoords:
         columns = self._spec.space.columns(self._params, work_tile)

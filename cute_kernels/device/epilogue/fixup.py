@@ -125,7 +125,7 @@ class Fixup(Traced):
         ptx.asm("@$1 st.relaxed.gpu.global.b64 [$0], 0;", self._place(coords), all_left)
 
     def _recall(self, coords: OutputCoords) -> None:
-        """A last split whose worker went on was saved long ago, and may have left L2. Fetch it back."""
+        """If the last split's worker had more to do, its sums were saved early. Prefetch them into L2."""
         work_tile, shape = coords.work_tile, self.warpgroup.shape
         start = self._partial(work_tile.slot + work_tile.peers - 1, shape.subtiles[0])
         wanted = (work_tile.final == 2) & (work_tile.rank == 0) & (self.warpgroup.thread == 0)

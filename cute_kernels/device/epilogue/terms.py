@@ -57,7 +57,7 @@ class Coefficient:
             loaded = {offset: load(offset, coords.corner(axis)) for offset in sorted(rows)}
             return lambda subtile: [loaded[offset] for offset in coords.offsets(subtile, axis)]
 
-        # A thread needs too many columns to hold them. Lanes load one each, and trade them later.
+        # A thread needs too many columns to hold them. Lanes load one each, and shuffle them later.
         run = min(shape.width, 32)
         runs = [load(offset, coords.warpgroup.lane & (run - 1)) for offset in range(0, shape.columns, run)]
 

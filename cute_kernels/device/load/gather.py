@@ -15,7 +15,7 @@ from .. import ptx
 from ..assertions import Fault, fail_if
 from ..memory import Strided, fake_tensor
 from ..params import Params
-from ..parts import ROW_BYTES, Operand, OperandSource
+from ..parts import ROW_BYTES, OperandSource
 from ..pipeline import Pipeline, PipelineState
 from ..scheduling.queue import WorkTile, WorkTileQueue
 from ..spec import Spec
@@ -45,8 +45,8 @@ class GatherSource(OperandSource):
     def fake(self) -> cute.Tensor:
         return fake_tensor(self.index_dtype, 1)
 
-    def cannot_implement(self, spec: Spec, operand: Operand) -> str | None:
-        if operand.axis != "m" or operand.minor != "k" or operand.bytes_of(spec.tile[2]) != ROW_BYTES:
+    def cannot_implement(self, spec: Spec) -> str | None:
+        if spec.b.source == self or spec.a.minor != "k" or spec.a.bytes_of(spec.tile[2]) != ROW_BYTES:
             return f"only the rows of a K-major A can be gathered, {ROW_BYTES} bytes at a time"
         if spec.space.ragged == "k":
             return "a gather copies whole 16-byte chunks, so groups may not cut K"
@@ -97,7 +97,7 @@ class GatherCopy(AssistedCopy):
         cute.arch.cp_async_wait_group(0)
 
     def _indices(self, rows: Span, start: Int32) -> list[Int32]:
-        """The sources of 32 rows each. Eight lanes hold those that they copy."""
+        """An index for each batch of 32 rows. Eight lanes hold those of the rows that they copy."""
         lane, indices = cute.arch.lane_idx(), []
         for first in range(0, self.spec.tile[0], 32 * self._warps):
             row = rows.begin + start + first + (lane & 7) * _ROWS_AT_ONCE + (lane >> 3)
@@ -135,6 +135,5 @@ class GatherCopy(AssistedCopy):
         ]
         for i, index in enumerate(sources):
             text = "{.reg .b64 a; mad.wide.u32 a, $1, $2, $3; cp.async.cg.shared.global [$0], [a], 16, $4;}"
-            ptx.asm(
-                text, targets[i % 2] + i // 2 * 8 * ROW_BYTES, index, stride, column, (index < 0) | beyond
-            )
+            chunk = targets[i % 2] + i // 2 * 8 * ROW_BYTES
+            ptx.asm(text, chunk, index, stride, column, (index < 0) | beyond)

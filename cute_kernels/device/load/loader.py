@@ -5,7 +5,7 @@ import operator
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Uint8
+from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from ...schedulers import Traced
@@ -39,9 +39,7 @@ class Stages(Traced):
         self.smem_tiles = {"m": a, "n": b}
         self.bytes = a.bytes + b.bytes
         self.side_load = SideLoad()
-        self._start = ptx.address_of(
-            smem.allocate_array(Uint8, a.spec.stages * self.bytes, byte_alignment=1024)
-        )
+        self._start = ptx.allocate(smem, a.spec.stages * self.bytes, alignment=1024)
 
     def address(self, axis: Axis, stage: Int32) -> Int32:
         return self._start + stage * self.bytes + (0 if axis == "m" else self.smem_tiles["m"].bytes)
@@ -84,8 +82,8 @@ class Loader(Traced):
         self.pipeline = Pipeline(smem, spec.stages, fills, drains)
         self.state = PipelineState(self.pipeline)
         copies = [
-            operand.source.open(smem, stages.smem_tiles[operand.axis], described, params)
-            for operand, described in ((spec.a, params.a), (spec.b, params.b))
+            smem_tile.operand.source.open(smem, smem_tile, described, params)
+            for smem_tile, described in zip(stages.smem_tiles.values(), (params.a, params.b), strict=True)
         ]
         self.tma_copies = [copy for copy in copies if isinstance(copy, TmaCopy)]
         self._assisted = [copy for copy in copies if isinstance(copy, AssistedCopy)]

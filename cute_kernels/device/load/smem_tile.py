@@ -7,9 +7,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from ...schedulers import Traced
+from ...schedulers import Cut, Traced
 from ...schedulers.spaces.tiling import ceil_div, div, least, most
 from .. import ptx
+from ..columns import ColumnMap
 from ..parts import ROW_BYTES, Axis, Operand
 from ..scheduling.queue import WorkTile
 from ..spec import Spec
@@ -19,8 +20,9 @@ from ..spec import Spec
 class SmemTile(Traced):
     """A stage's `rows` x k elements of the operand on `axis`, of which each of `sharers` CTAs loads a part.
 
-    K-major, a row is one swizzled line, and the parts are runs of rows. Otherwise the tile is a row of
-    panels, in each a line is `line` rows at one k, and the parts are runs of k.
+    A *line* is the span that TMA swizzles. If the operand is K-major, each row is a line, and the parts are
+    runs of rows. Otherwise the tile is cut into panels of `line` rows, in which each k is a line, and the
+    parts are runs of k.
     """
 
     spec: Spec
@@ -46,6 +48,14 @@ class SmemTile(Traced):
         return self.spec.operand(self.axis)
 
     @property
+    def cut(self) -> Cut:
+        return self.spec.cut(self.axis)
+
+    @property
+    def mapping(self) -> ColumnMap:
+        return self.spec.mapping(self.axis)
+
+    @property
     def k_major(self) -> bool:
         return self.operand.minor == "k"
 
@@ -61,7 +71,7 @@ class SmemTile(Traced):
     @property
     def run(self) -> int:
         """The most rows that are sure to be neighbours in global memory too."""
-        return math.gcd(self.rows, self.spec.cut(self.axis).size)
+        return math.gcd(self.rows, self.cut.size)
 
     @property
     def line(self) -> int:
@@ -81,8 +91,8 @@ class SmemTile(Traced):
         return self.line, self.spec.tile[2] // self.sharers
 
     def live_rows(self, work_tile: WorkTile) -> Int32:
-        """The rows up to the end of the last box that a work tile needs. Each input has as many."""
-        span, cut = getattr(work_tile, self.axis), self.spec.cut(self.axis)
+        """The rows up to the end of the last box that a work tile needs. Counts one input of a gate."""
+        span, cut = getattr(work_tile, self.axis), self.cut
         rows = self.box[1] if self.k_major else self.line
         return least(ceil_div(most(span.end - cut.origin(span), 0), rows) * rows, cut.size)
 

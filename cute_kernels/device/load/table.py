@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64, Uint8
+from cutlass import Boolean, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from ...schedulers.spaces.tiling import choose, div
 from .. import ptx
 from ..memory import OVERFETCH_BIT, OVERFETCH_WORD, Box, Mapped, Strided
 from ..params import Params
-from ..parts import Operand
 from ..resources import Needs
 from ..scheduling.queue import WorkTile
 from ..spaces.group_table import GroupTable, table_of
@@ -33,21 +32,17 @@ def descriptor_slots(spec: Spec) -> int:
 
 @dataclass(frozen=True)
 class TableSource(TmaSource):
-    """The launch's tensor is only a template for descriptors. `aligned`: TMA can address every group."""
+    """The launch's tensor is only a template for descriptors."""
 
-    aligned: bool
+    falls_back: bool = False
 
-    @property
-    def falls_back(self) -> bool:
-        return not self.aligned
-
-    def needs(self, spec: Spec, operand: Operand) -> Needs:
+    def needs(self, spec: Spec) -> Needs:
         return Needs(smem=DESCRIPTOR_BYTES + DESCRIPTOR_BYTES // 2)  # a draft, and half of a pair's padding
 
-    def cannot_implement(self, spec: Spec, operand: Operand) -> str | None:
+    def cannot_implement(self, spec: Spec) -> str | None:
         if not isinstance(spec.space, GroupTable) or spec.a.source != spec.b.source:
             return "both operands must come from the space's table"
-        return "ordinary loads take whole bytes" if self.falls_back and operand.bits < 8 else None
+        return "a table's strides count whole bytes" if min(spec.a.bits, spec.b.bits) < 8 else None
 
     def trims(self, spec: Spec) -> bool:
         return False
@@ -67,7 +62,7 @@ class GroupTmaCopy(TmaCopy):
         self._size = smem_tile.operand.bytes_of(1)
         self._params = params
         self._group_table = table_of(smem_tile.spec)
-        self._draft = ptx.address_of(smem.allocate_array(Uint8, DESCRIPTOR_BYTES, byte_alignment=128))
+        self._draft = ptx.allocate(smem, DESCRIPTOR_BYTES, alignment=128)
         self._state = cute.make_rmem_tensor(2, Int32)  # the group described last, and its slot
         self._state[0], self._state[1] = -1, 0
 
@@ -90,9 +85,8 @@ class GroupTmaCopy(TmaCopy):
 
     def addressable(self, work_tile: WorkTile) -> Boolean:
         address, (_, inner_stride), (_, outer_stride) = self._axes(work_tile)
-        smem_tile, starts = self.smem_tile, address | outer_stride
-        mapping = smem_tile.spec.mapping(smem_tile.axis)
-        for which in range(1, 1 if smem_tile.k_major else mapping.inputs):
+        mapping, starts = self.smem_tile.mapping, address | outer_stride
+        for which in range(1, 1 if self.smem_tile.k_major else mapping.inputs):  # where each input starts
             columns = self._group_table.columns(self._params, work_tile)
             starts |= Int64(mapping.source(which, 0, columns)) * self._size
         return (inner_stride == self._size) & ((starts & 15) == 0)
@@ -116,9 +110,9 @@ class GroupTmaCopy(TmaCopy):
             row, k = line, k + along
         else:
             row, k = div(line, spec.tile[2]) * smem_tile.line + along, k + (line & (spec.tile[2] - 1))
-        mapping = spec.mapping(smem_tile.axis)
-        row = mapping.loaded(row, row, spec.cut(smem_tile.axis).size, mapping.outputs(rows))
-        row += getattr(work_tile, smem_tile.axis).begin
+        mapping, columns = smem_tile.mapping, smem_tile.mapping.outputs(rows)
+        row = mapping.loaded(row, row, smem_tile.cut.size, columns)
+        row += mapping.source(0, getattr(work_tile, smem_tile.axis).begin, columns)
         if smem_tile.k_major:
             stride, count = matrix.column, choose(row < rows, depth - k, 0)
         else:

@@ -42,13 +42,11 @@ class TmaCopy(Traced):
         self, work_tile: WorkTile, k: Int32, part: Int32 | int, first_row: Int32 | int = 0
     ) -> list[tuple[Box, Int32]]:
         """One sharer's boxes of the step at `k`, each with its offset in the shared-memory tile."""
-        smem_tile = self.smem_tile
-        span, cut = getattr(work_tile, smem_tile.axis), smem_tile.spec.cut(smem_tile.axis)
-        mapping, boxes = smem_tile.spec.mapping(smem_tile.axis), []
+        smem_tile, cut, boxes = self.smem_tile, self.smem_tile.cut, []
+        span = getattr(work_tile, smem_tile.axis)
         for row, k_offset, offset in smem_tile.parts(part):
-            index = mapping.loaded(
-                cut.origin(span) + first_row + row, first_row + row, cut.size, self._columns
-            )
+            index = cut.origin(span) + first_row + row
+            index = smem_tile.mapping.loaded(index, first_row + row, cut.size, self._columns)
             place = (k, index, span.end) if smem_tile.k_major else (index, k + k_offset, work_tile.k.end)
             boxes.append((self.mapped.box(work_tile.group, *place), Int32(offset)))
         return boxes
@@ -57,7 +55,7 @@ class TmaCopy(Traced):
         """What `load` brings into each sharer's shared-memory tile, from all sharers."""
         smem_tile = self.smem_tile
         rows = self._if_trimmed(self.mapped.trimmed, smem_tile.live_rows(work_tile))
-        return rows * (smem_tile.spec.mapping(smem_tile.axis).inputs * smem_tile.row_bytes)
+        return rows * (smem_tile.mapping.inputs * smem_tile.row_bytes)
 
     def load(self, work_tile: WorkTile, k: Int32, target: Int32, barrier: Int32) -> None:
         """Load this CTA's part for all sharers."""
@@ -78,12 +76,9 @@ class TmaCopy(Traced):
         What lies past the work tile only goes into sums that are never stored. Such boxes are left out, for
         TMA is several times slower at filling a row with zeros than at loading it.
         """
-        smem_tile = self.smem_tile
-        rows = smem_tile.spec.cut(smem_tile.axis).size
-        end = self._if_trimmed(1, smem_tile.live_rows(work_tile))
-        for (box, offset), (row, _, _) in zip(
-            self.boxes(work_tile, k, part), smem_tile.parts(part), strict=True
-        ):
+        rows, end = self.smem_tile.cut.size, self._if_trimmed(1, self.smem_tile.live_rows(work_tile))
+        boxes = self.boxes(work_tile, k, part)
+        for (box, offset), (row, _, _) in zip(boxes, self.smem_tile.parts(part), strict=True):
             yield box, offset, row - div(Int32(row), rows) * rows < end
 
     def load_alone(self, work_tile: WorkTile, k: Int32, target: Int32, barrier: Int32) -> None:

@@ -38,7 +38,7 @@ class GpcRemap(Traced):
 
     def __init__(self, params: Params, ctas: int, asks: Boolean) -> None:
         self._ctas = ctas
-        self._quota = params.grid.quota
+        self._quota = params.quota
         self._word = params.workspace.tickets + _WORD
         self._leads = cute.arch.block_idx_in_cluster() == 0 if ctas > 1 else Boolean(True)
         self._gpc, self._first = self._ask(asks & self._leads & (self._quota > 0))

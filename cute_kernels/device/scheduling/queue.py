@@ -22,7 +22,7 @@ class WorkTile(NamedTuple):
     group: Int32
     m: Span
     n: Span
-    k: Span  # empty only if the tile's is: a split-K slice that gets no step has all of it
+    k: Span  # a cluster split-K slice without steps gets the whole tile's, so that empty means K = 0
     steps: Int32
     slot: Int32
     rank: Int32
@@ -66,7 +66,7 @@ class WorkTileQueue(Traced):
 
 
 def queue_needs(spec: Spec) -> Needs:
-    """A record and two barriers for each slot. A short queue counts as four, and gets no other stages."""
+    """A record and two barriers for each slot. At least four count, so a short queue changes no stages."""
     return Needs(smem=(4 * _WORDS + 16) * max(spec.scheduler.lookahead, 4))
 
 

@@ -71,7 +71,7 @@ class Mailbox(Traced):
 
     @cute.jit
     def close(self) -> None:
-        """The first CTA must outlive the others' word that they have read the last number."""
+        """The first CTA must stay until the others have signalled that they have read the last number."""
         if cute.arch.block_idx_in_cluster() == 0:
             self._state.await_drains()
 

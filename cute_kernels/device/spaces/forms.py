@@ -34,7 +34,7 @@ class Uniform(SpaceSpec):
 
 
 def table_entries(groups: int) -> int:
-    """A small table is quick to fill, and a large one keeps the walks short."""
+    """A small table is quick to fill, and a large one shortens the search for a tile's group."""
     return 32 if groups <= 32 else 128 if groups <= 1024 else 2048
 
 
@@ -56,11 +56,11 @@ class Scanned(SpaceSpec):
         return smem.allocate_tensor(Int32, cute.make_layout((3, self.entries), stride=(self.entries, 1)))
 
     def build(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
-        self.prefetch(params)
+        self._prefetch(params)
         cute.arch.griddepcontrol_wait()  # the launch before this one may have written the sizes
         return Grouped(tiling, self.sizes(params), table, worker)
 
-    def prefetch(self, params: Params) -> None:
+    def _prefetch(self, params: Params) -> None:
         """Start the sizes on their way to L2, which is never stale."""
         sizes = params.sizes
         group = least(cute.arch.lane_idx() * 16, cute.size(sizes) - 1)
@@ -74,35 +74,29 @@ class Scanned(SpaceSpec):
 class Ragged(Scanned):
     """Groups that cut one axis at offsets."""
 
-    axis: Axis
-
-    @property
-    def ragged(self) -> Axis:
-        return self.axis
+    ragged: Axis = "m"
 
     def typical(self, axis: Axis, extent: Int32, sizes: Any) -> Int32:
-        return div(extent, most(Int32(cute.size(sizes)), 1)) if axis == self.axis else extent
+        return div(extent, most(Int32(cute.size(sizes)), 1)) if axis == self.ragged else extent
 
     def sizes(self, params: Params) -> Sizes:
-        return Offsets(params.sizes, self.axis, block_of(params.m, params.n, params.k))
+        return Offsets(params.sizes, self.ragged, block_of(params.m, params.n, params.k))
 
     def check(self, spec: Spec, params: Params) -> None:
         def check_offset(group: Int32) -> None:
             end, before = Int64(params.sizes[group]), Int64(params.sizes[most(group - 1, 0)])
             report = params.workspace.report
             fail_if((end < before) | (end < 0), report, Fault.FALLING_OFFSET, group, end)
-            fail_if(end > Int64(getattr(params, self.axis)), report, Fault.LONG_OFFSET, group, end)
+            fail_if(end > Int64(getattr(params, self.ragged)), report, Fault.LONG_OFFSET, group, end)
 
         _for_own_groups(params, check_offset)
 
     def zero_ungrouped(self, spec: Spec, params: Params) -> None:
-        if self.axis == "k":
+        if self.ragged == "k":
             return
         out, end = params.out, _last_edge(self.sizes(params))
-        if self.axis == "m":
-            zero_runs(
-                Int32(1), lambda _: (out.at(0, end), Int64(params.m - end) * Int64(params.n) * spec.d.size)
-            )
+        if self.ragged == "m":
+            zero_runs(Int32(1), lambda _: (out.at(0, end), _rows_bytes(spec, params, end)))
         else:
             zero_runs(params.m, lambda row: (out.at(0, row, end), Int64(params.n - end) * spec.d.size))
 
@@ -111,9 +105,7 @@ class Ragged(Scanned):
 class Masked(Scanned):
     """A batch whose products have `counts` live rows."""
 
-    @property
-    def ragged(self) -> Axis:
-        return "m"
+    ragged = "m"
 
     def sizes(self, params: Params) -> Sizes:
         return Counts(params.sizes, block_of(params.m, params.n, params.k))
@@ -129,9 +121,14 @@ class Masked(Scanned):
     def zero_ungrouped(self, spec: Spec, params: Params) -> None:
         def dead_rows(group: Int32) -> tuple[Int64, Int64]:
             live = self.sizes(params).block(group, Int32(0)).m.end
-            return params.out.at(group, live), Int64(params.m - live) * Int64(params.n) * spec.d.size
+            return params.out.at(group, live), _rows_bytes(spec, params, live)
 
         zero_runs(params.groups, dead_rows)
+
+
+def _rows_bytes(spec: Spec, params: Params, first: Int32) -> Int64:
+    """Of the output's rows from `first` on."""
+    return Int64(params.m - first) * Int64(params.n) * spec.d.size
 
 
 @cute.jit

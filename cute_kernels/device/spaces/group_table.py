@@ -58,6 +58,7 @@ class GroupTable(Scanned):
     """Groups whose table the host wrote. It goes with `TableSource` and `TableStore`."""
 
     key = "members"
+    fake = TableArgument(Int64(0), Int32(0), Int64(0))
     roles: tuple[Role, ...]
     mapping: ColumnMap
 
@@ -68,10 +69,6 @@ class GroupTable(Scanned):
     def offset(self, name: str) -> int:
         """Where a matrix is described, in bytes from the start of a row."""
         return 8 * (HEAD_WORDS + MATRIX_WORDS * [role.name for role in self.roles].index(name))
-
-    @property
-    def fake(self) -> TableArgument:
-        return TableArgument(Int64(0), Int32(0), Int64(0))
 
     def build(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
         # No kernel writes this table, so the scan need not wait for the launch before this one.
