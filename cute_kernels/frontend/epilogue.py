@@ -14,7 +14,7 @@ from ..device.spec import BLOCK
 from .call import Call
 from .inputs import Argument, Input
 from .layouts import DTYPES
-from .shapes import FP8, OUTPUT_TYPES
+from .shapes import OUTPUT_TYPES
 
 ACTIVATIONS = {
     "relu": activations.relu,
@@ -52,9 +52,7 @@ class BoundFormula(NamedTuple):
             raise ValueError(f"with block scales, 'swiglu' needs N to be a multiple of {2 * BLOCK}, not {n}")
 
 
-def read_formula(call: Call, operands: torch.dtype, inputs: dict[str, Input]) -> BoundFormula:
-    if operands not in FP8 and ("scale_a" in inputs or "scale_b" in inputs):
-        raise TypeError(f"scale_a and scale_b are for FP8 operands, and a is {operands}: use alpha")
+def read_formula(call: Call, inputs: dict[str, Input]) -> BoundFormula:
     for name, given in inputs.items():
         dtypes = OUTPUT_TYPES if name in ("c", "bias") else (torch.float32,)
         if given.dtype not in dtypes:

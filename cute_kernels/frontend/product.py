@@ -22,7 +22,7 @@ class TensorProduct:
         self.target = target
         self.tensors = tensors
         self.shape = shape = read_shape(tensors, call.grouped)
-        self.formula = read_formula(call, dtype, read_inputs(call, tensors, shape))
+        self.formula = read_formula(call, read_inputs(call, tensors, shape))
         self.formula.check_columns(shape.n)
         gated = self.formula.gated
         if gated and shape.ragged == "n":
@@ -47,8 +47,9 @@ class TensorProduct:
     def rows(self) -> range:
         """The Ms to which its tensors could be cut or grown, with their strides, and be as valid."""
         out, rows = self.out, self.lowered.choice.rows
-        if self.idle or out.ndim > 2 or self.tensors["a"].ndim > 2:
-            return range(0)
+        scale = self.tensors.get("scale_a")
+        if self.idle or out.ndim > 2 or self.tensors["a"].ndim > 2 or (scale and scale.shape[1:-1] > (1,)):
+            return range(0)  # some tensor has M on another axis than its first
         if out.strides[0] < out.strides[1] * out.shape[1]:
             return range(0)  # its rows interleave, so its alignment and any overlap depend on their number
         # One row has no stride to speak of, and with as many rows as groups a scale's shape is ambiguous.

@@ -1,5 +1,7 @@
 """Reads a call's form and shape from its tensors, and says what is wrong with them."""
 
+from collections.abc import Container
+
 import torch
 from torch import Tensor
 
@@ -31,7 +33,7 @@ def describe(call: Call) -> Descriptions:
 
 def read_shape(tensors: Descriptions, grouped: bool) -> Shape:
     a, b, gather = tensors["a"], tensors["b"], tensors.get("gather")
-    check_operand_types(a.dtype, b.dtype)
+    check_operand_types(a.dtype, b.dtype, tensors)
     ranks = a.ndim, b.ndim
     if ranks not in (_RAGGED if grouped else ((2, 2), (3, 3))):
         rule = "each be 2-D or 3-D" if grouped else "both be 2-D, (M,K)@(K,N), or both 3-D, (L,M,K)@(L,K,N)"
@@ -93,7 +95,7 @@ def check_tensors(call: Call) -> None:
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
-def check_operand_types(a: torch.dtype, b: torch.dtype) -> None:
+def check_operand_types(a: torch.dtype, b: torch.dtype, given: Container[str]) -> None:
     for name, x in (("a", a), ("b", b)):
         if x not in (*OUTPUT_TYPES, *FP8):
             raise TypeError(
@@ -101,6 +103,8 @@ def check_operand_types(a: torch.dtype, b: torch.dtype) -> None:
             )
     if a != b and not (a in FP8 and b in FP8):
         raise TypeError(f"a is {a} but b is {b}, and only FP8 types mix: pass b.to(a.dtype)")
+    if a not in FP8 and ("scale_a" in given or "scale_b" in given):
+        raise TypeError(f"scale_a and scale_b are for FP8 operands, and a is {a}: use alpha")
     if a == torch.float32 and not tf32_allowed():
         raise TypeError(
             "a and b are float32, which runs only as TF32: set torch.backends.cuda.matmul.allow_tf32 = True,"

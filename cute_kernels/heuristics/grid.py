@@ -1,6 +1,7 @@
 """A chosen kernel's workers and slots, and the values of M over which they stay the same."""
 
 import bisect
+import contextlib
 import itertools
 from collections.abc import Iterable
 
@@ -50,10 +51,12 @@ class GridSize:
             return self._count("m", m)
 
         def alike(rows: int) -> bool:
-            return rows * self._row_cost <= MOST_COST and self._workers_and_slots(rows) == own
+            with contextlib.suppress(Exception):  # a scheduler may refuse a size that this call does not have
+                return rows * self._row_cost <= MOST_COST and self._workers_and_slots(rows) == own
+            return False
 
         own, first = (self.workers, self.slots), self._rows // _MOST_COMPARED * _MOST_COMPARED
-        fewer = range(self._rows - 1, max(rows_at(ms[0]), first) - 1, -1)
+        fewer = range(self._rows - 1, max(rows_at(ms[0]), first, 1) - 1, -1)
         more = range(self._rows + 1, min(rows_at(ms[-1]) + 1, first + _MOST_COMPARED))
         fewest = min(itertools.takewhile(alike, fewer), default=self._rows)
         most = max(itertools.takewhile(alike, more), default=self._rows)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..device.spec import Spec
+from ..runtime.fingerprint import describe
 from ..schedulers import Dense, Dynamic, Persistent, Scheduler, StreamK
 from ..schedulers.checker.count import count_tiles
 from . import rounding
@@ -48,9 +49,10 @@ def winner(problem: Problem, limits: Limits) -> Winner:
     marks = rounding.marks_of_m(problem)
     count = _MARKS_AT_ONCE if _has_shortlist(problem) else 1
     first = bisect_left(marks, m) // count * count
-    # What a scheduler answers may follow a value that has changed since, so that is part of the key.
+    # What a scheduler or a space answers may follow a value that has changed since, so the key covers it.
     splits = limits.scheduler is not None and limits.scheduler.slots(1024, 1024) > 0
-    winners = _remembered(rounding.without_m(problem), limits, first, count, splits)
+    answers = splits, limits.config.space and describe(limits.config.space)
+    winners = _remembered(rounding.without_m(problem), limits, first, count, answers)
     return winners[bisect_right(winners, m, key=lambda each: each.rows.start) - 1]
 
 
@@ -66,13 +68,13 @@ def rate(problem: Problem, limits: Limits, kernels: Kernels, rows: Sequence[int]
     if space := limits.config.space:
         shape, columns = rounding.with_rough_k(problem).shape, problem.epilogue.formula.columns
         tiles = tuple((x.tiling.m.size, x.tiling.n.size, problem.step) for x in kernels.specs)
-        kept = _kept_by(space, tuple(rows or [shape.m]), columns.outputs(shape.n), shape.k, tiles)
+        kept = _kept_by(space, rows or [shape.m], columns.outputs(shape.n), shape.k, tiles)
         groups = groups._replace(number=groups.number * kept, guessed=True)
     return estimate(problem, groups, kernels, limits.sm_count)
 
 
 @functools.lru_cache(maxsize=4096)
-def _remembered(problem: Problem, limits: Limits, first: int, count: int, splits: bool) -> list[Winner]:
+def _remembered(problem: Problem, limits: Limits, first: int, count: int, answers: Any) -> list[Winner]:
     kernels, marks = kernels_for(problem, limits), rounding.marks_of_m(problem)
     if len(kernels) > _SHORTLIST_LENGTH and _has_shortlist(problem):
         kernels = kernels.take(_shortlist(rounding.with_rough_k(problem), kernels, limits.sm_count))
@@ -139,8 +141,7 @@ def _joined(sets: tuple[CandidateSet, ...]) -> Kernels:
     return Kernels([spec for each in sets for spec in each.specs])
 
 
-@functools.lru_cache(maxsize=256)
-def _kept_by(space: type[Dense], rows: tuple[int, ...], n: int, k: int, tiles: tuple[Any, ...]) -> np.ndarray:
+def _kept_by(space: type[Dense], rows: Sequence[int], n: int, k: int, tiles: tuple[Any, ...]) -> np.ndarray:
     """By M and tile, the part of the tiles that a space keeps. One that the host cannot count keeps all."""
     cases = np.array([(m, n, k, *tile) for m in rows for tile in tiles])
     kept, every = np.ones(len(cases), np.float32), np.ceil(cases[:, :2] / cases[:, 3:5]).prod(axis=1)

@@ -1,10 +1,12 @@
 """Runs compiled code in a forked process, where a crash or an endless loop harms nobody."""
 
+import contextlib
 import faulthandler
 import gc
 import os
 import pickle
 import signal
+import sys
 import warnings
 from collections.abc import Generator, Iterable
 from typing import BinaryIO, NoReturn, TypeVar
@@ -19,6 +21,8 @@ class ChildEndedError(Exception):
 
 def in_child(results: Iterable[T]) -> Generator[T, None, None]:
     """Iterate over lazy `results` in a child, and yield them here."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):  # or both processes would write what they hold
+        stream.flush()
     reader, writer = os.pipe()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # about other threads, whose locks it never takes
@@ -38,7 +42,9 @@ def in_child(results: Iterable[T]) -> Generator[T, None, None]:
         os.kill(pid, signal.SIGKILL)
         raise
     finally:
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        status = 0
+        with contextlib.suppress(ChildProcessError):  # where SIGCHLD is ignored, the status is lost
+            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if status:
         raise ChildEndedError(status)
 

@@ -3,10 +3,12 @@
 import dataclasses
 import inspect
 import runpy
+import signal
 from pathlib import Path
 
 import cutlass
 import cutlass.cute as cute
+import numpy as np
 import pytest
 import torch
 from support import Case, Size, assert_exact, multiply, reference
@@ -14,6 +16,7 @@ from support import Case, Size, assert_exact, multiply, reference
 import cute_kernels as ck
 from cute_kernels.runtime import targets
 from cute_kernels.schedulers import Dense, Dynamic, Persistent, Scheduler, SplitK, StreamK, Work
+from cute_kernels.schedulers.checker.count import count_tiles
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SHAPES = [(1, 4096, 4096), (640, 1280, 512), (1536, 1536, 8192), (8192, 4096, 1024)]
@@ -130,3 +133,44 @@ def test_a_space_that_skips_tiles_is_rated_by_those_it_keeps():
 
 def test_a_space_that_cannot_be_counted_is_rated_as_dense():
     assert gram(DeviceOnly).reason == gram(None).reason
+
+
+PART = 1
+
+
+class Some(ck.schedulers.Dense):
+    def count(self):
+        return super().count() // PART
+
+
+def test_the_choice_follows_a_value_that_a_space_reads(monkeypatch):
+    whole = gram(Some).spec.tile
+    monkeypatch.setitem(globals(), "PART", 16)
+    assert gram(Some).spec.tile != whole
+
+
+def test_a_space_is_counted_though_the_process_ignores_its_children():
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        assert count_tiles(Some, np.array([[256, 512, 64, 128, 128, 64]])).tolist() == [8]
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+
+
+def test_a_gpu_counts_a_space_as_a_dry_run_does(gpu):
+    a = gpu.ones(64, 64)
+    assert_exact(ck.gemm(a, a.mT, config=ck.Config(space=Some)), reference(a, a.mT))
+    assert count_tiles(Some, np.array([[256, 512, 64, 128, 128, 64]])).tolist() == [8]
+
+
+@dataclasses.dataclass(frozen=True)
+class Choosy(Persistent):
+    def slots(self, workers, tiles):
+        assert tiles in (1, 1024)
+        return 0
+
+
+def test_a_scheduler_may_refuse_sizes_that_the_call_does_not_have():
+    with ck.dry_run(compile=False) as choices:
+        ck.gemm(empty(8, 64), empty(64, 64), scheduler=Choosy(), config=ck.Config(tile=(128, 64, 64)))
+    assert choices[0].workers == 1

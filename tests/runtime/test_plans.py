@@ -81,6 +81,14 @@ def test_a_new_m_is_still_checked():
                 ck.grouped_mm(a, b, offs=offs(), **options)
 
 
+def test_scales_of_each_group_for_another_m_are_refused():
+    b, options = meta(4, 64, 32, dtype=FP8), {"offs": offs(), "scale_a": meta(4, 20, 1, dtype=F32)}
+    with ck.dry_run(compile=False):
+        ck.grouped_mm(meta(20, 64, dtype=FP8), b, **options)
+        with pytest.raises(ValueError, match="scale_a must have shape"):
+            ck.grouped_mm(meta(21, 64, dtype=FP8), b, **options)
+
+
 def test_an_output_whose_rows_interleave_is_checked_at_each_m():
     with ck.dry_run(compile=False):
         ck.gemm(meta(16, 64), meta(64, 32), out=meta(1024).as_strided((16, 32), (1, 16)))

@@ -74,11 +74,11 @@ class TableProduct:
         self._others = {name: Description.of(x) for name, x in others.items()}
         self._shape = shape
         self._dtypes = dtypes = {name: x.dtype for name, x in samples.items()}
-        check_operand_types(dtypes["a"], dtypes["b"])
+        check_operand_types(dtypes["a"], dtypes["b"], samples | others)
         roles = [role for role in (*_ADDENDS, *scales) if role.name in samples]
         self.space = table_space(call, kind, shape.groups, (*_ROLES, *roles))
         tabled = {x.name: in_table(dtypes[x.name], _VARIES[x], self.space.offset(x.name)) for x in roles}
-        self.formula = read_formula(call, dtypes["a"], read_inputs(call, self._others, shape) | tabled)
+        self.formula = read_formula(call, read_inputs(call, self._others, shape) | tabled)
         self.columns = self.formula.formula.columns
         self.out_dtype = read_output_type(dtypes["a"], dtypes.get("out"), call.out_dtype)
         self.reaches = [x.reach for x in self._others.values()]
