@@ -2,10 +2,12 @@
 
 import argparse
 import collections
+import copy
 import dataclasses
 import enum
 import functools
 import hashlib
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -16,8 +18,12 @@ import torch
 from ..schedulers.dsl import authored
 from ..schedulers.dsl.authored import is_stable
 
-Seen = dict[int, tuple[int, Any]]
-"""By id, each value that has been met: its number, and the value itself, which keeps the id its own."""
+
+class Seen(dict[int, tuple[int, Any]]):
+    """By id, each value that has been met: its number, and the value itself, which keeps the id its own."""
+
+    beyond = False  # whether the last code on the way here is a bystander
+
 
 # Types that are not the author's, and whose attributes are.
 _HOLDERS = (types.SimpleNamespace, argparse.Namespace, torch.nn.Module, type(functools.cache(abs)))
@@ -25,14 +31,12 @@ _HOLDERS = (types.SimpleNamespace, argparse.Namespace, torch.nn.Module, type(fun
 
 def describe(value: Any) -> str:
     """Fields by value, the library's code by name, and an author's code by its source and all it uses."""
-    return _describe(value, {})
+    return _describe(value, Seen())
 
 
 def _describe(value: Any, seen: Seen) -> str:
-    if isinstance(value, types.FunctionType):
-        return _describe_function(value, seen)
-    if isinstance(value, type | types.ModuleType):
-        return _describe_namespace(value, seen)
+    if isinstance(value, types.FunctionType | type | types.ModuleType):
+        return _describe_code(value, seen)
     if isinstance(value, np.ndarray | torch.Tensor):
         return _describe_array(value, seen)
     if isinstance(value, functools.partial):
@@ -41,6 +45,8 @@ def _describe(value: Any, seen: Seen) -> str:
         return _describe((value.__self__, value.__name__), seen)
     if isinstance(value, types.MethodType):
         return _describe((value.__self__, value.__func__), seen)
+    if seen.beyond and not is_stable(type(value)) and authored.is_bystander(type(value)):
+        return _describe_code(type(value), seen)
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         own = {} if is_stable(type(value)) else getattr(value, "__dict__", {})
@@ -60,7 +66,7 @@ def _describe_contents(value: Any, seen: Seen) -> str:
     if isinstance(value, dict | types.MappingProxyType):
         return _describe(list(value.items()), seen)
     if isinstance(value, set | frozenset):  # their order changes from process to process
-        return str(sorted(_describe(item, dict(seen)) for item in value))
+        return str(sorted(_describe(item, copy.copy(seen)) for item in value))
     return repr(value) if isinstance(value, int | float | str) else ""
 
 
@@ -95,6 +101,25 @@ def _mention(value: Any, seen: Seen) -> str | None:
     return None
 
 
+def _describe_code(code: Any, seen: Seen) -> str:
+    is_function, beyond = isinstance(code, types.FunctionType), seen.beyond
+    inner = authored.unwrap(code) if is_function else code
+    seen.beyond = not is_stable(inner) and authored.is_bystander(inner)
+    if beyond and seen.beyond:
+        text = getattr(inner, "__qualname__", "") + _release_of(authored.module_name(inner))
+    else:
+        text = _describe_function(code, seen) if is_function else _describe_namespace(code, seen)
+    seen.beyond = beyond
+    return text
+
+
+@functools.cache
+def _release_of(module: str) -> str:
+    """Its package's version, and a digest of its own text."""
+    version = getattr(sys.modules.get(module.partition(".")[0]), "__version__", "")
+    return f" {version} {hashlib.sha256(authored.text_of(sys.modules[module]).encode()).hexdigest()}"
+
+
 def _describe_namespace(space: type | types.ModuleType, seen: Seen) -> str:
     name = getattr(space, "__qualname__", space.__name__)
     if is_stable(space):
@@ -117,7 +142,7 @@ def _describe_function(outermost: types.FunctionType, seen: Seen) -> str:
     written = authored.read(function)
     constants = [x for x in written.code.co_consts if not isinstance(x, types.CodeType)]
     # Lambdas may share a line of text, and generated functions have none.
-    source = written.text + _describe((written.code.co_code, written.code.co_names, constants), {})
+    source = written.text + _describe((written.code.co_code, written.code.co_names, constants), Seen())
     scope = {name: function.__globals__[name] for name in written.globals if name in function.__globals__}
     enclosed = [cell.cell_contents for cell in written.cells]
     held = [*enclosed, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]

@@ -105,6 +105,26 @@ def is_stable(code: Any) -> bool:
     return package in sys.stdlib_module_names and in_stdlib
 
 
+def is_bystander(code: Any) -> bool:
+    """Whether code lies in an installed module that imports neither the DSL nor this library.
+
+    A user's code may call into one, as to read a model's config, and all that it leads to may be most of
+    a large package. So readers follow the user's code into a bystander, and not on from there into another.
+    """
+    return _is_bystander(module_name(code))
+
+
+@functools.cache
+def _is_bystander(name: str) -> bool:
+    module = sys.modules.get(name)
+    if not {"site-packages", "dist-packages"} & {*str(getattr(module, "__file__", "")).split(os.sep)}:
+        return False
+    code = (
+        x for x in vars(module).values() if issubclass(type(x), type | types.ModuleType | types.FunctionType)
+    )
+    return not any(module_name(x).partition(".")[0] in ("cutlass", "cute_kernels") for x in code)
+
+
 def _is_written(name: str, member: Any) -> bool:
     if name.startswith("_") and name.endswith("_"):
         return name == "__call__" or (

@@ -30,10 +30,11 @@ class Watch:
         self._tests: list[Callable[[], bool]] = []  # each is true while its place is unchanged
         self._names = {*_IMPLIED, *(name for part in parts for name in _entry_points(part))}
         self._seen: dict[int, Any] = {}
-        self._owners: list[tuple[Any, set[str]]] = []  # of attributes, with the names looked up so far
+        self._owners: list[tuple[Any, set[str], bool]] = []  # of attributes, with the names looked up so far
+        self._beyond = False  # whether the last function on the way here is a bystander
         self._visit_all(parts)
-        while unread := [(owner, read) for owner, read in self._owners if read != self._names]:
-            for owner, read in unread:
+        while unread := [each for each in self._owners if len(each[1]) < len(self._names)]:
+            for owner, read, self._beyond in unread:
                 names = self._names - read
                 read |= names
                 self._read_attributes(owner, names)
@@ -51,7 +52,13 @@ class Watch:
         for value in values:
             if id(value) not in self._seen:
                 self._seen[id(value)] = value
-                self._visit(value)
+                beyond, is_function = self._beyond, isinstance(value, types.FunctionType)
+                code = authored.unwrap(value) if is_function else type(value)
+                bystander = not authored.is_stable(code) and authored.is_bystander(code)
+                if not (beyond and bystander):
+                    self._beyond = bystander if is_function else beyond
+                    self._visit(value)
+                    self._beyond = beyond
 
     def _visit(self, value: Any) -> None:
         if isinstance(value, types.FunctionType):
@@ -66,7 +73,7 @@ class Watch:
             self._names.add(value)
         elif isinstance(value, type | types.ModuleType):
             if not authored.is_stable(value):
-                self._owners.append((value, set()))
+                self._owners.append((value, set(), self._beyond))
                 self._visit_all(value.__bases__ if isinstance(value, type) else ())
         elif hasattr(type(value), "__dlpack__"):
             state = _state_of(value)
@@ -74,7 +81,7 @@ class Watch:
         else:
             self._visit_contents(value)
             self._visit_all([type(value)])
-            self._owners.append((value, set()))
+            self._owners.append((value, set(), self._beyond))
 
     def _visit_function(self, outermost: types.FunctionType) -> None:
         function = authored.unwrap(outermost)
@@ -89,7 +96,7 @@ class Watch:
             for cell in written.cells:
                 self._hold(functools.partial(getattr, cell, "cell_contents"))
             self._visit_all((*written.imports, function.__defaults__, function.__kwdefaults__))
-            self._owners.append((outermost, set()))
+            self._owners.append((outermost, set(), self._beyond))
 
     def _visit_contents(self, value: Any) -> None:
         if isinstance(value, tuple | frozenset):

@@ -11,6 +11,7 @@ import cutlass
 import cutlass.cute as cute
 import numpy as np
 import pytest
+import rich.console
 import torch
 from support import Case, Size, assert_exact, reference
 
@@ -206,3 +207,18 @@ def test_a_tensor_in_a_scheduler_s_field_is_refused(simulated, held):
     ):
         with pytest.raises(TypeError, match=r"field 'held' .* cannot hold a tensor"):
             call()
+
+
+def test_a_large_package_is_not_searched_through():
+    """A test's `assert` refers to much of pytest, and a console to most of rich."""
+    console, settings = rich.console.Console(), types.SimpleNamespace(slope=1.0)
+
+    def noisy(x):
+        assert x is not None
+        console.print(x)
+        return x * settings.slope
+
+    watch, key = Watch(noisy), describe(noisy)
+    assert len(watch._seen) < 1_000 and len(key) < 200_000
+    settings.slope = 2.0
+    assert watch.changed() and describe(noisy) != key
