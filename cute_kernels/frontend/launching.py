@@ -40,7 +40,7 @@ def launch(launcher: Callable[..., None], *arguments: Any) -> None:
     load(target, launcher, tuple(map(_kind, arguments)), constants)(*filter(_is_dynamic, arguments))
 
 
-class Constant(NamedTuple):
+class _Constant(NamedTuple):
     """An argument that is compiled in."""
 
     value: Any
@@ -55,10 +55,10 @@ def load(
 ) -> Callable[..., None]:
     """A launcher that takes its run-time arguments, unchecked.
 
-    Each of its parameters but the stream has a kind: a `Constant`, `int`, `float`, a tensor's type and rank,
-    or None for one that is always None.
+    Each of its parameters but the stream has a kind: a `_Constant`, `int`, `float`, a tensor's type and rank,
+    or else its value, if that is an int or None.
     """
-    return target.kernel(
+    return target.plans.find((launcher, kinds)) or target.kernel(
         launcher, kinds, lambda: (*map(_fake, kinds), make_fake_stream(use_tvm_ffi_env_stream=True)), authored
     )
 
@@ -70,7 +70,7 @@ def _is_dynamic(value: Any) -> bool:
 def _kind(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.dtype, value.ndim
-    return type(value) if _is_dynamic(value) else Constant(value, _types(value))
+    return type(value) if _is_dynamic(value) else _Constant(value, _types(value))
 
 
 def _types(value: Any) -> Any:
@@ -78,8 +78,8 @@ def _types(value: Any) -> Any:
 
 
 def _fake(kind: Any) -> Any:
-    if isinstance(kind, Constant):
+    if isinstance(kind, _Constant):
         return kind.value
     if isinstance(kind, tuple):
         return fake_tensor(DTYPES[kind[0]], kind[1])
-    return kind and {int: Int32, float: Float32}[kind](0)
+    return {int: Int32(0), float: Float32(0)}.get(kind, kind)

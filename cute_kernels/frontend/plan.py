@@ -53,7 +53,12 @@ def bare_product(a: Tensor, b: Tensor) -> Tensor:
         plan = target.plans.find(signature, rooms) or _plan_in_range(signature, rooms, target)
     except _MISTAKES:
         plan = None
-    return (plan or _new_plan(Call(a, b), target, entries=2)).run_bare(a, b)
+    plan = plan or _new_plan(Call(a, b), target, entries=2)
+    if (launch := plan.launch_as_given) is None:
+        return plan.run(Call(a, b))
+    shape, strides, dtype = plan.new_out
+    launch(a, b, out := target.empty(shape, strides, dtype), None, None, None, 0)
+    return out
 
 
 class CallPlan(CachedPlan):
@@ -61,9 +66,10 @@ class CallPlan(CachedPlan):
         self._product = product = shared.product
         self._shared = shared
         self._launch = None if product.idle else product.lowered.launcher(m)
+        self.launch_as_given = None if product.copy_a or product.copy_b else self._launch
         self._m = m
         shape = product.out.shape
-        self._new_out = (m, shape[1]) if len(shape) == 2 else shape, shared.out_strides, product.out.dtype
+        self.new_out = (m, shape[1]) if len(shape) == 2 else shape, shared.out_strides, product.out.dtype
         self.reaches = reaches
         self.outdated = product.outdated
 
@@ -72,7 +78,8 @@ class CallPlan(CachedPlan):
         if (call.offs is not None or call.counts is not None) and checking.is_on():
             checking.check_groups(call, product.shape, self._m)
         if out is None:
-            out = product.target.empty(*self._new_out)
+            shape, strides, dtype = self.new_out
+            out = product.target.empty(shape, strides, dtype)
             if product.clears:
                 out.zero_()
         else:
@@ -95,18 +102,10 @@ class CallPlan(CachedPlan):
         )
         return out
 
-    def run_bare(self, a: Tensor, b: Tensor) -> Tensor:
-        product = self._product
-        if self._launch is None or product.copy_a or product.copy_b:
-            return self.run(Call(a, b))
-        out = product.target.empty(*self._new_out)
-        self._launch(a, b, out, None, None, None, 0)
-        return out
-
     def _apart_from(self, out: Tensor, call: Call) -> Call:
         """Copy any input that may share memory with `out`, except a C that is `out` itself."""
-        inputs = self._shared.inputs(call)
-        for index in overwritten(inputs, self.reaches, (out,), self.reaches[-1:]):
+        inputs, reaches = self._shared.inputs(call), self.reaches
+        for index in overwritten(inputs, reaches, (out,), (reaches[-1],)):
             name = self._shared.names[index]
             if not (name == "c" and layouts.same(inputs[index], out)):
                 call = call._replace(**{name: layouts.twin(inputs[index])})  # type: ignore[arg-type]

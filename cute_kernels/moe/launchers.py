@@ -1,6 +1,5 @@
 """The host's side of `kernels`. Each function is also a torch operator."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -133,8 +132,5 @@ def _width(*matrices: Tensor) -> int:
 
 def _launch(function: Callable[..., None], constants: tuple[int, ...], *tensors: Any) -> None:
     """Run a launcher whose parameters are constants, then tensors or None, then the stream."""
-    kinds = (*map(_constant, constants), *[None if x is None else (x.dtype, x.ndim) for x in tensors])
+    kinds = (*constants, *[None if x is None else (x.dtype, x.ndim) for x in tensors])
     launching.load(targets.target_of(tensors[0]), function, kinds)(*tensors)
-
-
-_constant = functools.cache(launching.Constant)

@@ -12,9 +12,10 @@ from cuda.bindings import driver
 _LAST_SPECIAL_STREAM = driver.CU_STREAM_PER_THREAD
 
 
+@functools.cache
 def context_check() -> Callable[[], int]:
     """A function that gives zero if the calling thread has a context. It is quicker than the bindings."""
-    return functools.partial(ctypes.PyDLL("libcuda.so.1").cuCtxGetDevice, ctypes.pointer(ctypes.c_int()))
+    return functools.partial(ctypes.PyDLL("libcuda.so.1").cuCtxGetDevice, ctypes.byref(ctypes.c_int()))
 
 
 def call(function: Any, *arguments: Any) -> Any:

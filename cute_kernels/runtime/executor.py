@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import tvm_ffi
 from torch import Tensor
 
 from ..device import launcher
@@ -33,29 +34,35 @@ class Executor:
         )
         self._grid = size.ctas, size.workers, size.quota
         self._report = target.report() if spec.asserts else 0
-        self._no_workspace = 0, 0, 0, self._report
         self._partials_at = _TICKET_BYTES + -(-size.slots * spec.ctas * COUNTER_BYTES // 256) * 256
         self._zero_bytes = self._partials_at + size.partial_bytes * spec.scheduler.atomic
-        if not (spec.splits or size.quota or self._kernel in target.drawing):
+        if not (spec.splits or size.quota or self._kernel.draws_tickets):
             self._zero_bytes = 0
         self._scratch_bytes = size.partial_bytes * (not spec.scheduler.atomic)
+        # The last zeros' address, and their workspace. A tuple would be converted anew at each launch.
+        self._last: tuple[int, Any] = 0, tvm_ffi.Array((0, 0, 0, self._report))
 
     def launch(
         self, a: Tensor, b: Tensor, d: Tensor, sizes: Any, terms: Any, extras: Any, zero_ungrouped: int
     ) -> None:
         """The arguments are those of `launcher.launch`."""
-        target, (ctas, workers, quota) = self._target, self._grid
+        kernel, (ctas, workers, quota), (last_zeros, workspace) = self._kernel, self._grid, self._last
+        launch = kernel if kernel.lacks_context() else kernel.launch_in_context
         if not self._zero_bytes:
-            self._kernel(
-                a, b, d, sizes, terms, extras, self._no_workspace, ctas, workers, quota, zero_ungrouped
-            )
+            launch(a, b, d, sizes, terms, extras, workspace, ctas, workers, quota, zero_ungrouped)
             return
         # Once it is dropped, the scratch goes only to later work on this stream.
+        target = self._target
         scratch = target.scratch(self._scratch_bytes) if self._scratch_bytes else None
         zeros = target.zeros(self._zero_bytes)
-        partials = zeros + self._partials_at if scratch is None else target.address(scratch)
-        workspace = zeros, zeros + _TICKET_BYTES, partials, self._report
         try:
-            self._kernel(a, b, d, sizes, terms, extras, workspace, ctas, workers, quota, zero_ungrouped)
+            if scratch is not None:
+                workspace = zeros, zeros + _TICKET_BYTES, target.address(scratch), self._report
+            elif zeros != last_zeros:
+                workspace = tvm_ffi.Array(
+                    (zeros, zeros + _TICKET_BYTES, zeros + self._partials_at, self._report)
+                )
+                self._last = zeros, workspace
+            launch(a, b, d, sizes, terms, extras, workspace, ctas, workers, quota, zero_ungrouped)
         finally:
             target.launched(zeros)

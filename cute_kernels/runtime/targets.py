@@ -24,10 +24,23 @@ _empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignor
 _current_device: Any = getattr(torch._C, "_cuda_getDevice", None)  # a CPU build of torch has none
 
 
-class _KernelPlan(CachedPlan):
-    def __init__(self, launch: Callable[..., None], watch: Watch) -> None:
-        self.launch = launch
+class LoadedKernel(CachedPlan):
+    """A compiled launcher. Call it with its run-time arguments."""
+
+    def __init__(self, launch: Callable[..., None], key: str, device: torch.device, watch: Watch) -> None:
+        self.launch_in_context = launch  # for a thread that is known to have one
+        self.lacks_context = context_check() if device.type == "cuda" else bool
+        self.draws_tickets = jit.may_hold(key, DRAW_TICKET)
         self.outdated = watch.changed if watch else None
+        self._device = device
+
+    def __call__(self, *arguments: Any) -> None:
+        # Making a TMA descriptor aborts in a thread that has not used CUDA yet, such as autograd's.
+        if self.lacks_context():
+            with primary_context(self._device.index):
+                self.launch_in_context(*arguments)
+        else:
+            self.launch_in_context(*arguments)
 
 
 class Target(ABC):
@@ -43,7 +56,6 @@ class Target(ABC):
         self.device = device
         self.plans = PlanTable()
         self.choices: list[Any] | None = None  # the `Choice` of each product launched, if they are kept
-        self.drawing: set[Callable[..., None]] = set()  # the kernels that draw tickets
         self._kernels: dict[str, Callable[..., None]] = {}
 
     def kernel(
@@ -52,20 +64,17 @@ class Target(ABC):
         parts: Hashable,
         arguments: Callable[[], tuple[Any, ...]],
         authored: Sequence[Any] = (),
-    ) -> Callable[..., None]:
+    ) -> LoadedKernel:
         """A `@cute.jit` launcher, ready to call.
 
         `parts` are all that its fake `arguments` depend on, and `authored` the user's code among those.
         """
-        if plan := self.plans.find((function, parts)):
-            return plan.launch
+        if kernel := self.plans.find((function, parts)):
+            return kernel
         watch, key = Watch(function, *authored), jit.key_of(self.arch, function, parts)
         if key not in self._kernels:
-            launch = self._load(functools.partial(jit.build, key, self.arch, function, arguments))
-            if jit.may_hold(key, DRAW_TICKET):
-                self.drawing.add(launch)
-            self._kernels[key] = launch
-        return self.plans.add((function, parts), _KernelPlan(self._kernels[key], watch)).launch
+            self._kernels[key] = self._load(functools.partial(jit.build, key, self.arch, function, arguments))
+        return self.plans.add((function, parts), LoadedKernel(self._kernels[key], key, self.device, watch))
 
     @abstractmethod
     def _load(self, build: Callable[[], Binary]) -> Callable[..., None]: ...
@@ -114,20 +123,9 @@ class Gpu(Target):
         self.zeros, self.launched = self._zeros.address, self._zeros.launched  # type: ignore[method-assign,assignment]
 
     def _load(self, build: Callable[[], Binary]) -> Callable[..., None]:
-        launch = jit.link(
+        return jit.link(
             build(), lambda path: cute.runtime.load_module(str(path), enable_tvm_ffi=True)[jit.SYMBOL]
         )
-        lacks_context = context_check()
-
-        def launch_in_context(*arguments: Any) -> None:
-            # Making a TMA descriptor aborts in a thread that has not used CUDA yet, such as autograd's.
-            if lacks_context():
-                with primary_context(self._index):
-                    launch(*arguments)
-            else:
-                launch(*arguments)
-
-        return launch_in_context
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """On the current device it skips the dispatcher, as torch's compiled code does."""
