@@ -9,6 +9,8 @@ from cutlass import Int32
 TILE_CHARGE = 2
 """What a tile costs beyond its depth, in K steps. So a tile with K = 0 has a place on the cost axis too."""
 
+MOST_LOOKAHEAD = 256  # each record takes 64 bytes of shared memory
+
 LoadBalancing = Literal["static", "dynamic", "stream-k"]
 
 
@@ -198,6 +200,9 @@ def checked(scheduler: object) -> Scheduler:
     if not getattr(getattr(scheduler, "__dataclass_params__", None), "frozen", False):
         raise TypeError(f"{name} must be declared with @dataclass(frozen=True)")
     require_no_tensor(name, scheduler, "pass its values as a tuple")
+    require_positive(f"lookahead of {name}", scheduler.lookahead, example=4)
+    if scheduler.lookahead > MOST_LOOKAHEAD:
+        raise ValueError(f"lookahead of {name} is {scheduler.lookahead}, and the limit is {MOST_LOOKAHEAD}")
     require_positive(f"equal_splits of {name}", scheduler.equal_splits, example=1)
     if (given := scheduler.load_balancing) not in get_args(LoadBalancing):
         raise ValueError(f"load_balancing of {name} must be one of {get_args(LoadBalancing)}, not {given!r}")
@@ -206,6 +211,18 @@ def checked(scheduler: object) -> Scheduler:
     except TypeError:
         raise TypeError(f"the fields of {name} are compiled in, so they may not change: use tuples") from None
     return scheduler
+
+
+def require_work(work: Any, splits: bool = True) -> None:
+    """For a queue's `push`, while it is traced. `splits` says whether the kernel can add up partial sums."""
+    if not isinstance(work, Work):
+        raise TypeError(f"queue.push takes a Work, such as Work.whole(tile), not a {type(work).__name__}")
+    peers = getattr(work.peers, "value", work.peers)  # an int, if it is known at compile time
+    if not splits and isinstance(peers, int) and peers != 1:
+        raise ValueError(
+            f"the scheduler cuts a tile into {peers} splits, but its slots() is 0, so nothing would add them"
+            " up: override slots(workers, tiles)"
+        )
 
 
 def require_no_tensor(name: str, value: Any, fix: str) -> None:

@@ -17,6 +17,8 @@ DTYPES = {
     torch.float32: cutlass.Float32,
     torch.float8_e4m3fn: cutlass.Float8E4M3FN,
     torch.float8_e5m2: cutlass.Float8E5M2,
+    torch.bool: cutlass.Boolean,
+    torch.uint8: cutlass.Uint8,
     torch.int32: cutlass.Int32,
     torch.int64: cutlass.Int64,
 }

@@ -9,10 +9,11 @@ from typing import Any, Literal
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
+from cutlass._mlir import ir
 
 from ..dsl import compiler
 from ..dsl.watch import Watch
-from ..protocol import Block, Group, Scheduler, Space, Span, Tile, Traced, Work
+from ..protocol import Block, Group, Scheduler, Space, Span, Tile, Traced, Work, require_work
 from ..spaces.dense import block_of
 from ..spaces.grouped import Grouped
 from ..spaces.sizes import Counts, Offsets, Sizes
@@ -133,6 +134,7 @@ class _Queue(Traced):
         self._records = array(Int32, records, words.get(Word.ROOM) * RECORD_WORDS)
 
     def push(self, work: Work) -> None:
+        require_work(work)
         pushed = self._words.get(Word.PUSHED)
         self._words.require(pushed, self._words.get(Word.ROOM), Stop.PUSHES)
         for offset, value in enumerate(_flattened(work)):
@@ -188,6 +190,24 @@ def _run(
     elif worker.index == LIST:
         for index in cutlass.range(space.tiles, unroll=1):
             queue.push(Work.whole(space.tile(index)))
+    _refuse_gpu_code()
+
+
+def _refuse_gpu_code() -> None:
+    """In the function that has just been traced. Compiling any for the host would abort the process."""
+
+    def visit(operation: Any) -> Any:
+        if operation.name.startswith(("nvvm.", "gpu.", "cute_nvgpu.", "llvm.inline_asm")):
+            found.append(operation.name)
+        return ir.WalkResult.ADVANCE
+
+    found: list[str] = []
+    ir.InsertionPoint.current.block.owner.operation.walk(visit)
+    if found:
+        raise ValueError(
+            f"the scheduler or its space uses {found[0]}, which only a GPU has: reach the hardware through"
+            " `worker` alone, such as worker.index for the block's index"
+        )
 
 
 def _space(program: Program, words: _Words, address: Int64, worker: _Worker) -> Space:

@@ -7,6 +7,7 @@ from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from ...schedulers import Span, Traced, Work
+from ...schedulers.protocol import require_work
 from ...schedulers.spaces.tiling import choose, div, least
 from .. import ptx
 from ..pipeline import Pipeline, PipelineState
@@ -40,6 +41,7 @@ class WorkTileQueue(Traced):
         self._records = ptx.address_of(smem.allocate_array(Int32, depth * _WORDS, byte_alignment=16))
 
     def push(self, work: Work) -> None:
+        require_work(work, self._spec.splits)
         work_tile = work_tile_of(self._spec, work)
         self._put([work_tile.group, *work_tile.m, *work_tile.n, *work_tile.k, *work_tile[4:]])
 

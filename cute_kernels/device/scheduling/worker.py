@@ -30,6 +30,7 @@ class WarpWorker(Traced):
         self.lane = cute.arch.lane_idx()
         self._tickets = tickets
         self._mailbox = mailbox
+        self._ctas = ctas
 
     def scan(self, value: Int32, op: Literal["sum", "max"]) -> tuple[Int32, Int32]:
         """In two rounds of shuffles that do not wait for each other: over four lanes, and over the fours."""
@@ -45,6 +46,11 @@ class WarpWorker(Traced):
     def ticket(self, draws: Int32) -> Int32:
         if self._tickets is None:
             raise ValueError("this scheduler draws tickets: give WarpWorker the address of a zeroed Int32")
+        if self._ctas > 1 and self._mailbox is None:
+            raise ValueError(
+                f"all {self._ctas} CTAs of a cluster must get the same ticket, and each would draw its own:"
+                " give WarpWorker a mailbox, or use clusters of one CTA"
+            )
         cute.arch.griddepcontrol_wait()  # the launch before this one may still be drawing
         draws_here = self.lane == 0
         if self._mailbox is not None:
