@@ -18,6 +18,3 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
-        env:
-          # The runner has no GPU, and torch's CPU build is several GB smaller.
-          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
