@@ -69,9 +69,10 @@ def test_the_needs_of_a_term_cost_stages_or_rule_a_tile_out(arch):
 
 def test_a_long_queue_is_in_the_budget():
     class FarAhead(Persistent):
-        lookahead = 512
+        lookahead = 256
 
-    assert spec_of("sm_90a", scheduler=FarAhead()).stages == spec_of("sm_90a").stages - 1
+    long, usual = (kernel_for(spec_of("sm_90a", scheduler=x)).budget for x in (FarAhead(), Persistent()))
+    assert long.needs.smem - usual.needs.smem == 64 * (256 - 4)
 
 
 def test_shared_memory_that_no_part_declares_stops_the_compile(cold_cache, monkeypatch):
