@@ -44,7 +44,7 @@ class _Constant(NamedTuple):
     """An argument that is compiled in."""
 
     value: Any
-    types: Any = None  # `(2,)` equals `(2.0,)`, and compiles to other code
+    types: Any  # `(2,)` equals `(2.0,)`, and compiles to other code
 
 
 def load(

@@ -27,7 +27,7 @@ _GATHER = Call._fields.index("gather")
 _WITH_ROWS = [Call._fields.index(name) for name in ("gather", "c", "scale_a", "out")]
 _MOST_RANGES = 1024  # for one signature
 _RECENT = 64
-_START = attrgetter("start")
+_START = attrgetter("rows.start")
 
 
 def product(call: Call) -> Tensor:
@@ -118,7 +118,6 @@ class _Range:
     def __init__(self, product: TensorProduct) -> None:
         self.product = product
         self.rows = product.rows
-        self.start = self.rows.start
         self.names = [name for name in product.tensors if name != "out"]
         self.inputs = itemgetter(*map(Call._fields.index, self.names))
         self.out_strides = packed_strides(product.out.shape)

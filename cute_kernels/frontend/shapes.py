@@ -22,10 +22,10 @@ _TENSORS = ("a", "b", "offs", "counts", "gather", "c", "bias", "scale_a", "scale
 _RAGGED: dict[tuple[int, int], Axis | None] = {(2, 3): "m", (2, 2): "k", (3, 2): "n", (3, 3): None}
 
 
-def describe(call: Call) -> Descriptions:
+def describe(call: Call, without: Container[str] = ()) -> Descriptions:
     """A call's tensors by name, once it is known that kernels can read them where they lie."""
     check_tensors(call)
-    tensors = call.tensors()
+    tensors = {name: x for name, x in call.tensors().items() if name not in without}
     for name, value in tensors.items():
         check_memory(name, value)
     return {name: Description.of(x) for name, x in tensors.items()}

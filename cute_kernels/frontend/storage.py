@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .description import Description
+
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
@@ -12,8 +14,7 @@ def reach(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.numel() * tensor.itemsize
-    last = sum(stride * (extent - 1) for stride, extent in zip(tensor.stride(), tensor.shape, strict=True))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+    return Description(tensor.shape, tensor.stride(), tensor.dtype).reach
 
 
 def needs_dispatcher(x: Any) -> bool:

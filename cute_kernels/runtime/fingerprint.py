@@ -45,7 +45,7 @@ def _describe(value: Any, seen: Seen) -> str:
         return _describe((value.__self__, value.__name__), seen)
     if isinstance(value, types.MethodType):
         return _describe((value.__self__, value.__func__), seen)
-    if seen.beyond and not is_stable(type(value)) and authored.is_bystander(type(value)):
+    if seen.beyond and authored.is_bystander(type(value)):
         return _describe_code(type(value), seen)
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -104,7 +104,7 @@ def _mention(value: Any, seen: Seen) -> str | None:
 def _describe_code(code: Any, seen: Seen) -> str:
     is_function, beyond = isinstance(code, types.FunctionType), seen.beyond
     inner = authored.unwrap(code) if is_function else code
-    seen.beyond = not is_stable(inner) and authored.is_bystander(inner)
+    seen.beyond = authored.is_bystander(inner)
     if beyond and seen.beyond:
         text = getattr(inner, "__qualname__", "") + _release_of(authored.module_name(inner))
     else:

@@ -111,7 +111,7 @@ def is_bystander(code: Any) -> bool:
     A user's code may call into one, as to read a model's config, and all that it leads to may be most of
     a large package. So readers follow the user's code into a bystander, and not on from there into another.
     """
-    return _is_bystander(module_name(code))
+    return not is_stable(code) and _is_bystander(module_name(code))
 
 
 @functools.cache

@@ -54,7 +54,7 @@ class Watch:
                 self._seen[id(value)] = value
                 beyond, is_function = self._beyond, isinstance(value, types.FunctionType)
                 code = authored.unwrap(value) if is_function else type(value)
-                bystander = not authored.is_stable(code) and authored.is_bystander(code)
+                bystander = authored.is_bystander(code)
                 if not (beyond and bystander):
                     self._beyond = bystander if is_function else beyond
                     self._visit(value)

@@ -16,7 +16,7 @@ from ...runtime.plans import CachedPlan
 from ...runtime.targets import Target
 from .. import layouts
 from ..call import Call
-from ..description import Description, signature_of
+from ..description import Description, packed_strides, signature_of
 from ..epilogue import columns_of
 from ..overlap import interleave, overlapping_pair, overwritten
 from ..shapes import MOST_EXTENT, MOST_GROUPS, check_output, read_shape, result_type
@@ -68,7 +68,7 @@ class ListPlan(CachedPlan):
         shape = Shape(m, n, k, len(group_shapes), ragged=None, batched=True)
         samples = {name: tensors[0] for name, tensors in lists.items()}
         product = TableProduct(call, samples, _read_scales(described, group_shapes), shape, GroupTable)
-        for n in dict.fromkeys([n for _, n, _ in group_shapes]) if product.formula.gated else ():
+        for _, n, _ in group_shapes:
             product.formula.check_columns(n)
         _check_shapes(described, product, group_shapes)
 
@@ -93,7 +93,7 @@ class ListPlan(CachedPlan):
             increment_version(lists["out"])  # so that autograd notices if it had saved the old values
         else:
             shapes = [(m, product.columns.outputs(n)) for m, n, _ in self._group_shapes]
-            lists["out"] = [self._target.empty(x, (x[1] or 1, 1), product.out_dtype) for x in shapes]
+            lists["out"] = [self._target.empty(x, packed_strides(x), product.out_dtype) for x in shapes]
         if any(m and n for m, n, _ in self._group_shapes):
             for name, copies in self._copies.items():
                 for index, copy in copies.items():

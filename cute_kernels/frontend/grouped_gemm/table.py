@@ -14,13 +14,11 @@ from ...heuristics.problem import Shape
 from ...runtime.targets import Target
 from .. import layouts
 from ..call import Call
-from ..description import Description
 from ..epilogue import read_formula
 from ..inputs import Varies, in_table, read_inputs
 from ..lowering import Lowered, outdating, table_space
 from ..overlap import overwritten
-from ..shapes import check_operand_types, check_tensors, read_output_type
-from ..storage import check_memory
+from ..shapes import check_operand_types, describe, read_output_type
 
 _ROLES = (Role("a", "m", "k"), Role("b", "k", "n"), Role("out", "m", "out_n"))
 _ADDENDS = (Role("c", "m", "n"), Role("bias", "one", "n"))
@@ -66,15 +64,10 @@ class TableProduct:
         shape: Shape,
         kind: type[GroupTable],
     ) -> None:
-        sampled = call._replace(**samples)  # type: ignore[arg-type]
-        check_tensors(sampled)
-        others = {name: x for name, x in sampled.tensors().items() if name not in samples}
-        for name, x in others.items():
-            check_memory(name, x)
-        self._others = {name: Description.of(x) for name, x in others.items()}
+        self._others = describe(call._replace(**samples), without=samples)  # type: ignore[arg-type]
         self._shape = shape
         self._dtypes = dtypes = {name: x.dtype for name, x in samples.items()}
-        check_operand_types(dtypes["a"], dtypes["b"], samples | others)
+        check_operand_types(dtypes["a"], dtypes["b"], {*samples, *self._others})
         roles = [role for role in (*_ADDENDS, *scales) if role.name in samples]
         self.space = table_space(call, kind, shape.groups, (*_ROLES, *roles))
         tabled = {x.name: in_table(dtypes[x.name], _VARIES[x], self.space.offset(x.name)) for x in roles}
