@@ -2,12 +2,14 @@
 
 import argparse
 import collections
+import contextvars
 import copy
 import dataclasses
 import enum
 import functools
 import hashlib
 import sys
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -27,6 +29,7 @@ class Seen(dict[int, tuple[int, Any]]):
 
 # Types that are not the author's, and whose attributes are.
 _HOLDERS = (types.SimpleNamespace, argparse.Namespace, torch.nn.Module, type(functools.cache(abs)))
+_CONTAINERS = dict | list | np.ndarray | contextvars.ContextVar  # whose bound methods give what they hold
 
 
 def describe(value: Any) -> str:
@@ -39,9 +42,13 @@ def _describe(value: Any, seen: Seen) -> str:
         return _describe_code(value, seen)
     if isinstance(value, np.ndarray | torch.Tensor):
         return _describe_array(value, seen)
+    if isinstance(value, contextvars.ContextVar):
+        return _describe((value.name, _value_of(value)), seen)
+    if isinstance(value, threading.local):
+        return _mention(value, seen) or _describe((type(value), vars(value)), seen)
     if isinstance(value, functools.partial):
         return _describe((value.func, value.args, value.keywords), seen)
-    if isinstance(value, types.BuiltinMethodType) and isinstance(value.__self__, dict | list | np.ndarray):
+    if isinstance(value, types.BuiltinMethodType) and isinstance(value.__self__, _CONTAINERS):
         return _describe((value.__self__, value.__name__), seen)
     if isinstance(value, types.MethodType):
         return _describe((value.__self__, value.__func__), seen)
@@ -57,6 +64,14 @@ def _describe(value: Any, seen: Seen) -> str:
     return _mention(value, seen) or (
         _describe((type(value), _attributes(value)), seen) + _describe_contents(value, seen)
     )
+
+
+def _value_of(variable: contextvars.ContextVar[Any]) -> list[Any]:
+    """Its value here, or else its default, or else nothing."""
+    try:
+        return [variable.get()]
+    except LookupError:
+        return []
 
 
 def _describe_contents(value: Any, seen: Seen) -> str:

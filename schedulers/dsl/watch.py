@@ -5,10 +5,12 @@ found once: its globals and cells, the attributes whose names it mentions, and w
 """
 
 import collections
+import contextvars
 import ctypes
 import functools
 import operator
 import os
+import threading
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -69,6 +71,8 @@ class Watch:
             self._visit_all((value.__self__, value.__func__))
         elif isinstance(value, types.BuiltinMethodType):
             self._visit_all([value.__self__])
+        elif isinstance(value, contextvars.ContextVar):
+            self._hold(functools.partial(value.get, _ABSENT))
         elif isinstance(value, str):  # which `getattr` may take for a name
             self._names.add(value)
         elif isinstance(value, type | types.ModuleType):
@@ -108,6 +112,9 @@ class Watch:
 
     def _read_attributes(self, owner: Any, names: set[str]) -> None:
         own = getattr(owner, "__dict__", {})
+        if isinstance(owner, threading.local):  # whose dictionary is another in each thread
+            for name in names & own.keys():
+                self._hold(functools.partial(getattr, owner, name, _ABSENT))
         for scope in (own, *(own[name] for name in _MODULE_SCOPES if name in own)):
             self._bind(scope, names)
         for kind in owner.__mro__[1:] if isinstance(owner, type) else type(owner).__mro__:

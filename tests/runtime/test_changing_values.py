@@ -1,10 +1,12 @@
 """An author's code reads the values of the moment, at every shape."""
 
 import collections
+import contextvars
 import dataclasses
 import functools
 import os
 import sys
+import threading
 import types
 
 import cutlass
@@ -114,6 +116,11 @@ def by_a_variable():
     return (lambda x: x * float(os.environ.get("SLOPE", "1"))), lambda: os.environ.update(SLOPE="2")
 
 
+def by_a_context_variable():
+    slope = contextvars.ContextVar("slope", default=1.0)
+    return (lambda x: x * slope.get()), lambda: slope.set(2.0)
+
+
 def by_cell():
     slope = 1.0
 
@@ -151,6 +158,8 @@ CHANGES = {
     "other mapping": lambda: by_item(collections.UserDict({0: 1.0})),
     "bound method": by_a_bound_method,
     "variable": by_a_variable,
+    "context variable": by_a_context_variable,
+    "thread-local": lambda: by_attribute(threading.local()),
     "cell": by_cell,
     "hidden": by_hiding_a_class_attribute,
     "helper": by_a_helper,
@@ -222,3 +231,13 @@ def test_a_large_package_is_not_searched_through():
     assert len(watch._seen) < 1_000 and len(key) < 200_000
     settings.slope = 2.0
     assert watch.changed() and describe(noisy) != key
+
+
+def test_another_thread_has_its_own_value_of_a_thread_local():
+    function, change = by_attribute(threading.local())
+    watch, key, found = Watch(function), describe(function), []
+    thread = threading.Thread(target=lambda: (change(), found.extend([watch.changed(), describe(function)])))
+    thread.start()
+    thread.join()
+    assert found[0] and found[1] != key
+    assert not watch.changed() and describe(function) == key
