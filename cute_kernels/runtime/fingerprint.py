@@ -89,10 +89,12 @@ def _describe_array(array: np.ndarray | torch.Tensor, seen: Seen) -> str:
     """By its bytes, for a printed array is rounded and abridged."""
     if isinstance(array, np.ndarray):
         data = _describe(array.tolist(), seen).encode() if array.dtype.hasobject else array.tobytes()
-    elif array.is_meta or type(array) not in (torch.Tensor, torch.nn.Parameter):
+    elif not array.is_cpu:  # whose values no kernel may hold
+        data = b""
+    elif type(array) not in (torch.Tensor, torch.nn.Parameter):
         return repr(array)
     else:
-        values = array.detach().to_dense().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        values = array.detach().to_dense().flatten().clone(memory_format=torch.contiguous_format)
         data = values.view(torch.uint8).numpy().tobytes()
     return f"{array.dtype}{tuple(array.shape)}{hashlib.sha256(data).hexdigest()}"
 

@@ -13,7 +13,7 @@ import cutlass.cute as cute
 import tvm_ffi
 
 from ..schedulers.dsl import compiler
-from . import cache, fingerprint, library_source
+from . import cache, fingerprint, library_source, unseen_inputs
 from .cache import Binary
 
 SYMBOL = "launch"
@@ -68,6 +68,7 @@ def _compile(arch: str, function: Callable[..., None], arguments: tuple[Any, ...
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         options = f"--enable-tvm-ffi --gpu-arch {arch} --keep-ptx --keep-cubin --dump-dir {folder}"
-        compiled = cute.compile(function, *arguments, options=options, no_jit_engine=True)
+        with unseen_inputs.refused():
+            compiled = cute.compile(function, *arguments, options=options, no_jit_engine=True)
         compiled.export_to_c(str(folder / "launcher.o"), SYMBOL)
         return Binary(*(next(folder.glob(pattern)).read_bytes() for pattern in ("*.o", "*.ptx", "*.cubin")))

@@ -4,11 +4,13 @@ import contextlib
 import dis
 import functools
 import inspect
+import itertools
 import os
 import sys
 import sysconfig
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import compiler
@@ -19,6 +21,7 @@ _STABLE_PACKAGES = {
     "numpy",
     "builtins",
 }  # the DSL by its version; the rest are not traced
+_MOST_FILES = 50  # of an installed package that is followed as far as a user's own code
 _UNTRACED_METHODS = {"__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__"}  # dataclasses make them
 
 
@@ -106,10 +109,10 @@ def is_stable(code: Any) -> bool:
 
 
 def is_bystander(code: Any) -> bool:
-    """Whether code lies in an installed module that imports neither the DSL nor this library.
+    """Whether code lies in a large installed package, in a module that imports neither the DSL nor us.
 
     A user's code may call into one, as to read a model's config, and all that it leads to may be most of
-    a large package. So readers follow the user's code into a bystander, and not on from there into another.
+    the package. So readers follow the user's code into a bystander, and not on from there into another.
     """
     return not is_stable(code) and _is_bystander(module_name(code))
 
@@ -119,10 +122,19 @@ def _is_bystander(name: str) -> bool:
     module = sys.modules.get(name)
     if not {"site-packages", "dist-packages"} & {*str(getattr(module, "__file__", "")).split(os.sep)}:
         return False
+    if not _is_large(name.partition(".")[0]):
+        return False
     code = (
         x for x in vars(module).values() if issubclass(type(x), type | types.ModuleType | types.FunctionType)
     )
     return not any(module_name(x).partition(".")[0] in ("cutlass", "cute_kernels") for x in code)
+
+
+@functools.cache
+def _is_large(package: str) -> bool:
+    folders = getattr(sys.modules.get(package), "__path__", ())
+    files = (file for folder in folders for file in Path(folder).rglob("*.py"))
+    return any(itertools.islice(files, _MOST_FILES, None))
 
 
 def _is_written(name: str, member: Any) -> bool:

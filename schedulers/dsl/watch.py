@@ -15,8 +15,6 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from . import authored
 
 _ABSENT = object()
@@ -155,10 +153,8 @@ def _are_same(these: list[Any], those: list[Any]) -> bool:
 
 
 def _state_of(array: Any) -> Any:
-    """An array's bytes. For a tensor on a GPU, which reading would wait for, torch's count of its writes."""
-    if isinstance(array, np.ndarray):
+    """An array's bytes. A torch tensor on a GPU gives none, since a compile may not read it."""
+    if hasattr(array, "tobytes"):
         return array.tobytes()
-    if getattr(array, "is_cpu", False):
-        storage = array.untyped_storage()
-        return ctypes.string_at(storage.data_ptr(), storage.nbytes()) if storage.data_ptr() else None
-    return array._version if hasattr(array, "is_inference") and not array.is_inference() else None
+    storage = getattr(array, "is_cpu", False) and array.untyped_storage()
+    return storage and storage.data_ptr() and ctypes.string_at(storage.data_ptr(), storage.nbytes())

@@ -4,6 +4,8 @@ import collections
 import contextvars
 import dataclasses
 import functools
+import importlib
+import json
 import os
 import sys
 import threading
@@ -241,3 +243,40 @@ def test_another_thread_has_its_own_value_of_a_thread_local():
     thread.join()
     assert found[0] and found[1] != key
     assert not watch.changed() and describe(function) == key
+
+
+@pytest.mark.parametrize(
+    "read", [lambda file: json.loads(file.read_text()), np.loadtxt], ids=["json", "numpy"]
+)
+def test_code_that_reads_a_file_is_refused(read, tmp_path):
+    (file := tmp_path / "slope").write_text("2.0")
+    a = torch.empty(16, 16, dtype=torch.bfloat16, device="meta")
+    with ck.dry_run(), pytest.raises(ValueError, match=r"reads the file .*slope while it is compiled"):
+        ck.gemm(a, a, activation=lambda x: x * float(read(file)))
+    assert file.read_text() == "2.0"
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_code_that_reads_a_tensor_on_the_gpu_is_refused(device):
+    with torch.inference_mode():
+        slope = torch.ones(4, device=device)
+    a = torch.empty(16, 16, dtype=torch.bfloat16, device="meta")
+    with ck.dry_run():
+        ck.gemm(a, a, activation=lambda x: x * slope.shape[0])
+        with pytest.raises(ValueError, match="reads a tensor on the GPU while it is compiled"):
+            ck.gemm(a, a, activation=lambda x: x * float(slope[0]))
+
+
+def test_an_installed_package_is_followed_to_the_value(tmp_path, monkeypatch):
+    (package := tmp_path / "site-packages" / "team_settings").mkdir(parents=True)
+    (package / "store.py").write_text("VALUES = {'slope': 1.0}\ndef get(name): return VALUES[name]\n")
+    (package / "__init__.py").write_text("from . import store\ndef slope(): return store.get('slope')\n")
+    monkeypatch.syspath_prepend(package.parent)
+    settings = importlib.import_module("team_settings")
+
+    def function(x):
+        return x * settings.slope()
+
+    watch, key = Watch(function), describe(function)
+    settings.store.VALUES["slope"] = 2.0
+    assert watch.changed() and describe(function) != key
