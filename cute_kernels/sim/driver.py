@@ -30,16 +30,8 @@ _ATTRIBUTE_SIZE = 72
 _DLPACK_CUDA = 2
 
 _LaunchHook = ctypes.CFUNCTYPE(c_int, c_void_p, c_char_p, POINTER(c_void_p))
-_EncodeHook = ctypes.CFUNCTYPE(
-    c_int,
-    c_void_p,
-    c_int,
-    c_uint32,
-    c_uint64,
-    *[POINTER(c_uint64)] * 2,
-    *[POINTER(c_uint32)] * 2,
-    *[c_int] * 4,
-)
+_AXES = (POINTER(c_uint64), POINTER(c_uint64), POINTER(c_uint32), POINTER(c_uint32))
+_EncodeHook = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_uint32, c_uint64, *_AXES, c_int, c_int, c_int, c_int)
 _hooks_lock = threading.Lock()
 
 

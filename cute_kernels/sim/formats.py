@@ -116,4 +116,4 @@ FORMATS = {
         Format("tf32", 32, lambda x: (x >> 13 << 13).view(np.float32), lambda x: round_mantissa(x, 13)),
     )
 }
-PRED, U32, S32, F32 = (FORMATS[name] for name in ("pred", "u32", "s32", "f32"))
+PRED, U32, F32 = FORMATS["pred"], FORMATS["u32"], FORMATS["f32"]

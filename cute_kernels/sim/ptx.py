@@ -43,15 +43,11 @@ class Scope:
     widths: dict[str, int] = field(default_factory=dict)
     vectors: dict[str, int] = field(default_factory=dict)
 
-    def chain(self) -> list["Scope"]:
-        return [self, *self.parent.chain()] if self.parent else [self]
-
     def label(self, name: str) -> int:
-        return next(scope.labels[name] for scope in self.chain() if name in scope.labels)
+        return self.parent.label(name) if self.parent and name not in self.labels else self.labels[name]
 
-    def table(self, name: str) -> list[int]:
-        labels = next(scope.tables[name] for scope in self.chain() if name in scope.tables)
-        return [self.label(label) for label in labels]
+    def table(self, name: str) -> list[str]:
+        return self.parent.table(name) if self.parent and name not in self.tables else self.tables[name]
 
     def owner(self, name: str) -> "tuple[Scope, int] | None":
         """The scope that declares a register, and the register's width in bits."""
@@ -82,7 +78,6 @@ class Statement:
 class PtxKernel:
     """One `.entry` of a module."""
 
-    name: str
     target: str
     parameters: list[Variable]
     variables: list[Variable]
@@ -103,7 +98,6 @@ def parse(ptx: str) -> dict[str, PtxKernel]:
     for entry in entries:
         block = re.search(r"\.reqntid\s+([\d, ]+)", entry[3])
         kernel = kernels[entry[1]] = PtxKernel(
-            name=entry[1],
             target=target[1],
             parameters=_variables(entry[2] or ""),
             variables=_variables(";".join(declarations)),

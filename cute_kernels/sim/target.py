@@ -16,18 +16,16 @@ from .errors import DeviceAssertError, IllegalInstructionError
 
 class Simulated(Target):
     def __init__(self, simulator: Any) -> None:
-        super().__init__(
-            f"simulated {simulator.arch}", simulator.arch, simulator.sm_count, torch.device("cpu")
-        )
+        name = f"simulated {simulator.arch}"
+        super().__init__(name, simulator.arch, simulator.sm_count, torch.device("cpu"))
         self._simulator = simulator
         self._zeros = torch.zeros(0, dtype=torch.uint8)
         self._report = np.zeros(REPORT_WORDS, np.int64)
 
     def _load(self, build: Callable[[], Binary]) -> Callable[..., None]:
         binary = build()
-        launch = jit.link(
-            binary, lambda path: self._simulator.load(path, jit.SYMBOL, binary.ptx.decode().rstrip("\0"))
-        )
+        ptx = binary.ptx.decode().rstrip("\0")
+        launch = jit.link(binary, lambda path: self._simulator.load(path, jit.SYMBOL, ptx))
         return functools.partial(self._run, launch)
 
     def _run(self, launch: Callable[..., None], *arguments: Any) -> None:

@@ -41,6 +41,7 @@ _FIELDS = {
     "box_dim": [(440 + 8 * axis, 8) for axis in range(5)],
 }
 _STORED_LESS_ONE = ("global_dim", "element_stride", "box_dim")
+EDITABLE = ("global_stride", *_FIELDS)  # The fields that `replace` takes.
 
 
 def _get(bits: int, name: str, axis: int = 0) -> int:
@@ -163,13 +164,10 @@ class TensorMap:
             )
         first, last = max(-corner[0], 0), min(self.shape[0] - corner[0], self.box[0])
         rows = np.zeros(int(first < last), np.int64)
-        addresses = (rows.astype(np.uint64) + np.uint64(self.address)).view(np.int64) + (
-            corner[0] + first
-        ) * size
+        addresses = np.full(len(rows), self.address, np.uint64).view(np.int64) + (corner[0] + first) * size
         pitch = 1
-        for start, extent, stride, count in zip(
-            corner[1:], self.shape[1:], self.strides, self.box[1:], strict=True
-        ):
+        outer_axes = zip(corner[1:], self.shape[1:], self.strides, self.box[1:], strict=True)
+        for start, extent, stride, count in outer_axes:
             steps = np.arange(max(-start, 0), min(extent - start, count))[:, None]
             rows = (rows + steps * pitch).ravel()
             addresses = (addresses + (start + steps) * stride).ravel()  # Wraps at 64 bits, as TMA does.

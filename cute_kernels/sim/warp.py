@@ -12,17 +12,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .driver import Launch
-from .errors import (
-    DeadlockError,
-    IllegalInstructionError,
-    MemoryAccessError,
-    SimulationError,
-)
+from .errors import DeadlockError, IllegalInstructionError, MemoryAccessError, SimulationError
 from .formats import LANE, Array, Value, spread
 from .mbarrier import MBarrier
 from .memory import OFFSET_MASK, RANK_SHIFT, SHARED_START, Extent, GlobalMemory, SharedMemory
 from .ptx import Variable
-from .registers import ALL_LANES, Key, Registers, Symbols, lane_mask
+from .registers import ALL_LANES, Key, Registers, Symbols, lane_bits, lane_mask
 
 _NEVER = 1 << 60
 
@@ -101,6 +96,16 @@ class Warp:
         self._meeting = min(self._meeting, others_at)
         self.lanes = lanes
 
+    def agree_on(self, key: Key) -> int:
+        """A register in the first running lane. Lanes with another value run this instruction later."""
+        value = self.registers[key]
+        if type(value) is int:
+            return value
+        first = self.scalar(key)
+        if (agreeing := self.lanes & lane_bits(value == first)) != self.lanes:
+            self.keep(agreeing, others_at=self.pc - 1)
+        return first
+
     def each_lane(self, action: Callable[["Warp"], None]) -> None:
         """Run an action once for each running lane, as if that lane ran alone."""
         running = left = self.lanes
@@ -142,8 +147,8 @@ class Warp:
 
     def advance(self) -> None:
         """Run for a random number of instructions, or until an instruction gives up the turn."""
-        steps, stop = self.machine.steps, self.executed + self.machine.draw_turn()
-        wait, pc = None, 0
+        stop = self.executed + 1 + int(self.machine.random.random() * _LONGEST_TURN)
+        steps, wait, pc = self.machine.steps, None, 0
         try:
             while wait is not YIELD and self.executed < stop and self._resume():
                 for self.executed in range(self.executed + 1, stop + 1):  # noqa: B020
@@ -227,10 +232,8 @@ class Cta:
 
     def peer(self, rank: int) -> "Cta":
         """The CTA of this cluster with the given rank, which must still be running."""
-        if rank >= len(self.cluster.ctas):
-            raise MemoryAccessError(
-                f"there is no CTA of rank {rank} in a cluster of {len(self.cluster.ctas)}"
-            )
+        if rank >= (size := self.machine.cluster_size):
+            raise MemoryAccessError(f"there is no CTA of rank {rank} in a cluster of {size}")
         return self.cluster.ctas[rank].running()
 
     def peers(self, mask: int) -> list["Cta"]:
@@ -274,17 +277,11 @@ class Cta:
         return {
             **machine.symbols,
             **{name: self.rank << RANK_SHIFT | offset for name, offset in machine.shared_symbols.items()},
-            **{
-                f"%{name}.{axis}": values[n]
-                for name, values in vectors.items()
-                for n, axis in enumerate("xyz")
-            },
+            **{f"%{name}.{axis}": xyz[n] for name, xyz in vectors.items() for n, axis in enumerate("xyz")},
             "%cluster_ctarank": self.rank,
-            "%cluster_nctarank": math.prod(launch.cluster),
+            "%cluster_nctarank": machine.cluster_size,
             "%dynamic_smem_size": launch.smem,
-            "%smid": functools.partial(
-                machine.sm_of, self.cluster.slot * math.prod(launch.cluster) + self.rank
-            ),
+            "%smid": functools.partial(machine.sm_of, self.cluster.slot * machine.cluster_size + self.rank),
             "%nsmid": machine.sm_count,
         }
 
@@ -292,7 +289,7 @@ class Cta:
 class Cluster:
     def __init__(self, machine: "Machine", origin: tuple[int, ...], slot: int) -> None:
         self.machine, self.origin, self.slot = machine, origin, slot
-        self.ctas = [Cta(self, rank) for rank in range(math.prod(machine.launch.cluster))]
+        self.ctas = [Cta(self, rank) for rank in range(machine.cluster_size)]
         self.warps = [warp for cta in self.ctas for warp in cta.warps]
         self.meeting = BarrierUse()
 
@@ -362,6 +359,7 @@ class Machine:
         self, launch: Launch, steps: list[Step], tensors: Sequence[Extent], sm_count: int, rng: random.Random
     ) -> None:
         self.launch, self.steps, self.sm_count, self.random = launch, steps, sm_count, rng
+        self.cluster_size = math.prod(launch.cluster)
         self.queues: list[AsyncQueue] = []
         self.warps: list[Warp] = []
         self.idle_rounds = 0
@@ -398,16 +396,13 @@ class Machine:
         """Where a CTA runs that started on SM `first`. A preemption may have moved it since it last asked."""
         return self.random.randrange(self.sm_count) if self.preempt else first % self.sm_count
 
-    def draw_turn(self) -> int:
-        return 1 + int(self.random.random() * _LONGEST_TURN)
-
     def later(self, complete: Callable[[], None], issuer: Callable[[], str]) -> None:
         """Complete an operation at a random time, in no order with any other."""
         AsyncQueue(self).push(complete, issuer)
 
     def run(self, resident_clusters: int | None, preempt: bool = False) -> None:
         self.preempt = preempt
-        for slot in range(resident_clusters or max(self.sm_count // math.prod(self.launch.cluster), 1)):
+        for slot in range(resident_clusters or max(self.sm_count // self.cluster_size, 1)):
             self._start_cluster(slot)
         with np.errstate(all="ignore"):
             while self.warps or self.queues:

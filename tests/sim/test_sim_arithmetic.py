@@ -110,6 +110,8 @@ def test_float_instruction(code, reference):
     [
         ("max.f32 r0, r1, 0f00000000;", math.nan, 0.0),
         ("max.NaN.f32 r0, r1, 0f00000000;", math.nan, math.nan),
+        ("max.NaN.f32 r0, r1, 0f00000000, 0f40000000;", 1.0, 2.0),
+        ("min.NaN.f32 r0, r1, 0f00000000, 0f7FC00000;", 1.0, math.nan),
         ("setp.ne.f32 p0, r1, r1; selp.f32 r0, 0f3F800000, 0f00000000, p0;", math.nan, 0.0),
         ("setp.neu.f32 p0, r1, r1; selp.f32 r0, 0f3F800000, 0f00000000, p0;", math.nan, 1.0),
         ("mul.ftz.f32 r0, r1, 0f7F000000;", 1e-40, 0.0),

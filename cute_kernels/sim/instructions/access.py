@@ -1,24 +1,17 @@
 """Loads, stores, atomics and address conversions."""
 
 import operator
+from typing import Any
 
 import numpy as np
 
-from ..formats import FORMATS, LANE, U32, UNSIGNED, Array, Format, Value, spread
+from ..formats import U32, UNSIGNED, Array, Format, Value, spread
 from ..memory import OFFSET_MASK, RANK_SHIFT, WINDOW_SHIFT, WINDOWS
 from ..registers import ALL_LANES, Key, lane_mask
 from ..warp import YIELD, Step, Wait, Warp
 from . import spaces
 from .lanewise import Function, lanewise
-from .table import (
-    CACHING,
-    ORDERING,
-    Instruction,
-    converged,
-    instruction,
-    signalling,
-    width_of,
-)
+from .table import Instruction, converged, instruction, signalling, width_of
 
 _VECTORS = ("v2", "v4", "v8")
 
@@ -44,7 +37,7 @@ def _set_from_bytes(warp: Warp, targets: list[Key], format: Format, data: Array)
 @instruction("ld", "ldu")
 def load(op: Instruction) -> Step:
     outcome = YIELD if op.take("volatile", "acquire", "relaxed") else None  # It may be polling a flag.
-    op.ignore(*ORDERING, *CACHING, *_VECTORS)
+    op.ignore(*_VECTORS)
     space, format, targets, address = spaces.take_space(op), op.format(), op.keys(0), op.address(1)
     size, signed = format.bits // 8, format.is_signed
     width = size * len(targets)
@@ -66,7 +59,7 @@ def load(op: Instruction) -> Step:
 @instruction("st")
 def store(op: Instruction) -> Step:
     outcome = YIELD if op.take("volatile", "release", "relaxed") else None
-    op.ignore(*ORDERING, *CACHING, *_VECTORS)
+    op.ignore(*_VECTORS)
     space, bits, address = spaces.take_space(op), op.format().bits, op.address(0)
     sources = op.keys(1, bits)
 
@@ -109,7 +102,7 @@ def combine(function: Function, format: Format, *operands: Array) -> Array:
 
 @instruction("atom", "red")
 def atomic(op: Instruction) -> Step:
-    op.ignore(*ORDERING, *CACHING, *_VECTORS, "noftz")
+    op.ignore(*_VECTORS, "noftz")
     space, name, format = spaces.take_space(op), op.require(_ATOMICS), op.format()
     first = int(op.name == "atom")
     targets, address = op.keys(0) if first else [], op.address(first)
@@ -119,10 +112,10 @@ def atomic(op: Instruction) -> Step:
         values = [operand_bytes(warp, sources, format.bits) for sources in operands]
         addresses = spaces.lane_addresses(warp, address, values[0].shape[1])
         old, count = np.empty_like(values[0]), len(addresses)
-        together = len(set(addresses.tolist())) == count
-        for rows in (
-            [slice(None)] if together else np.array(warp.machine.random.sample(range(count), count))[:, None]
-        ):
+        turns: list[Any] = [slice(None)]
+        if len(set(addresses.tolist())) < count:  # Lanes share an address, so they go one at a time.
+            turns = [[row] for row in warp.machine.random.sample(range(count), count)]
+        for rows in turns:
             old[rows] = spaces.read_rows(warp, space, addresses[rows], old.shape[1])
             new = combine(_ATOMICS[name], format, old[rows], *(value[rows] for value in values))
             if (new != old[rows]).any():  # A failed compare-and-swap is no progress.
@@ -136,7 +129,7 @@ def atomic(op: Instruction) -> Step:
 
 @instruction("st.async")
 def store_async(op: Instruction) -> Step:
-    op.ignore(*ORDERING, *_VECTORS, "mbarrier::complete_tx::bytes")
+    op.ignore(*_VECTORS, "mbarrier::complete_tx::bytes")
     space, bits, address, barrier = spaces.take_space(op), op.format().bits, op.address(0), op.address(2)
     sources = op.keys(1, bits)
 
@@ -157,7 +150,7 @@ def store_async(op: Instruction) -> Step:
 @instruction("stmatrix", "ldmatrix")
 def move_matrices(op: Instruction) -> Step:
     """Lanes 8i to 8i+7 give the rows of matrix i. Each lane holds two neighbours of each matrix."""
-    op.ignore("sync", "aligned", "x1", "x2", "x4")
+    op.ignore("x1", "x2", "x4")
     op.require(["m8n8"])
     op.require(["b16"])
     storing, space = op.name == "stmatrix", spaces.take_space(op)
@@ -171,10 +164,8 @@ def move_matrices(op: Instruction) -> Step:
             held = np.array([spread(warp.registers[key], 32) for key in keys])
             spaces.write_rows(warp, space, addresses, _rearrange(held, axes).view(np.uint8).reshape(-1, 16))
         else:
-            rows = spaces.read_rows(warp, space, addresses, 16)
-            warp.registers.update(
-                zip(keys, _rearrange(rows, axes).view(np.uint32).reshape(-1, len(LANE)), strict=True)
-            )
+            held = _rearrange(spaces.read_rows(warp, space, addresses, 16), axes)
+            warp.registers.update(zip(keys, held.view(np.uint32).reshape(-1, 32), strict=True))
 
     return converged(run)
 
@@ -211,4 +202,4 @@ def map_address(op: Instruction) -> Step:
 @instruction("getctarank")
 def rank_of_address(op: Instruction) -> Step:
     op.ignore("shared::cluster")
-    return lanewise(op, FORMATS["u32"], [op.format()], lambda address: address >> RANK_SHIFT & 0xFF)
+    return lanewise(op, U32, [op.format()], lambda address: address >> RANK_SHIFT & 0xFF)

@@ -3,20 +3,11 @@
 from collections.abc import Callable
 
 from ..errors import IllegalInstructionError
-from ..formats import spread
 from ..mbarrier import MBarrier
 from ..memory import OFFSET_MASK
-from ..registers import lane_bits
 from ..warp import YIELD, BarrierUse, Step, Wait, Warp
 from . import spaces
-from .table import (
-    ORDERING,
-    Instruction,
-    converged,
-    instruction,
-    no_effect,
-    signalling,
-)
+from .table import Instruction, converged, instruction, no_effect, signalling
 
 # A poll that fails twice within this many instructions is a spin loop, and its lanes go to sleep.
 _SPIN_LOOP = 8
@@ -32,7 +23,6 @@ class _Memory:
 
 @instruction("bar", "barrier")
 def named_barrier(op: Instruction) -> Step:
-    op.ignore("cta", "aligned")
     kind = op.require(("sync", "arrive", "red"))
     vote = _barrier_vote(op) if kind == "red" else None
     name, *count = (op.key(n, 32) for n in range(bool(vote), len(op.operands) - bool(vote)))
@@ -46,11 +36,10 @@ def named_barrier(op: Instruction) -> Step:
         warp.machine.idle_rounds = 0
         if kind == "arrive" or meeting.released:
             return YIELD
+        total = threads or "all"
         return Wait(
             lambda: meeting.released,
-            lambda: (
-                f"named barrier {number} ({32 * len(meeting.warps)} of {threads or 'all'} threads are there)"
-            ),
+            lambda: f"named barrier {number} ({32 * len(meeting.warps)} of {total} threads are there)",
         )
 
     return converged(run)
@@ -82,7 +71,6 @@ def _barrier_vote(op: Instruction) -> Callable[[Warp, BarrierUse], None]:
 
 @instruction("barrier.cluster.arrive")
 def cluster_arrive(op: Instruction) -> Step:
-    op.ignore("aligned", *ORDERING)
 
     def run(warp: Warp) -> Wait:
         cluster = warp.cta.cluster
@@ -98,7 +86,6 @@ def cluster_arrive(op: Instruction) -> Step:
 
 @instruction("barrier.cluster.wait")
 def cluster_wait(op: Instruction) -> Step:
-    op.ignore("aligned", *ORDERING)
 
     def run(warp: Warp) -> Wait:
         memory = warp.unit(_Memory)
@@ -135,7 +122,7 @@ def mbarrier_init(op: Instruction) -> Step:
 
 @instruction("mbarrier.arrive", "mbarrier.arrive_drop")
 def mbarrier_arrive(op: Instruction) -> Step:
-    op.ignore("b64", *ORDERING)
+    op.ignore("b64")
     expects, space, drops = op.take("expect_tx"), spaces.take_space(op), op.name.endswith("drop")
     state, address, amount = op.key(0), op.address(1), op.key(2, 32) if op.operands[2:] else 1
 
@@ -152,7 +139,7 @@ def mbarrier_arrive(op: Instruction) -> Step:
 
 @instruction("mbarrier.expect_tx", "mbarrier.complete_tx")
 def mbarrier_bytes(op: Instruction) -> Step:
-    op.ignore("b64", *ORDERING)
+    op.ignore("b64")
     space, address, amount = spaces.take_space(op), op.address(0), op.key(1, 32)
     sign = 1 if op.name == "mbarrier.expect_tx" else -1
     return signalling(
@@ -162,16 +149,12 @@ def mbarrier_bytes(op: Instruction) -> Step:
 
 @instruction("mbarrier.try_wait", "mbarrier.test_wait")
 def mbarrier_poll(op: Instruction) -> Step:
-    op.ignore("b64", "parity", *ORDERING)  # A state from `arrive` is a phase, so its parity serves too.
+    op.ignore("b64", "parity")  # A state from `arrive` is a phase, so its parity serves too.
     space, target, address, phase = spaces.take_space(op), op.key(0), op.address(1), op.key(2)
 
     def run(warp: Warp) -> Wait | None:
-        for key in (address.base, phase):
-            if type(value := warp.registers[key]) is not int:
-                agreeing = warp.lanes & lane_bits(spread(value, 64) == warp.scalar(key))
-                if agreeing != warp.lanes:
-                    warp.keep(agreeing, others_at=warp.pc - 1)
-        barrier, parity = spaces.mbarrier_at(warp, space, address), warp.scalar(phase) & 1
+        warp.agree_on(address.base)
+        parity, barrier = warp.agree_on(phase) & 1, spaces.mbarrier_at(warp, space, address)
         done = barrier.phase & 1 != parity
         if not done and _is_spinning(warp, barrier):
             return warp.retry(Wait(lambda: barrier.phase & 1 != parity, barrier.__str__))
@@ -188,11 +171,9 @@ def _is_spinning(warp: Warp, barrier: MBarrier) -> bool:
     return pc == warp.pc and polled is barrier and warp.executed - when <= _SPIN_LOOP
 
 
-@instruction("fence", "membar")
+@instruction("fence", "membar", "tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync")
 def fence(op: Instruction) -> Step:
-    op.ignore(
-        *ORDERING, "gl", "mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"
-    )
+    op.ignore("mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster")
     return no_effect
 
 

@@ -67,9 +67,8 @@ def shuffle(op: Instruction) -> Step:
         b, c = (spread(registers[key], 32).astype(np.int64) for key in (operand, control))
         b, segment = b & 31, c >> 8 & 31
         limit = LANE & segment | c & 31 & ~segment
-        lanes = {"idx": LANE & segment | b & ~segment, "up": LANE - b, "down": LANE + b, "bfly": LANE ^ b}[
-            mode
-        ]
+        by_mode = {"idx": LANE & segment | b & ~segment, "up": LANE - b, "down": LANE + b, "bfly": LANE ^ b}
+        lanes = by_mode[mode]
         valid = lanes >= limit if mode == "up" else lanes <= limit
         warp.set(target, spread(value, 32)[np.where(valid, lanes, LANE)], 32)
         for key in in_range:

@@ -8,26 +8,16 @@ import struct
 import numpy as np
 
 from ..errors import IllegalInstructionError, UnsupportedError
-from ..formats import spread
 from ..memory import CHUNK, OFFSET_MASK
-from ..registers import lane_bits
 from ..warp import YIELD, Cta, Step, Wait, Warp
 from .spaces import read_scalar
-from .table import (
-    CACHING,
-    Instruction,
-    converged,
-    instruction,
-    no_effect,
-    signalling,
-)
+from .table import Instruction, converged, instruction, no_effect, signalling
 
 _REGISTERS_PER_SM = 65536
 
 
 @instruction("bra")
 def branch(op: Instruction) -> Step:
-    op.ignore("uni")
     target = op.scope.label(op.operands[0])
 
     def run(warp: Warp) -> None:
@@ -38,16 +28,12 @@ def branch(op: Instruction) -> Step:
 
 @instruction("brx.idx")
 def branch_indexed(op: Instruction) -> Step:
-    op.ignore("uni")
-    index, targets = op.key(0), op.scope.table(op.operands[1])
+    index, targets = op.key(0), [op.scope.label(name) for name in op.scope.table(op.operands[1])]
 
     def run(warp: Warp) -> None:
-        first = warp.scalar(index)
+        first = warp.agree_on(index)
         if first >= len(targets):
             raise IllegalInstructionError(f"branch index {first} is outside a table of {len(targets)}")
-        agreeing = warp.lanes & lane_bits(spread(warp.registers[index], 32) == first)
-        if agreeing != warp.lanes:
-            warp.keep(agreeing, others_at=warp.pc - 1)
         warp.pc = targets[first]
 
     return run
@@ -55,7 +41,6 @@ def branch_indexed(op: Instruction) -> Step:
 
 @instruction("ret", "exit")
 def leave(op: Instruction) -> Step:
-    op.ignore("uni")
     return Warp.exit
 
 
@@ -80,13 +65,13 @@ def grid_dependency(op: Instruction) -> Step:
 
 @instruction("prefetch", "prefetchu", "cp.async.bulk.prefetch.L2")
 def prefetch(op: Instruction) -> Step:
-    op.ignore("tensormap", "global", "param", "const", "L1", "L2", *CACHING)
+    op.ignore("tensormap", "global", "param", "const", "L1", "L2")
     return no_effect
 
 
 @instruction("createpolicy.fractional")
 def create_cache_policy(op: Instruction) -> Step:
-    op.ignore("b64", *CACHING)
+    op.ignore("b64")
     target = op.key(0)
     return lambda warp: warp.set(target, 0, 64)
 
@@ -105,7 +90,7 @@ class _RegisterFile:
 
 @instruction("setmaxnreg")
 def set_register_count(op: Instruction) -> Step:
-    op.ignore("inc", "dec", "sync", "aligned", "u32")
+    op.ignore("inc", "dec", "u32")
     count = op.integer(0)
     if count % 8 or not 24 <= count <= 256:
         raise IllegalInstructionError(f"setmaxnreg takes a multiple of 8 from 24 to 256, not {count}")
@@ -122,7 +107,6 @@ def set_register_count(op: Instruction) -> Step:
 
 @instruction("call")
 def call(op: Instruction) -> Step:
-    op.ignore("uni")
     if op.operands[1:2] != ["vprintf"]:
         raise UnsupportedError("calls to functions other than printf are not simulated")
     template, arguments = op.keys(2)

@@ -7,7 +7,7 @@ import numpy as np
 from ..memory import CHUNK, OFFSET_MASK
 from ..warp import AsyncQueue, Step, Wait, Warp
 from . import spaces
-from .table import CACHING, Instruction, instruction, width_of
+from .table import Instruction, instruction, width_of
 
 
 class _Copies:
@@ -31,7 +31,7 @@ class _Copies:
 @instruction("cp.async.ca", "cp.async.cg")
 def copy(op: Instruction) -> Step:
     hinted = bool(op.take("L2::cache_hint"))
-    op.ignore("shared", "shared::cta", "global", *CACHING)
+    op.ignore("shared", "shared::cta", "global")
     destination, source, width = op.address(0), op.address(1), op.integer(2)
     limit = op.key(3, 32) if len(op.operands) - hinted > 3 else width
 

@@ -4,6 +4,7 @@ The approximate instructions are computed to full precision.
 """
 
 import dataclasses
+import functools
 import operator
 
 import numpy as np
@@ -23,8 +24,10 @@ _FUNCTIONS: dict[str, Function] = {
     "mad": lambda a, b, c: a.astype(np.float64) * b + c,
     "neg": operator.neg,
     "abs": abs,
-    "min": lambda a, b, *c: np.fmin(np.fmin(a, b), *c) if c else np.fmin(a, b),
-    "max": lambda a, b, *c: np.fmax(np.fmax(a, b), *c) if c else np.fmax(a, b),
+    "min": lambda *operands: functools.reduce(np.fmin, operands),
+    "max": lambda *operands: functools.reduce(np.fmax, operands),
+    "min.NaN": lambda *operands: functools.reduce(np.minimum, operands),
+    "max.NaN": lambda *operands: functools.reduce(np.maximum, operands),
     "copysign": lambda sign, magnitude: np.copysign(magnitude, sign),
     "rcp": np.reciprocal,
     "sqrt": np.sqrt,
@@ -71,16 +74,12 @@ def _rounding(op: Instruction, result: Format, function: Function) -> Function:
 def _round_directed(exact: Array, mode: str) -> Array:
     nearest = exact.astype(np.float32)
     toward = np.float32({"rz": 0, "rm": -np.inf, "rp": np.inf}[mode])
-    overshot = (
-        abs(nearest) > abs(exact) if mode == "rz" else nearest > exact if mode == "rm" else nearest < exact
-    )
+    overshot = {"rz": abs(nearest) > abs(exact), "rm": nearest > exact, "rp": nearest < exact}[mode]
     return np.where(overshot, np.nextafter(nearest, toward), nearest)
 
 
 def arithmetic(op: Instruction, format: Format) -> Step:
-    function = _FUNCTIONS[op.name]
-    if op.name in ("min", "max") and op.take("NaN"):
-        function = np.minimum if op.name == "min" else np.maximum
+    function = _FUNCTIONS[f"{op.name}.NaN" if op.name in ("min", "max") and op.take("NaN") else op.name]
     sources = [format] * (len(op.operands) - 1)
     if half := op.take("f16", "bf16"):  # Mixed precision: only the last operand is fp32.
         sources[:-1] = [FORMATS[half]] * (len(sources) - 1)
@@ -132,9 +131,8 @@ def _convert_to_integer(op: Instruction, result: Format, source: Format) -> Step
 
     if source.is_float:
         op.ignore("sat")
-        return lanewise(
-            op, register, [source], _then(flushing(op, _TO_INTEGER[op.require(_TO_INTEGER)]), saturate)
-        )
+        to_integer = flushing(op, _TO_INTEGER[op.require(_TO_INTEGER)])
+        return lanewise(op, register, [source], _then(to_integer, saturate))
     if op.take("sat"):
         return lanewise(op, register, [source], saturate)
     return lanewise(op, register, [source], lambda x: x, lambda x: _wrap(_wrap(x, source), result))

@@ -78,11 +78,10 @@ def select(op: Instruction) -> Step:
         registers = warp.registers
         predicate = registers[condition]
         if type(predicate) is int:
-            warp.set(target, registers[yes if predicate else no], bits)
+            value = registers[yes if predicate else no]
         else:
-            warp.set(
-                target, np.where(predicate, spread(registers[yes], bits), spread(registers[no], bits)), bits
-            )
+            value = np.where(predicate, spread(registers[yes], bits), spread(registers[no], bits))
+        warp.set(target, value, bits)
 
     return run
 
@@ -109,14 +108,10 @@ def compare(op: Instruction) -> Step:
     if len(op.keys(0)) > 1 or op.operands[-1].startswith("!"):
         raise UnsupportedError("setp with two results or a negated operand is not simulated")
     tests = _FLOAT_TESTS if format.is_float else _INTEGER_TESTS
-    test, sources = floating.flushing(op, tests[op.require(tests)]), [format, format]
-    if logic := op.take(*_LOGIC):
-        test, sources = functools.partial(_combine, test, _LOGIC[logic]), [format, format, PRED]
-    return lanewise(op, PRED, sources, test, None if format.is_float else test)
-
-
-def _combine(test: Function, logic: Function, a: Value, b: Value, other: Value) -> Value:
-    return logic(test(a, b), other)
+    test, logic = floating.flushing(op, tests[op.require(tests)]), op.take(*_LOGIC)
+    function = (lambda a, b, other: _LOGIC[logic](test(a, b), other)) if logic else test
+    sources = [format, format, PRED] if logic else [format, format]
+    return lanewise(op, PRED, sources, function, None if format.is_float else function)
 
 
 # For each name: the function on arrays, then on ints.
@@ -158,9 +153,8 @@ def multiply(op: Instruction) -> Step:
         return (a * b >> shift) + c
 
     if part == "lo":
-        return lanewise(
-            op, result, sources, operator.mul if op.name == "mul" else lambda a, b, c: a * b + c, scalar
-        )
+        vector = operator.mul if op.name == "mul" else lambda a, b, c: a * b + c
+        return lanewise(op, result, sources, vector, scalar)
     if double is None:
         return _exact(op, result, sources, scalar)
     wide = double.lanes(0).dtype
@@ -187,15 +181,14 @@ def shift(op: Instruction) -> Step:
     move_bits = operator.lshift if op.name == "shl" else operator.rshift
     bits, amount = format.bits, op.key(2, 32)
 
-    def scalar(a: int, count: int) -> int:
-        return move_bits(a, min(count, bits))
-
     if isinstance(amount, int) and amount < bits:
         return lanewise(op, format, [format], lambda a: move_bits(a, amount), lambda a: move_bits(a, amount))
-    # NumPy, like PTX, shifts every bit out when the count is the width.
-    return lanewise(
-        op, format, [format, U32], lambda a, n: move_bits(a, np.minimum(n, bits).astype(a.dtype)), scalar
-    )
+
+    def vector(a: Array, count: Array) -> Array:
+        """NumPy, like PTX, shifts every bit out when the count is the width."""
+        return move_bits(a, np.minimum(count, bits).astype(a.dtype))
+
+    return lanewise(op, format, [format, U32], vector, lambda a, count: move_bits(a, min(count, bits)))
 
 
 @instruction("shf")

@@ -36,24 +36,18 @@ class Layout:
 def _chunks(layout: Layout, rows: int, element_bytes: int, mn_major: bool) -> Array:
     """The chunks of a matrix, indexed by its slow axis and then along its contiguous one."""
     if mn_major:
-        slow, pieces = (
-            np.arange(K_BYTES // element_bytes)[:, None],
-            np.arange(-(-rows * element_bytes // CHUNK)),
-        )
+        lines, line_bytes = K_BYTES // element_bytes, rows * element_bytes
     else:
-        slow, pieces = np.arange(rows)[:, None], np.arange(K_BYTES // CHUNK)
+        lines, line_bytes = rows, K_BYTES
+    slow, pieces = np.arange(lines)[:, None], np.arange(-(-line_bytes // CHUNK))
     # A tile is `height` lines of `span` bytes. Without a swizzle, an MN-major matrix swaps the two strides.
     height, across = 8 * CHUNK // layout.atom, layout.span // CHUNK
     down, right = layout.stride, layout.leading
     if mn_major and layout.span == CHUNK:
         down, right = right, down
-    offsets = (
-        slow // height * down
-        + slow % height * layout.span
-        + pieces // across * right
-        + pieces % across * CHUNK
-    )
-    return swizzle(layout.start + offsets, layout.span, layout.atom) // CHUNK
+    line_starts = layout.start + slow // height * down + slow % height * layout.span
+    along_line = pieces // across * right + pieces % across * CHUNK
+    return swizzle(line_starts + along_line, layout.span, layout.atom) // CHUNK
 
 
 class SharedMatrix:

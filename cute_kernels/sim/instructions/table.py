@@ -1,7 +1,8 @@
 """The table of instructions, and the means to write its rows.
 
 A row is a decoder: it reads an `Instruction` once and returns the step, a closure, that warps then run.
-A decoder takes each qualifier that it understands, and one that is left over is an error.
+A decoder takes each qualifier that it understands, and one that is left over is an error, unless it
+changes nothing here.
 """
 
 import functools
@@ -22,25 +23,15 @@ _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,\s]+")
 _ITEM = re.compile(r"[^,\s{}\[\]()|]+")
 _ADDRESS = re.compile(r"\[\s*([^\s+,\]]+)\s*(?:\+\s*(-?\w+))?")
 
-# The simulator is sequentially consistent and has no caches, so these qualifiers change nothing.
-ORDERING = (
-    "weak",
-    "relaxed",
-    "acquire",
-    "release",
-    "acq_rel",
-    "sc",
-    "volatile",
-    "cta",
-    "cluster",
-    "gpu",
-    "sys",
-)
-CACHING = (
+# The simulator is sequentially consistent and has no caches, so no decoder need take these qualifiers.
+_WITHOUT_EFFECT = {
+    *("weak", "relaxed", "acquire", "release", "acq_rel", "sc", "volatile"),  # Memory orders.
+    *("cta", "cluster", "gpu", "sys", "gl"),  # Their scopes.
     *("nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L1::no_allocate", "L2::cache_hint"),
     *(f"L2::{size}B" for size in (64, 128, 256)),
     *(f"L{n}::evict_{how}" for n in (1, 2) for how in ("normal", "unchanged", "first", "last")),
-)
+    *("sync", "aligned", "uni"),  # A decoder whose lanes must run together says so with `converged`.
+}
 
 
 class Address(NamedTuple):
@@ -84,6 +75,7 @@ class Instruction:
         return None
 
     def require(self, choices: Collection[str]) -> str:
+        """Take a qualifier that must be there."""
         if qualifier := self.take(*choices):
             return qualifier
         raise UnsupportedError(f"{self.name} is simulated only with one of {', '.join(choices)}")
@@ -195,6 +187,7 @@ def _guarded(step: Step, guard: Key, negated: bool) -> Step:
 def decode(statement: Statement) -> Step:
     op = Instruction(statement)
     step = _TABLE[op.name](op)
+    op.ignore(*_WITHOUT_EFFECT)
     if op.qualifiers:
         raise UnsupportedError(f"{op.name} with .{'.'.join(op.qualifiers)} is not simulated")
     return _guarded(step, *op.guard) if op.guard else step

@@ -73,7 +73,7 @@ def _column_count(count: int) -> int:
 
 @instruction("tcgen05.alloc")
 def allocate(op: Instruction) -> Step:
-    op.ignore("sync", "aligned", "b32")
+    op.ignore("b32")
     paired, space, destination, size = _take_pairing(op), spaces.take_space(op), op.address(0), op.key(1, 32)
 
     def run(warp: Warp) -> Wait | None:
@@ -96,7 +96,7 @@ def allocate(op: Instruction) -> Step:
 
 @instruction("tcgen05.dealloc")
 def deallocate(op: Instruction) -> Step:
-    op.ignore("sync", "aligned", "b32")
+    op.ignore("b32")
     _, address, size = _take_pairing(op), op.key(0, 32), op.key(1, 32)
 
     def run(warp: Warp) -> None:
@@ -111,18 +111,12 @@ def deallocate(op: Instruction) -> Step:
 
 @instruction("tcgen05.relinquish_alloc_permit")
 def relinquish(op: Instruction) -> Step:
-    op.ignore("sync", "aligned")
     _take_pairing(op)
 
     def run(warp: Warp) -> None:
         warp.cta.unit(TensorMemory).may_allocate = False
 
     return converged(run)
-
-
-@instruction("tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync")
-def fence(op: Instruction) -> Step:
-    return no_effect
 
 
 @instruction("tcgen05.wait::ld.sync.aligned", "tcgen05.wait::st.sync.aligned")
@@ -134,18 +128,17 @@ def wait_for_moves(op: Instruction) -> Step:
 def _fragment_cells(shape: str, count: int) -> tuple[Array, Array]:
     """The TMEM lane and column of each register of each thread, relative to the address."""
     register = np.arange(count)[:, None]
-    lanes, columns = {
+    return {
         "32x32b": (LANE, register),
         "16x64b": (LANE // 4 + LANE % 2 * 8, register * 2 + LANE // 2 % 2),
         "16x128b": (LANE // 4 + register % 2 * 8, register // 2 * 4 + LANE % 4),
         "16x256b": (LANE // 4 + register // 2 % 2 * 8, register // 4 * 8 + LANE % 4 * 2 + register % 2),
     }[shape]
-    return lanes, columns
 
 
 @instruction("tcgen05.ld", "tcgen05.st")
 def move_fragment(op: Instruction) -> Step:
-    op.ignore("sync", "aligned", "b32", *(f"x{1 << n}" for n in range(8)))
+    op.ignore("b32", *(f"x{1 << n}" for n in range(8)))
     loading, shape = op.name == "tcgen05.ld", op.require(("32x32b", "16x64b", "16x128b", "16x256b"))
     keys, address = op.keys(1 - loading, 32), op.address(loading)
     lanes, columns = _fragment_cells(shape, len(keys))
@@ -246,10 +239,8 @@ def multiply(op: Instruction) -> Step:
     def issue(warp: Warp) -> None:
         if any(map(warp.scalar, disabled_lanes)):
             raise UnsupportedError("tcgen05.mma with disabled output lanes is not simulated")
-        shape, adds = (
-            _Shape.from_descriptor(warp.scalar(descriptor), kind, paired),
-            bool(warp.scalar(accumulates)),
-        )
+        shape = _Shape.from_descriptor(warp.scalar(descriptor), kind, paired)
+        adds = bool(warp.scalar(accumulates))
         ctas = warp.cta.peers(3 << (warp.cta.rank & ~1)) if paired else [warp.cta]
         a = [_matrix(cta, warp.scalar(a_key), shape.m >> paired, shape.a, shape.a_mn_major) for cta in ctas]
         b = [_matrix(cta, warp.scalar(b_key), shape.n >> paired, shape.b, shape.b_mn_major) for cta in ctas]

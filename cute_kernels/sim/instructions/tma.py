@@ -18,14 +18,7 @@ from ..tensor_map import Window
 from ..warp import Cta, Step, Wait, Warp
 from . import spaces
 from .access import REDUCTIONS, combine
-from .table import (
-    CACHING,
-    ORDERING,
-    Instruction,
-    converged,
-    instruction,
-    signalling,
-)
+from .table import Instruction, converged, instruction, no_effect, signalling
 
 
 @dataclass
@@ -104,9 +97,8 @@ def _plan_box(op: Instruction, index: int) -> Planner:
             if warp.machine.memory.read_bytes(address, tensor_map.SIZE) != raw:
                 raise RaceError("a tensor map was rewritten while a copy was still using it")
 
-        return _Transfer(
-            window, (view.row_count, view.row_bytes), view.chunks(offset), view.element, check_descriptor
-        )
+        shape = view.row_count, view.row_bytes
+        return _Transfer(window, shape, view.chunks(offset), view.element, check_descriptor)
 
     return plan
 
@@ -127,7 +119,6 @@ def _plan_run(op: Instruction, index: int) -> Planner:
 
 @instruction("cp.async.bulk", "cp.async.bulk.tensor", "cp.reduce.async.bulk", "cp.reduce.async.bulk.tensor")
 def bulk_copy(op: Instruction) -> Step:
-    op.ignore(*CACHING)
     planner = _plan_box if op.name.endswith("tensor") else _plan_run
     to, origin = spaces.take_space(op), spaces.take_space(op)
     if to == "global":
@@ -233,7 +224,7 @@ def _copy_to_peer(op: Instruction) -> Step:
 @instruction("cp.async.bulk.prefetch.tensor")
 def prefetch_box(op: Instruction) -> Step:
     """There is no cache to fill, but the box must be one that TMA accepts."""
-    op.ignore("L2", "global", *CACHING)
+    op.ignore("L2", "global")
     plan = _plan_box(op, 0)
 
     def check(warp: Warp) -> None:
@@ -278,25 +269,14 @@ def _finish_reading(group: _Group) -> bool:
 @instruction("tensormap.replace.tile")
 def replace_field(op: Instruction) -> Step:
     op.ignore("b1024", "b32", "b64")
-    per_axis = ("box_dim", "global_dim", "global_stride", "element_stride")
-    whole = (
-        "global_address",
-        "rank",
-        "elemtype",
-        "interleave_layout",
-        "swizzle_mode",
-        "swizzle_atomicity",
-        "fill_mode",
-    )
-    name, space, address = op.require(per_axis + whole), spaces.take_space(op), op.address(0)
-    axis, value = op.key(1) if name in per_axis else 0, op.key(-1)
+    name, space, address = op.require(tensor_map.EDITABLE), spaces.take_space(op), op.address(0)
+    axis, value = op.key(1) if len(op.operands) == 3 else 0, op.key(-1)
 
     def edit(warp: Warp) -> None:
         at = spaces.check_alignment(address.scalar(warp), 64)
         raw = spaces.read_scalar(warp, space, at, tensor_map.SIZE)
-        spaces.write_scalar(
-            warp, space, at, tensor_map.replace(raw, name, warp.scalar(axis), warp.scalar(value))
-        )
+        edited = tensor_map.replace(raw, name, warp.scalar(axis), warp.scalar(value))
+        spaces.write_scalar(warp, space, at, edited)
         if spaces.locate(warp, space, at)[0] is warp.machine.memory:
             warp.machine.edited_tensor_maps[at] += 1
 
@@ -305,7 +285,7 @@ def replace_field(op: Instruction) -> Step:
 
 @instruction("tensormap.cp_fenceproxy")
 def publish_tensor_map(op: Instruction) -> Step:
-    op.ignore("global", "shared::cta", "tensormap::generic", "sync", "aligned", *ORDERING)
+    op.ignore("global", "shared::cta", "tensormap::generic")
     destination, source = op.address(0), op.address(1)
 
     def run(warp: Warp) -> None:
@@ -318,12 +298,12 @@ def publish_tensor_map(op: Instruction) -> Step:
 
 @instruction("fence.proxy.tensormap::generic")
 def tensor_map_fence(op: Instruction) -> Step:
-    address = op.address(0) if op.take("acquire") else None
-    op.ignore(*ORDERING)
+    if not op.take("acquire"):
+        return no_effect
+    address = op.address(0)
 
     def acquire(warp: Warp) -> None:
-        if address:
-            at = address.scalar(warp)
-            warp.cta.unit(_Unit).acquired[at] = warp.machine.edited_tensor_maps[at]
+        at = address.scalar(warp)
+        warp.cta.unit(_Unit).acquired[at] = warp.machine.edited_tensor_maps[at]
 
     return lambda warp: warp.each_lane(acquire)
