@@ -5,7 +5,6 @@ msgspec checks the types. It is imported at the first check, so a process that r
 
 import contextlib
 import dataclasses
-import functools
 import json
 import typing
 from collections import Counter
@@ -52,8 +51,11 @@ def convert(value: Any, kind: type[T]) -> T:
 
 def build(value: Any, kind: type[T]) -> T:
     """`value` as the dataclass `kind`. An unknown key is refused, for it may be a misspelt field."""
-    checked: Any = convert(value, _strict(typing.cast(type, kind)))
-    return kind(**{name: getattr(checked, name) for name in value})
+    known = {field.name for field in dataclasses.fields(typing.cast(Any, kind))}
+    for key in convert(value, dict[str, Any]):
+        if key not in known:
+            raise ValueError(f"Object contains unknown field `{key}`")
+    return convert(value, kind)
 
 
 @contextlib.contextmanager
@@ -63,17 +65,6 @@ def at(place: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from None
-
-
-@functools.cache
-def _strict(kind: type) -> type:
-    import msgspec
-
-    hints, fields = typing.get_type_hints(kind), list[Any]()
-    for field in dataclasses.fields(kind):
-        required = field.default is field.default_factory is dataclasses.MISSING
-        fields.append((field.name, hints[field.name], msgspec.NODEFAULT if required else None))
-    return msgspec.defstruct(kind.__name__, fields, kw_only=True, forbid_unknown_fields=True)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
