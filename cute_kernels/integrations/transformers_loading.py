@@ -13,6 +13,8 @@ from torch.nn import Module
 
 from .transformers_features import NAME, check_module, check_weight, refusal
 
+Method = Callable[..., Any]
+
 
 @functools.cache
 def install() -> None:
@@ -20,72 +22,61 @@ def install() -> None:
     from transformers.quantizers import HfQuantizer
 
     for name in ("from_pretrained", "_from_config"):
-        setattr(PreTrainedModel, name, classmethod(_checking_result(vars(PreTrainedModel)[name].__func__)))
-    PreTrainedModel.set_experts_implementation = _checking_switch(PreTrainedModel.set_experts_implementation)
+        setattr(PreTrainedModel, name, classmethod(_wrapped(vars(PreTrainedModel)[name].__func__, _load)))
+    PreTrainedModel.set_experts_implementation = _wrapped(PreTrainedModel.set_experts_implementation, _switch)
     # These two come before the weights are read, which can take many minutes.
-    PreTrainedModel.post_init = _checking_construction(PreTrainedModel.post_init)
-    HfQuantizer.preprocess_model = _checking_quantizer(HfQuantizer.preprocess_model)
+    PreTrainedModel.post_init = _wrapped(PreTrainedModel.post_init, _post_init)
+    HfQuantizer.preprocess_model = _wrapped(HfQuantizer.preprocess_model, _preprocess)
 
 
-def _checking_result(load: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(load)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        result = load(*args, **kwargs)
-        model = result[0] if isinstance(result, tuple) else result  # with `output_loading_info`
-        if _asks(model):
-            _check_model(model, is_whole=_models_in_constructors() == 0)
-        return result
-
-    return wrapper
+def _wrapped(method: Method, check: Method) -> Method:
+    """A stand-in for one of transformers' methods. `check` gets that method, and then its arguments."""
+    return functools.wraps(method)(lambda *args, **kwargs: check(method, *args, **kwargs))
 
 
-def _checking_construction(post_init: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(post_init)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _asks(self) and _models_in_constructors() == 1:
-            _check_model(self)
-        return post_init(self, *args, **kwargs)
-
-    return wrapper
+def _load(load: Method, /, *args: Any, **kwargs: Any) -> Any:
+    result = load(*args, **kwargs)
+    model = result[0] if isinstance(result, tuple) else result  # with `output_loading_info`
+    if _asks(model):
+        _check_model(model, is_whole=_models_in_constructors() == 0)
+    return result
 
 
-def _checking_quantizer(preprocess: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(preprocess)
-    def wrapper(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        result = preprocess(self, model, *args, **kwargs)
-        if _asks(model):
-            _check_model(model, is_whole=_models_in_constructors() == 0)
-        return result
-
-    return wrapper
+def _post_init(post_init: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _asks(model) and _models_in_constructors() == 1:
+        _check_model(model)
+    return post_init(model, *args, **kwargs)
 
 
-def _checking_switch(switch: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(switch)
-    def wrapper(self: Any, experts_implementation: Any, *args: Any, **kwargs: Any) -> Any:
-        request = experts_implementation
-        wanted = _names_us(request)
-        if not wanted and not _asks(self):
-            return switch(self, request, *args, **kwargs)
-        configs: list[Any] = [*_configs(self.config), *(getattr(x, "config", None) for x in self.modules())]
-        before = [(config, config._experts_implementation) for config in filter(_is_config, configs)]
-        result = switch(self, request, *args, **kwargs)
-        if isinstance(request, str):
-            # transformers passes over some towers, and over any subclass that is defined in another file.
-            missed = filter(_uses_interface if wanted else _is_ours, self.modules())
-            _assign([(module.config, request) for module in missed])
-        if wanted:
-            try:
-                _check_model(self)
-            except ValueError:
-                _assign(before)
-                raise
-        elif not any(map(_is_ours, self.modules())):
-            # transformers switches only the parts that can have experts. The others would still ask for us.
-            _assign([(config, "eager") for config, _ in before if config._experts_implementation == NAME])
-        return result
+def _preprocess(preprocess: Method, quantizer: Any, /, model: Any, *args: Any, **kwargs: Any) -> Any:
+    result = preprocess(quantizer, model, *args, **kwargs)
+    if _asks(model):
+        _check_model(model, is_whole=_models_in_constructors() == 0)
+    return result
 
-    return wrapper
+
+def _switch(switch: Method, model: Any, /, experts_implementation: Any, *args: Any, **kwargs: Any) -> Any:
+    request = experts_implementation
+    wanted = _names_us(request)
+    if not wanted and not _asks(model):
+        return switch(model, request, *args, **kwargs)
+    configs: list[Any] = [*_configs(model.config), *(getattr(x, "config", None) for x in model.modules())]
+    before = [(config, config._experts_implementation) for config in filter(_is_config, configs)]
+    result = switch(model, request, *args, **kwargs)
+    if isinstance(request, str):
+        # transformers passes over some towers, and over any subclass that is defined in another file.
+        missed = filter(_uses_interface if wanted else _is_ours, model.modules())
+        _assign([(module.config, request) for module in missed])
+    if wanted:
+        try:
+            _check_model(model)
+        except ValueError:
+            _assign(before)
+            raise
+    elif not any(map(_is_ours, model.modules())):
+        # transformers switches only the parts that can have experts. The others would still ask for us.
+        _assign([(config, "eager") for config, _ in before if config._experts_implementation == NAME])
+    return result
 
 
 def _assign(choices: list[tuple[Any, str | None]]) -> None:
