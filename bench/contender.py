@@ -1,7 +1,6 @@
 """Contenders, and the race between them on one case: check, screen, time."""
 
 import functools
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -31,7 +30,7 @@ class Contender:
 class Race:
     """One case's input sets and reference, on which contenders are checked and timed."""
 
-    def __init__(self, case: Case, clock: timing.Clock, device: str = "cuda") -> None:
+    def __init__(self, case: Case, clock: timing.CudaClock, device: str = "cuda") -> None:
         self.case, self.clock = case, clock
         self.sets = make_input_sets(case, device)
         self.reference = Reference(case, self.sets[0])
@@ -57,15 +56,12 @@ class Race:
         graphs, rejected = {}, {}
         for label, variant in contender.variants.items():
             try:
-                graphs[label] = self._check_and_capture(variant)
+                check(self.reference, variant(self.sets[0]))
+                calls = [functools.partial(variant, operands) for operands in self.sets]
+                graphs[label] = timing.capture(self.clock, calls, self.case.floor_us)
             except Exception as error:
                 rejected[label] = explain(error)
         return {label: graphs[label] for label in timing.screen(self.clock, graphs)}, rejected
-
-    def _check_and_capture(self, variant: Variant) -> timing.Replayable:
-        check(self.reference, variant(self.sets[0]))
-        calls = [functools.partial(variant, operands) for operands in self.sets]
-        return timing.capture(self.clock, calls, self.case.floor_us)
 
 
 class WrongResult(Exception):
@@ -81,6 +77,5 @@ def check(reference: Reference, output: Output) -> None:
 def _outcome(contender: Contender, rounds: dict[str, list[float]], rejected: dict[str, str]) -> Outcome:
     if not rounds:
         return Outcome(reason=contender.excuse or next(iter(rejected.values())), rejected=rejected)
-    best = min(rounds, key=lambda label: statistics.median(rounds[label]))
-    us = round(statistics.median(rounds[best]), 3)
-    return Outcome(us, best, [round(time, 3) for time in rounds[best]], rejected=rejected)
+    best, us = min(timing.medians(rounds).items(), key=lambda entry: entry[1])
+    return Outcome(round(us, 3), best, [round(time, 3) for time in rounds[best]], rejected=rejected)

@@ -50,9 +50,8 @@ def make_operands(case: Case, device: str, seed: int = 0) -> Operands:
         lefts = [normal(m, k) for m, _, k in case.problems]
         return Operands(lefts, [normal(n, k).mT for _, n, k in case.problems])
     if case.op == "dense":
-        return Operands(
-            normal(case.m, case.k), normal(case.n, case.k).mT, None, None, *_scales(case, uniform)
-        )
+        a, b = normal(case.m, case.k), normal(case.n, case.k).mT
+        return Operands(a, b, None, None, *_scales(case, uniform))
     rows, groups = sum(case.sizes), len(case.sizes)
     if case.op == "forward":
         a, b = normal(rows, case.k), normal(groups, case.n, case.k).mT

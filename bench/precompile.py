@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import cute_kernels as ck
 from cute_kernels.bench.contender import Contender, Unsupported
@@ -47,9 +48,8 @@ class Request:
         """The call as an entry in a race. `failure` is what `precompile` said of it."""
         if failure:
             return Contender(name, {}, excuse=failure)
-        return Contender(
-            name, {self.describe(): functools.partial(call_library, self.case, **self.options())}
-        )
+        call = functools.partial(call_library, self.case, **self.options())
+        return Contender(name, {self.describe(): call})
 
 
 def describe(config: ck.Config | Spec, scheduler: Any) -> str:
@@ -120,22 +120,10 @@ def _workers(target: CompileTarget, count: int) -> Iterator[ProcessPoolExecutor]
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     blind = {"CUDA_VISIBLE_DEVICES": "", "CUTE_DSL_ARCH": target.arch, "QUACK_ARCH": target.arch}
-    with _environment(blind):  # the DSL reads its variable on import, so the server must start with it
+    with patch.dict(os.environ, blind):  # the DSL reads its variable on import, so the server starts with it
         multiprocessing.forkserver.ensure_running()
     pool = ProcessPoolExecutor(count, mp_context=context)
     try:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-@contextlib.contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update(before)

@@ -9,7 +9,6 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import torch
 
@@ -35,18 +34,7 @@ class Method:
 
 STANDARD = Method()
 SCREENING = Method(rounds=2, burst_seconds=0.001, pause_seconds=0.005)
-
-
-class Clock(Protocol):
-    """What the method needs from a device."""
-
-    def capture(self, calls: Sequence[Call], repeats: int) -> Any:
-        """A graph that makes `calls` in order, `repeats` times."""
-
-    def replay(self, graph: Any, times: int) -> float:
-        """The device's seconds for `times` replays, back to back."""
-
-    def pause(self, seconds: float) -> None: ...
+FINALISTS, MARGIN = 3, 0.08  # screening keeps so many, if they are within this much of the fastest
 
 
 class CudaClock:
@@ -56,6 +44,7 @@ class CudaClock:
         self.stream = torch.cuda.Stream()
 
     def capture(self, calls: Sequence[Call], repeats: int) -> torch.cuda.CUDAGraph:
+        """A graph that makes `calls` in order, `repeats` times."""
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(self.stream):
@@ -72,6 +61,7 @@ class CudaClock:
         return graph
 
     def replay(self, graph: torch.cuda.CUDAGraph, times: int) -> float:
+        """The device's seconds for `times` replays, back to back."""
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda._sleep(300_000)  # cycles: the graph is queued by the time that the start is stamped
         start.record()
@@ -89,12 +79,12 @@ class CudaClock:
 class Replayable:
     """A captured contender."""
 
-    graph: Any
+    graph: torch.cuda.CUDAGraph
     calls: int
     seconds: float  # of one replay, roughly
 
 
-def capture(clock: Clock, calls: Sequence[Call], expected_us: float = 1e3) -> Replayable:
+def capture(clock: CudaClock, calls: Sequence[Call], expected_us: float = 1e3) -> Replayable:
     """Capture one contender. `calls` has a call for each input set, of about `expected_us` each."""
     wanted = min(GRAPH_SECONDS * 1e6 / expected_us, GRAPH_CALLS)
     repeats = math.ceil(wanted / len(calls))
@@ -104,7 +94,7 @@ def capture(clock: Clock, calls: Sequence[Call], expected_us: float = 1e3) -> Re
 
 
 def time_interleaved(
-    clock: Clock, contenders: Mapping[str, Replayable], method: Method = STANDARD
+    clock: CudaClock, contenders: Mapping[str, Replayable], method: Method = STANDARD
 ) -> dict[str, list[float]]:
     """Each contender's microseconds a call, in every round."""
     names = list(contenders)
@@ -119,18 +109,20 @@ def time_interleaved(
     return times
 
 
-def screen(
-    clock: Clock, variants: Mapping[str, Replayable], keep: int = 3, margin: float = 0.08
-) -> list[str]:
-    """The variants worth full rounds: the fastest `keep`, if within `margin` of the best, in a quick race."""
+def screen(clock: CudaClock, variants: Mapping[str, Replayable]) -> list[str]:
+    """The variants that a quick race finds worth the full rounds."""
     if len(variants) <= 1:
         return list(variants)
     best = {name: min(times) for name, times in time_interleaved(clock, variants, SCREENING).items()}
     ranked = sorted(best, key=best.__getitem__)
-    return [name for name in ranked[:keep] if best[name] <= best[ranked[0]] * (1 + margin)]
+    return [name for name in ranked[:FINALISTS] if best[name] <= best[ranked[0]] * (1 + MARGIN)]
 
 
-def median_times(clock: Clock, contenders: Mapping[str, Sequence[Call]]) -> dict[str, float]:
+def median_times(clock: CudaClock, contenders: Mapping[str, Sequence[Call]]) -> dict[str, float]:
     """The standard method from start to end: each contender's median microseconds a call."""
     captured = {name: capture(clock, calls) for name, calls in contenders.items()}
-    return {name: statistics.median(times) for name, times in time_interleaved(clock, captured).items()}
+    return medians(time_interleaved(clock, captured))
+
+
+def medians(times: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    return {name: statistics.median(rounds) for name, rounds in times.items()}

@@ -1,20 +1,18 @@
 """Check our products and time them beside the peers. This is the default command."""
 
 import argparse
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from cute_kernels.bench import timing
 from cute_kernels.bench.commands import options, without_gpu
-from cute_kernels.bench.contender import Contender, Race
+from cute_kernels.bench.contender import Race
 from cute_kernels.bench.peers.libraries import PEERS, peer
 from cute_kernels.bench.precompile import Request, precompile
 from cute_kernels.bench.render import tables
-from cute_kernels.bench.render.display import Table, figure, progress, say
+from cute_kernels.bench.render.display import figure, progress, say
 from cute_kernels.bench.results import CaseResult, Run, describe_setup
-from cute_kernels.bench.suites.cases import Case
 from cute_kernels.bench.target import CompileTarget, has_gpu
 
 SHORT_SELECTION = (
@@ -29,8 +27,7 @@ MOST_SECONDS = 3600  # of a burst
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_selection(parser)
-    options.add_schedulers(parser)
-    options.add_config(parser)
+    options.add_kernel(parser)
     options.add_jobs(parser)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all")
     parser.add_argument(
@@ -48,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     cases = options.selected_cases(args, default=SHORT_SELECTION)
     config = options.selected_config(args)
     if args.list:
-        _list_table(cases).show()
+        tables.suite_table(cases).show()
         return 0
     if not has_gpu():
         if options.names_cases(args) or args.json or args.sustain:
@@ -70,25 +67,13 @@ def run(args: argparse.Namespace) -> int:
     for case in progress(cases, "Timing"):
         ours = [request.contender(request.scheduler, failures.get(request)) for request in requests[case]]
         peers = [peer(name, case, target) for name in dict.fromkeys(args.peers)]
-        record.results.append(measure(Race(case, clock), ours, peers, method))
+        outcomes = Race(case, clock).run([*ours, *peers], method)
+        sides = ({each.name: outcomes[each.name] for each in side} for side in (ours, peers))
+        record.results.append(CaseResult(case, *sides))
         torch.cuda.empty_cache()
         if args.json:
             record.save(args.json)
         say(_summary(record.results[-1]))
-    return conclude(record)
-
-
-def measure(
-    race: Race, ours: Sequence[Contender], peers: Sequence[Contender], method: timing.Method
-) -> CaseResult:
-    outcomes = race.run([*ours, *peers], method)
-    return CaseResult(
-        race.case, *({each.name: outcomes[each.name] for each in side} for side in (ours, peers))
-    )
-
-
-def conclude(record: Run) -> int:
-    """Show the tables. The status is 1 if a call of ours raised or gave a wrong result."""
     tables.case_table(record).show()
     if record.scores():
         tables.family_table(record).show()
@@ -103,8 +88,3 @@ def _summary(result: CaseResult) -> str:
     ]
     best = [f"{result.best_peer[0]} {figure(result.best_peer[1])} us"] if result.best_peer else []
     return f"{result.case.name}: {'; '.join(ours + best)}"
-
-
-def _list_table(cases: Sequence[Case]) -> Table:
-    rows = [[c.name, c.family, c.op, c.dtype, str(len(c.products)), figure(c.floor_us)] for c in cases]
-    return Table(["case", "family", "op", "dtype", "groups", "floor us"], rows, text_columns=4)

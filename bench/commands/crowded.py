@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import statistics
 from typing import Any
 
 import cutlass.cute as cute
@@ -27,8 +26,7 @@ HELD_BYTES = 200 * 1024  # of an SM's shared memory: what is left takes neither 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_selection(parser)
-    options.add_schedulers(parser)
-    options.add_config(parser)
+    options.add_kernel(parser)
     parser.add_argument("--held", type=options.positive, metavar="N", help="SMs to hold, an even number")
 
 
@@ -57,10 +55,10 @@ def _compare(case: Case, schedulers: dict[str, Any], config: ck.Config | None, h
             outputs[spec] = call_library(case, operands, scheduler=schedulers[spec], config=config)
 
     graphs = {spec: timing.capture(clock, [functools.partial(call, spec)]) for spec in schedulers}
-    alone = _medians(timing.time_interleaved(clock, graphs, ONE_CALL))
+    alone = timing.medians(timing.time_interleaved(clock, graphs, ONE_CALL))
     wrong = {spec for spec, output in outputs.items() if reference.consume(output) > TOLERANCE}
     crowd = CrowdedClock(held, seconds=0.02 + 10e-6 * max(alone.values()))
-    crowded = _medians(timing.time_interleaved(crowd, graphs, ONE_CALL))
+    crowded = timing.medians(timing.time_interleaved(crowd, graphs, ONE_CALL))
     wrong |= {spec for spec, output in outputs.items() if reference.consume(output) > TOLERANCE}
 
     first = next(iter(schedulers))
@@ -73,10 +71,6 @@ def _compare(case: Case, schedulers: dict[str, Any], config: ck.Config | None, h
     for spec in wrong:
         say(f"FAILED: {spec} gave a wrong result")
     return not wrong
-
-
-def _medians(times: dict[str, list[float]]) -> dict[str, float]:
-    return {name: statistics.median(rounds) for name, rounds in times.items()}
 
 
 class CrowdedClock(timing.CudaClock):

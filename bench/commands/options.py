@@ -1,4 +1,4 @@
-"""Options that several subcommands share. Each `add_*` has a function that reads what it added."""
+"""Options that several subcommands share. The `selected_*` functions read what the `add_*` ones add."""
 
 import argparse
 import dataclasses
@@ -21,18 +21,18 @@ from cute_kernels.schedulers.checker.limits import MOST_WORKERS
 
 MOST_DRAWN = 1000  # cases from each family
 MOST_JOBS = 256
+_MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("cases")
-    many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     group.add_argument("--all", action="store_true", help="every case of the suite")
-    group.add_argument("--family", **many, help="families of the suite, such as moe-train")
-    group.add_argument("--case", **many, metavar="NAME", help="cases of the suite; * matches anything")
+    group.add_argument("--family", **_MANY, help="families of the suite, such as moe-train")
+    group.add_argument("--case", **_MANY, metavar="NAME", help="cases of the suite; * matches anything")
     group.add_argument("--suite", type=Path, metavar="FILE", help="a suite of your own")
     group.add_argument("--random", type=up_to(MOST_DRAWN), metavar="N", help="draw N cases from each family")
     group.add_argument("--seed", type=int, default=0, help="for --random (default: 0)")
-    group.add_argument("--shape", **many, type=extents, metavar="MxNxK", help="shapes of your own")
+    group.add_argument("--shape", **_MANY, type=extents, metavar="MxNxK", help="shapes of your own")
     ragged = group.add_mutually_exclusive_group()
     ragged.add_argument("--groups", type=up_to(MOST_GROUPS), metavar="G", help="cut a shape's M rows evenly")
     ragged.add_argument("--sizes", type=extents, metavar="A,B,...", help="or into groups of these sizes")
@@ -63,28 +63,19 @@ def names_cases(args: argparse.Namespace) -> bool:
     return bool(args.all or args.family or args.case or args.suite or args.random or args.shape)
 
 
-def add_schedulers(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--scheduler",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="SPEC",
-        help=f"{AUTO}, StreamK, 'SplitK(4)' or file.py:Class; several are taken side by side",
-    )
+def add_kernel(parser: argparse.ArgumentParser) -> None:
+    """`--scheduler`, and a flag for each field of Config that can be typed on a command line."""
+    forms = f"{AUTO}, StreamK, 'SplitK(4)' or file.py:Class; several are taken side by side"
+    parser.add_argument("--scheduler", **_MANY, metavar="SPEC", help=forms)
+    group = parser.add_argument_group("fields of ck.Config")
+    for name, hint in typing.get_type_hints(Config).items():
+        if form := _flag_form(hint):
+            group.add_argument(f"--{name.replace('_', '-')}", dest=f"config_{name}", default=None, **form)
 
 
 def selected_schedulers(args: argparse.Namespace, default: Sequence[str] = (AUTO,)) -> dict[str, Any]:
     """Each scheduler by the spec that named it. `auto` gives None."""
     return {spec: parse_scheduler(spec) for spec in args.scheduler or default}
-
-
-def add_config(parser: argparse.ArgumentParser) -> None:
-    """A flag for each field of Config that can be typed on a command line."""
-    group = parser.add_argument_group("fields of ck.Config")
-    for name, hint in typing.get_type_hints(Config).items():
-        if form := _flag_form(hint):
-            group.add_argument(f"--{name.replace('_', '-')}", dest=f"config_{name}", default=None, **form)
 
 
 def selected_config(args: argparse.Namespace) -> Config | None:

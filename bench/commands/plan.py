@@ -22,8 +22,7 @@ HEADER = ["scheduler", "workers", "tiles", "waves", "split tiles", "longest, K s
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_selection(parser)
-    options.add_schedulers(parser)
-    options.add_config(parser)
+    options.add_kernel(parser)
     options.add_target(parser)
     parser.add_argument("--svg", type=Path, metavar="FILE", help="draw each SM's work, for one case")
 

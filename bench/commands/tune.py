@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -19,30 +18,6 @@ from cute_kernels.bench.target import CompileTarget
 from cute_kernels.heuristics import choice, tuning
 
 MOST_ROUNDS = 1000
-
-
-@dataclass(frozen=True)
-class Search:
-    """The choices to try on one case, by description. The first is what a call gets today."""
-
-    case: Case
-    target: CompileTarget
-    key: str
-    choices: dict[str, tuning.TunedChoice]
-
-    @classmethod
-    def plan(cls, case: Case, target: CompileTarget, count: int) -> "Search":
-        launch = Request(case, target).launches()[0]
-        candidates = choice.candidates(launch.problem, target.arch, target.sm_count)[:count]
-        choices = {describe(*each): each for each in [(launch.config, launch.scheduler), *candidates]}
-        return cls(case, target, launch.problem.key, choices)
-
-    @property
-    def requests(self) -> dict[str, Request]:
-        return {
-            name: Request(self.case, self.target, repr(scheduler), config)
-            for name, (config, scheduler) in self.choices.items()
-        }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,25 +37,34 @@ def run(args: argparse.Namespace) -> int:
     target, method = CompileTarget.present(), timing.Method(rounds=args.rounds)
     target.require_room_for(cases)
     record = Run(describe_setup(args.argv, target, method))
-    searches = [Search.plan(case, target, args.candidates) for case in cases]
-    failures = precompile([request for each in searches for request in each.requests.values()], args.jobs)
+    requests = {case: _candidates(case, target, args.candidates) for case in cases}
+    failures = precompile([request for each in requests.values() for request in each.values()], args.jobs)
 
     clock = timing.CudaClock()
-    for search in progress(searches, "Tuning"):
-        entries = [
-            request.contender(name, failures.get(request)) for name, request in search.requests.items()
-        ]
-        result = CaseResult(search.case, Race(search.case, clock).run(entries, method), peers={})
+    for case in progress(cases, "Tuning"):
+        entries = [request.contender(name, failures.get(request)) for name, request in requests[case].items()]
+        result = CaseResult(case, Race(case, clock).run(entries, method), peers={})
         torch.cuda.empty_cache()
         record.results.append(result)
         if args.json:
             record.save(args.json)
         if (name := winner(result)) and not args.no_store:
-            tuning.store(target.name, {search.key: search.choices[name]})
+            key, best = Request(case, target).launches()[0].problem.key, requests[case][name].options()
+            tuning.store(target.name, {key: (best["config"], best["scheduler"])})
     _conclude(record)
     stored = not args.no_store and any(map(winner, record.results))
     say(f"The winners are in {tuning.path()}" if stored else "Nothing was stored.")
     return int(record.failed)
+
+
+def _candidates(case: Case, target: CompileTarget, count: int) -> dict[str, Request]:
+    """The calls to try on a case, by description. The first is what a call gets today."""
+    launch = Request(case, target).launches()[0]
+    others = choice.candidates(launch.problem, target.arch, target.sm_count)[:count]
+    return {
+        describe(config, scheduler): Request(case, target, repr(scheduler), config)
+        for config, scheduler in [(launch.config, launch.scheduler), *others]
+    }
 
 
 def winner(result: CaseResult) -> str | None:

@@ -12,8 +12,7 @@ from cute_kernels.user_files import files
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_selection(parser)
-    options.add_schedulers(parser)
-    options.add_config(parser)
+    options.add_kernel(parser)
     options.add_target(parser)
     options.add_jobs(parser)
 

@@ -1,4 +1,4 @@
-"""The libraries that we are timed against. Like ours, each allocates its output in the call."""
+"""torch's calls, and the table of all peers. Like ours, each allocates its output in the call."""
 
 import functools
 from collections.abc import Callable

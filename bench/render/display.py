@@ -1,4 +1,4 @@
-"""Tables and progress: drawn by rich on a terminal, and as plain text anywhere else."""
+"""Tables and progress: with rules and bars on a terminal, and as plain text anywhere else."""
 
 import sys
 import time
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import rich.box
-import rich.cells
 import rich.console
 import rich.progress
 import rich.table
@@ -23,21 +22,16 @@ class Table:
     rows: list[list[str]]
     text_columns: int = 1  # these lead and align left; the figures after them align right
 
-    def plain(self) -> str:
-        return "\n".join("  ".join(row).rstrip() for row in self._aligned())
-
     def markdown(self) -> str:
         rule = ["---" if column < self.text_columns else "--:" for column in range(len(self.header))]
         header, *rows = self._cells(text.markdown)
         return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
 
     def show(self) -> None:
-        console = rich.console.Console(markup=False, emoji=False, highlight=False)
-        plain = self.plain()
-        if not console.is_terminal or rich.cells.cell_len(plain.partition("\n")[0]) > console.width:
-            print(f"\n{plain}", flush=True)  # rich would cut figures short to fit the window
-            return
-        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+        # In a window of its real size, rich would cut figures short to fit.
+        console = rich.console.Console(markup=False, emoji=False, highlight=False, width=10**6, height=1)
+        box = rich.box.SIMPLE_HEAD if console.is_terminal else None
+        table = rich.table.Table(box=box, show_edge=False, pad_edge=False, padding=(0, 1 if box else 2, 0, 0))
         header, *rows = self._cells(text.printable)
         for column, title in enumerate(header):
             table.add_column(title, justify="left" if column < self.text_columns else "right", no_wrap=True)
@@ -48,16 +42,6 @@ class Table:
 
     def _cells(self, escape: Callable[[str], str]) -> list[list[str]]:
         return [list(map(escape, row)) for row in [self.header, *self.rows]]
-
-    def _aligned(self) -> Iterator[list[str]]:
-        rows = self._cells(text.printable)
-        widths = [max(map(rich.cells.cell_len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            gaps = [" " * (width - rich.cells.cell_len(x)) for x, width in zip(row, widths, strict=True)]
-            yield [
-                cell + gap if column < self.text_columns else gap + cell
-                for column, (cell, gap) in enumerate(zip(row, gaps, strict=True))
-            ]
 
 
 def say(*lines: str, end: str = "\n") -> None:

@@ -1,8 +1,14 @@
-"""A run's results as tables and notes."""
+"""Cases, and a run's results, as tables and notes."""
 
 from cute_kernels.bench.render.display import Table, figure
 from cute_kernels.bench.results import CaseResult, Outcome, Run
 from cute_kernels.bench.scheduler_specs import AUTO
+from cute_kernels.bench.suites.cases import Case
+
+
+def suite_table(cases: list[Case]) -> Table:
+    rows = [[c.name, c.family, c.op, c.dtype, str(len(c.products)), figure(c.floor_us)] for c in cases]
+    return Table(["case", "family", "op", "dtype", "groups", "floor us"], rows, text_columns=4)
 
 
 def case_table(run: Run) -> Table:

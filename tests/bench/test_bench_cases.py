@@ -18,7 +18,7 @@ DENSE = {"name": "a", "m": 8, "n": 16, "k": 32}
 def parse(text):
     parser = argparse.ArgumentParser()
     options.add_selection(parser)
-    options.add_config(parser)
+    options.add_kernel(parser)
     return parser.parse_args(text.split())
 
 
