@@ -1,7 +1,6 @@
 """Whole tiles, to whoever is free."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import cutlass.cute as cute
 
@@ -12,13 +11,8 @@ from .protocol import Queue, Scheduler, Space, Work, Worker
 class Dynamic(Scheduler):
     """Workers draw tickets for tiles. For tiles of unequal cost, or when another kernel holds some SMs."""
 
-    @property
-    def lookahead(self) -> int:
-        return 2  # a tile that waits in one worker's queue is lost to the others
-
-    @property
-    def load_balancing(self) -> Literal["dynamic"]:
-        return "dynamic"
+    lookahead = 2  # a tile that waits in one worker's queue is lost to the others
+    load_balancing = "dynamic"
 
     @cute.jit
     def run(self, space: Space, worker: Worker, queue: Queue) -> None:

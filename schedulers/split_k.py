@@ -16,16 +16,13 @@ class SplitK(Scheduler):
     """Cuts K into `splits` nearly equal parts, or into single steps if it has fewer."""
 
     splits: int
+    batch_invariant = True
 
     def __post_init__(self) -> None:
         require_positive("splits", self.splits, example=2)
 
     def slots(self, workers: int, tiles: int) -> int:
         return tiles * self.splits if self.splits > 1 else 0
-
-    @property
-    def batch_invariant(self) -> bool:
-        return True
 
     @property
     def equal_splits(self) -> int:

@@ -1,7 +1,6 @@
 """Equal shares of the cost, wherever the tile and group boundaries fall."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import cutlass
 import cutlass.cute as cute
@@ -25,6 +24,7 @@ class StreamK(Scheduler):
     """
 
     deterministic: bool = True
+    load_balancing = "stream-k"
 
     def slots(self, workers: int, tiles: int) -> int:
         return 2 * workers
@@ -32,10 +32,6 @@ class StreamK(Scheduler):
     @property
     def atomic(self) -> bool:
         return not self.deterministic
-
-    @property
-    def load_balancing(self) -> Literal["stream-k"]:
-        return "stream-k"
 
     @cute.jit
     def run(self, space: Space, worker: Worker, queue: Queue) -> None:

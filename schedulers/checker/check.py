@@ -138,18 +138,13 @@ def _fewer_groups(product: Product) -> Iterator[list[Any]]:
 
 
 def _smaller_groups(product: Product) -> Iterator[list[Any]]:
-    sizes = list(product.sizes or ())
+    sizes, step = list(product.sizes or ()), _K if product.axis == "k" else _M
     for index, size in enumerate(sizes):
-        smaller = (
-            _smaller_shapes(*size) if product.shapes else _below(size, _K if product.axis == "k" else _M)
-        )
-        for value in smaller:
+        for value in _smaller_shapes(*size) if product.shapes else _below(size, step):
             yield [*sizes[:index], value, *sizes[index + 1 :]]
 
 
-def _smaller_shapes(m: int, n: int, k: int) -> list[tuple[int, int, int]]:
-    return (
-        [(x, n, k) for x in _below(m, _M)]
-        + [(m, x, k) for x in _below(n, _N)]
-        + [(m, n, x) for x in _below(k, _K)]
-    )
+def _smaller_shapes(m: int, n: int, k: int) -> Iterator[tuple[int, int, int]]:
+    yield from ((x, n, k) for x in _below(m, _M))
+    yield from ((m, x, k) for x in _below(n, _N))
+    yield from ((m, n, x) for x in _below(k, _K))

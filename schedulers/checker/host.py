@@ -16,7 +16,7 @@ from ..dsl.watch import Watch
 from ..protocol import Block, Group, Scheduler, Space, Span, Tile, Traced, Work, require_work
 from ..spaces.dense import block_of
 from ..spaces.grouped import Grouped
-from ..spaces.sizes import Counts, Offsets, Sizes
+from ..spaces.sizes import Counts, Offsets, Sizes, Unrelated
 from ..spaces.tiling import Tiling
 from .product import Geometry
 
@@ -89,7 +89,7 @@ class _Words(Traced):
         self._array[int(word)] = Int32(value)
 
     @cute.jit
-    def require(self, value: Int32, limit: Int32, stop: cutlass.Constexpr[Stop]) -> None:
+    def require(self, value: Int32, limit: Int32, stop: Stop) -> None:
         if (value < 0) | (value >= limit):
             self.put(Word.ASKED, value)
             self.put(Word.LIMIT, limit)
@@ -140,17 +140,6 @@ class _Queue(Traced):
         for offset, value in enumerate(_flattened(work)):
             self._records[pushed * RECORD_WORDS + offset] = Int32(value)
         self._words.put(Word.PUSHED, pushed + 1)
-
-
-class _Shapes(Sizes):
-    """Products of any shapes, as (m, n, k) one after another."""
-
-    def __init__(self, address: Int64, groups: Int32) -> None:
-        self.groups = groups
-        self._extents = array(Int64, address, 3 * groups)
-
-    def block(self, group: Int32, edge: Int32) -> Block:
-        return block_of(*(self._extents[3 * group + axis] for axis in range(3)))
 
 
 class _Guarded(Space):
@@ -216,7 +205,8 @@ def _space(program: Program, words: _Words, address: Int64, worker: _Worker) -> 
         return program.geometry(program.tiling, whole, groups)
     sizes: Sizes
     if program.geometry == "shapes":
-        sizes = _Shapes(address, groups)
+        extents = array(Int64, address, 3 * groups)  # each group's m, n and k in turn
+        sizes = Unrelated(groups, lambda group: block_of(*(extents[3 * group + axis] for axis in range(3))))
     elif program.geometry == "counts":
         sizes = Counts(array(Int64, address, groups), whole)
     else:
@@ -225,9 +215,8 @@ def _space(program: Program, words: _Words, address: Int64, worker: _Worker) -> 
 
 
 def array(dtype: type[cutlass.Numeric], address: Int64, length: Int32 | int) -> cute.Tensor:
-    return cute.make_tensor(
-        cute.make_ptr(dtype, address, cutlass.AddressSpace.generic), cute.make_layout(length)
-    )
+    start = cute.make_ptr(dtype, address, cutlass.AddressSpace.generic)
+    return cute.make_tensor(start, cute.make_layout(length))
 
 
 def _flattened(value: Any) -> Iterator[Any]:

@@ -29,9 +29,8 @@ def violations(plan: Plan) -> Iterator[str]:
 def _partition(tile: Tile, parts: list[Work]) -> Iterator[str]:
     name = f"tile {tile.position}"
     if not parts:
-        yield f"unowned tile: nobody gets {name}" + (
-            "" if tile.depth else ", which has K = 0 but an epilogue"
-        )
+        remark = "" if tile.depth else ", which has K = 0 but an epilogue"
+        yield f"unowned tile: nobody gets {name}{remark}"
         return
     reached = 0
     for work in parts:

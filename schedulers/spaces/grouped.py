@@ -74,7 +74,7 @@ class Grouped(Space):
         return Mark(self.sizes.advance(group, mark.edge), mark.tiles + tiles, mark.cost + cost)
 
     @cute.jit
-    def _seek(self, field: cutlass.Constexpr[str], target: Int32) -> tuple[Int32, Mark, Block]:
+    def _seek(self, field: str, target: Int32) -> tuple[Int32, Mark, Block]:
         """The group in which a field of the marks passes `target`."""
         row = Mark._fields.index(field)
         entry = self._search(row, target)

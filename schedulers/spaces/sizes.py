@@ -1,14 +1,14 @@
 """Where a grouped space reads the shapes of its groups."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Literal
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
 from ..protocol import Block, Span, Traced
-from .tiling import Tiling, most
+from .tiling import Tiling, clamp, most
 
 
 class Sizes(Traced, ABC):
@@ -39,7 +39,7 @@ class Offsets(Sizes):
         self.groups = Int32(cute.size(offs))
 
     def advance(self, group: Int32, edge: Int32) -> Int32:
-        return most(edge, _clamp(self.offs[group], getattr(self.whole, self.axis).end))
+        return most(edge, clamp(self.offs[group], getattr(self.whole, self.axis).end))
 
     def block(self, group: Int32, edge: Int32) -> Block:
         return self.whole._replace(**{self.axis: Span(edge, self.advance(group, edge))})
@@ -57,13 +57,18 @@ class Counts(Sizes):
         self.groups = Int32(cute.size(counts))
 
     def block(self, group: Int32, edge: Int32) -> Block:
-        return self.whole._replace(m=Span(Int32(0), _clamp(self.counts[group], self.whole.m.end)))
+        return self.whole._replace(m=Span(Int32(0), Int32(clamp(self.counts[group], self.whole.m.end))))
 
     def alike(self, tiling: Tiling) -> Int32:
         return Int32(0)
 
 
-def _clamp(value: cutlass.Integer, extent: Int32) -> Int32:
-    """Clamp in the value's own width, so that a huge int64 does not wrap into range."""
-    kind = type(value)
-    return Int32(cutlass.min(cutlass.max(value, kind(0)), kind(extent)))
+class Unrelated(Sizes):
+    """Products that share nothing. `shape` reads the block of one of them."""
+
+    def __init__(self, groups: Int32, shape: Callable[[Int32], Block]) -> None:
+        self.groups = groups
+        self._shape = shape
+
+    def block(self, group: Int32, edge: Int32) -> Block:
+        return self._shape(group)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Uint32
+from cutlass import Int32, Int64, Uint32
 
 from ..protocol import Block, Raster, Span, Traced
 
@@ -28,6 +28,16 @@ def most(a: Int32, b: Int32 | int) -> Int32:
 
 def choose(condition: cutlass.Boolean, a: Int32 | int, b: Int32 | int) -> Int32:
     return Int32(cutlass.select_(condition, Int32(a), Int32(b)))
+
+
+def choose64(condition: cutlass.Boolean, a: Int64 | int, b: Int64 | int) -> Int64:
+    return Int64(cutlass.select_(condition, Int64(a), Int64(b)))
+
+
+def clamp(value: cutlass.Integer, limit: cutlass.Integer) -> cutlass.Integer:
+    """To `[0, limit]`, in the value's own width, so that a huge int64 does not wrap into range."""
+    kind = type(value)
+    return kind(cutlass.min(cutlass.max(value, kind(0)), kind(limit)))
 
 
 @dataclass(frozen=True)
@@ -84,19 +94,15 @@ class Tiling(Traced):
     def place(self, block: Block, index: Int32) -> tuple[Int32, Int32]:
         """The row and column of a block's `index`-th tile."""
         rows, columns = self.m.count(block.m), self.n.count(block.n)
-        m_fastest = (
-            rows <= columns if self.raster.order == "auto" else cutlass.Boolean(self.raster.order == "m")
-        )
-        across, along = _serpentine(
-            index, choose(m_fastest, rows, columns), choose(m_fastest, columns, rows), self.raster.band
-        )
+        order = self.raster.order
+        m_fastest = rows <= columns if order == "auto" else cutlass.Boolean(order == "m")
+        breadth, length = choose(m_fastest, rows, columns), choose(m_fastest, columns, rows)
+        across, along = _serpentine(index, breadth, length, self.raster.band)
         return choose(m_fastest, across, along), choose(m_fastest, along, across)
 
 
 @cute.jit
-def _serpentine(
-    index: Int32, breadth: Int32, length: Int32, band: cutlass.Constexpr[int]
-) -> tuple[Int32, Int32]:
+def _serpentine(index: Int32, breadth: Int32, length: Int32, band: int) -> tuple[Int32, Int32]:
     """Walk a grid in bands, so that the tiles in flight share few rows and columns of the operands."""
     # The last band takes in a remainder of up to half a band, which alone would reuse little.
     last = most(div(breadth + (band - 1) // 2, band), 1) - 1
