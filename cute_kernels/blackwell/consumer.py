@@ -7,22 +7,21 @@ from cutlass import Boolean, Float32
 from ..device.epilogue.epilogue import Epilogue
 from ..device.epilogue.layout import EpilogueWarpgroup, OutputCoords, Subtile
 from ..device.epilogue.terms import Values
-from ..device.params import Params
+from ..device.params import WorkTile
 from ..device.pipeline import PipelineState
-from ..device.scheduling.queue import WorkTile, WorkTileQueue
+from ..device.scheduling.queue import WorkTileQueue
 from ..schedulers import Traced
 from . import tcgen05
 from .scales import ScaleStream
-from .tcgen05 import Mma
 from .tmem import LANE, Tmem
 
 
 class TmemReader(Traced):
     """An epilogue warpgroup's state in the pipeline of accumulators."""
 
-    def __init__(self, mma: Mma, tmem: Tmem, warpgroup: EpilogueWarpgroup) -> None:
+    def __init__(self, tmem: Tmem, warpgroup: EpilogueWarpgroup) -> None:
         self.warpgroup = warpgroup
-        self._mma = mma
+        self._mma = tmem.mma
         self._tmem = tmem
         self._start = tmem.locate() + warpgroup.warp * 32 * LANE  # a warp can reach only its own 32 lanes
         self._buffer = PipelineState(tmem.pipeline)
@@ -54,7 +53,7 @@ class TmemSums(Traced):
         self._written = written
 
     @cute.jit
-    def read(self, subtile: cutlass.Constexpr[Subtile]) -> list[Float32]:
+    def read(self, subtile: Subtile) -> list[Float32]:
         values = [Float32(0)] * len(self._reader.warpgroup.shape.elements)
         if self._written:
             values = self._reader.read(subtile)
@@ -64,8 +63,7 @@ class TmemSums(Traced):
 class BlackwellConsumer(Traced):
     """Runs the epilogue straight from TMEM, while the MMA warp fills the next accumulator."""
 
-    def __init__(self, params: Params, reader: TmemReader, epilogue: Epilogue) -> None:
-        self.params = params
+    def __init__(self, reader: TmemReader, epilogue: Epilogue) -> None:
         self.reader = reader
         self.epilogue = epilogue
 
@@ -92,10 +90,8 @@ class RegisterSums(Traced):
     """A warpgroup's sums in its registers, which start at zero."""
 
     def __init__(self, warpgroup: EpilogueWarpgroup) -> None:
-        count = len(warpgroup.shape.elements)
-        self._values = {
-            subtile: cute.make_rmem_tensor(count, Float32) for subtile in warpgroup.shape.subtiles
-        }
+        count, subtiles = len(warpgroup.shape.elements), warpgroup.shape.subtiles
+        self._values = {subtile: cute.make_rmem_tensor(count, Float32) for subtile in subtiles}
         for values in self._values.values():
             values.fill(0.0)
 
@@ -115,13 +111,13 @@ class ScalingConsumer(BlackwellConsumer):
     def consume(self, work_tile: WorkTile) -> None:
         sums = RegisterSums(self.reader.warpgroup)
         coords = self.epilogue.coords(work_tile)
-        scales = ScaleStream(coords, self.params.scales)
+        scales = ScaleStream(coords, self.epilogue.params.scales)
         for step in cutlass.range(work_tile.steps, unroll=1):
             self._add_step(coords, sums, scales.take(step))
         self.epilogue.run(work_tile, sums)
 
     @cute.jit
-    def _add_step(self, coords: OutputCoords, sums: RegisterSums, factors: cutlass.Constexpr[Values]) -> None:
+    def _add_step(self, coords: OutputCoords, sums: RegisterSums, factors: Values) -> None:
         self.reader.acquire()
         for subtile in coords.warpgroup.shape.subtiles:
             if coords.live(subtile):  # the branch also keeps ptxas from loading all at once, which spills

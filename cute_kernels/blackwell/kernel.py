@@ -4,20 +4,20 @@ import math
 from functools import cached_property
 
 import cutlass.cute as cute
-from cutlass.memory import SmemAllocator
 
 from ..device import ptx
 from ..device.epilogue.epilogue import Epilogue
 from ..device.epilogue.layout import THREADS, AccumulatorShape
-from ..device.epilogue.store import Staging, Store
+from ..device.epilogue.store import Staging
 from ..device.kernel import Kernel
-from ..device.load.loader import Loader, tma_only
+from ..device.load.loader import Loader, SideLoad, tma_only
 from ..device.load.smem_tile import SmemTile
 from ..device.params import Params
 from ..device.parts import Axis
 from ..device.pipeline import publish_barriers
 from ..device.producer import Producer
 from ..device.resources import MOST_REGISTERS, SMEM_BYTES, Needs
+from ..device.spec import Spec
 from . import tcgen05
 from .consumer import BlackwellConsumer, ScalingConsumer, TmemReader
 from .mainloop import BlackwellMainloop, StepwiseMainloop
@@ -36,22 +36,19 @@ class Blackwell(Kernel):
     # No second CTA may fit on the SM: clusters that waited for each other's TMEM would hang.
     least_smem = SMEM_BYTES // 2 + 1024
 
-    @cached_property
-    def mma(self) -> Mma:
-        """Neighbours along the MMA's M pair up, if TMA alone fills the stages and the columns halve well."""
-        spec, (rows, columns) = self.spec, self.spec.mma_tile
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        rows, columns = spec.mma_tile
+        # Neighbours along the MMA's M pair up, if TMA alone fills the stages and the columns halve well.
         pairs = spec.partners(spec.mma_axes[0]) > 1 and rows % 128 == 0 and columns % 32 == 0
-        return Mma(spec, ctas=2 if pairs and tma_only(spec) else 1)
+        self.mma = Mma(spec, ctas=2 if pairs and tma_only(spec) else 1)
+        self.consumers = 2 if rows == 256 else 1
 
-    @property
-    def consumers(self) -> int:
-        return 2 if self.spec.mma_tile[0] == 256 else 1
-
-    @property
+    @cached_property
     def staging(self) -> Staging:
-        rows, columns = self.spec.mma_tile
-        width = math.gcd(self.spec.cut(self.spec.mma_axes[1]).size, 32)
-        return Staging(self.spec, AccumulatorShape(rows // self.consumers, columns, self.mma.height, width))
+        spec = self.spec
+        width = math.gcd(spec.cut(spec.mma_axes[1]).size, 32)
+        return Staging(AccumulatorShape(spec, spec.mma_tile[0] // self.consumers, self.mma.height, width))
 
     def smem_tile(self, axis: Axis) -> SmemTile:
         halved = self.mma.paired and axis == self.spec.mma_axes[1]
@@ -82,8 +79,8 @@ class Blackwell(Kernel):
         spec, mma = self.spec, self.mma
         smem, stages, buffers = self._allocate()
         kind = PairLoader if mma.paired else Loader
-        loader = kind(smem, spec, params, stages, drains=spec.ctas // mma.ctas)
-        producer = Producer(smem, loader, params, 1 + 4 * self.consumers, self.budget.prefetches)
+        loader = kind(smem, spec, params, stages, spec.ctas // mma.ctas, SideLoad())
+        producer = Producer(smem, loader, 1 + 4 * self.consumers, self.budget.prefetches, remap=None)
         tmem = Tmem(smem, mma, buffers=4 if spec.scaled else 2, warpgroups=self.consumers)
         publish_barriers(spec.ctas)
 
@@ -93,25 +90,19 @@ class Blackwell(Kernel):
             if warp == MMA_WARP:
                 tmem.allocate()
                 cute.arch.griddepcontrol_launch_dependents()  # only now: the next launch wants TMEM too
-                self._mainloop(loader, tmem).run(producer.queue)
+                mainloop = StepwiseMainloop if spec.scaled else BlackwellMainloop
+                mainloop(mma, loader, tmem).run(producer.queue)
             else:
                 producer.run(warp)
         else:
             self._set_registers(producing=False)
-            start, index = ptx.address_of(buffers), (warp >> 2) - 1
-            store = self._store(params, self._warpgroup(index), start, index)
-            self._consumer(smem, tmem, store).run(producer.queue)
+            store = self._store(params, ptx.address_of(buffers), index=(warp >> 2) - 1)
+            consumer = ScalingConsumer if spec.scaled else BlackwellConsumer
+            consumer(TmemReader(tmem, store.warpgroup), Epilogue(smem, store)).run(producer.queue)
 
         self._meet()
         if warp == MMA_WARP:
             tmem.free()
-
-    def _mainloop(self, loader: Loader, tmem: Tmem) -> BlackwellMainloop:
-        return (StepwiseMainloop if self.spec.scaled else BlackwellMainloop)(self.mma, loader, tmem)
-
-    def _consumer(self, smem: SmemAllocator, tmem: Tmem, store: Store) -> BlackwellConsumer:
-        consumer = ScalingConsumer if self.spec.scaled else BlackwellConsumer
-        return consumer(store.params, TmemReader(self.mma, tmem, store.warpgroup), Epilogue(smem, store))
 
     def _meet(self) -> None:
         """Wait until nobody in the cluster uses TMEM, or signals a partner."""

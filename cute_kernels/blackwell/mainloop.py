@@ -5,8 +5,9 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
 from ..device.load.loader import Loader
+from ..device.params import WorkTile
 from ..device.pipeline import PipelineState
-from ..device.scheduling.queue import WorkTile, WorkTileQueue
+from ..device.scheduling.queue import WorkTileQueue
 from ..schedulers import Traced
 from . import tcgen05
 from .tcgen05 import Mma
@@ -41,15 +42,13 @@ class BlackwellMainloop(Traced):
         self._hand_over()
 
     def _step(self, work_tile: WorkTile, adds: Boolean) -> None:
-        mma, stages, slot = self._mma, self._loader.stages, self._stage.slot
-        (a, b), ctas = (stages.smem_tiles[axis] for axis in mma.spec.mma_axes), mma.spec.ctas
+        mma, slot, ctas = self._mma, self._stage.slot, self._mma.spec.ctas
         self._loader.wait(self._stage)
         tcgen05.fence_after_sync()  # also covers the wait for the accumulator
         with cute.arch.elect_one():
             for band in range(mma.bands):
                 sums = self._start + self._tmem.offset(self._buffer.slot, band)
-                a_start = stages.address(a.axis, slot) + band * mma.height * a.row_bytes
-                mma.step(sums, a, a_start, b, stages.address(b.axis, slot), mma.width(work_tile), adds)
+                mma.step(sums, self._loader.stages, slot, band, mma.width(work_tile), adds)
             mma.commit(self._stage.empty, 2**ctas - 1 if ctas > 1 else None)
         self._stage.advance()
 

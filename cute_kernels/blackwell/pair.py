@@ -7,7 +7,7 @@ from ..device import ptx
 from ..device.load.loader import Loader
 from ..device.load.smem_tile import SmemTile
 from ..device.load.tma import TmaCopy
-from ..device.scheduling.queue import WorkTile
+from ..device.params import WorkTile
 from ..device.spec import Spec
 from .tcgen05 import Mma
 

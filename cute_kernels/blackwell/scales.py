@@ -9,7 +9,7 @@ from ..device import ptx
 from ..device.epilogue.layout import OutputCoords, Subtile
 from ..device.epilogue.terms import Values
 from ..device.formats import locate_scales
-from ..device.memory import Strided
+from ..device.params import Strided
 from ..device.parts import Axis
 from ..device.spec import BLOCK
 from ..schedulers import Traced
@@ -32,10 +32,8 @@ class ScaleStream(Traced):
         extent = dict(zip(spec.mma_axes, (warpgroup.shape.rows, warpgroup.shape.columns), strict=True))
         self._sources: dict[tuple[Axis, int], tuple[Int64, Boolean]] = {}  # bytes past the axis's address
         for offset in range(0, extent["m"], self._reach["m"]):
-            self._sources["m", offset] = (
-                offset * a.row,
-                coords.locate("m", offset, first_row + warpgroup.lane)[1],
-            )
+            _, inside = coords.locate("m", offset, first_row + warpgroup.lane)
+            self._sources["m", offset] = offset * a.row, inside
         for offset in range(0, extent["n"], self._reach["n"]):
             index, inside = coords.locate("n", offset, warpgroup.lane * self._run)
             self._sources["n", offset] = Int64(index >> 7) * b.column, inside
@@ -70,8 +68,7 @@ class ScaleStream(Traced):
     def _fetch(self, step: Int32) -> None:
         for i, ((axis, _), (distance, inside)) in enumerate(self._sources.items()):
             address = self._addresses["mn".index(axis)] + distance
-            self._fetched[i] = ptx.load_float(
-                address, Float32, inside & (step < self._coords.work_tile.steps)
-            )
+            wanted = inside & (step < self._coords.work_tile.steps)
+            self._fetched[i] = ptx.load_float(address, Float32, wanted)
         for i, stride in enumerate(self._strides):
             self._addresses[i] += stride

@@ -1,14 +1,13 @@
 """The tensor cores' instructions. The MMA is written as PTX, as the DSL's atoms fix N at compile time."""
 
-from dataclasses import dataclass
-
 import cutlass.cute as cute
 from cutlass import BFloat16, Boolean, Float8E4M3FN, Float8E5M2, Float16, Float32, Int32, Int64, TFloat32
 from cutlass.cute.nvgpu import tcgen05
 
 from ..device import ptx
+from ..device.load.loader import Stages
 from ..device.load.smem_tile import SmemTile
-from ..device.scheduling.queue import WorkTile
+from ..device.params import WorkTile
 from ..device.spec import GRANULE, Spec
 from ..schedulers import Traced
 from ..schedulers.spaces.tiling import most
@@ -20,27 +19,18 @@ _SWIZZLE_MODES = {128: 2, 64: 4, 32: 6}
 _DESCRIPTOR_VERSION = 1 << 14
 
 
-@dataclass(frozen=True)
 class Mma(Traced):
     """The instruction that a kernel multiplies with, on `ctas` CTAs: one, or a pair of neighbouring ranks.
 
     It gives each of them `height` rows of sums, so a taller tile takes one instruction for each of its bands.
     """
 
-    spec: Spec
-    ctas: int
-
-    @property
-    def height(self) -> int:
-        return 64 if self.spec.mma_tile[0] % 128 else 128
-
-    @property
-    def bands(self) -> int:
-        return self.spec.mma_tile[0] // self.height
-
-    @property
-    def paired(self) -> bool:
-        return self.ctas == 2
+    def __init__(self, spec: Spec, ctas: int) -> None:
+        self.spec = spec
+        self.ctas = ctas
+        self.paired = ctas == 2
+        self.height = 64 if spec.mma_tile[0] % 128 else 128
+        self.bands = spec.mma_tile[0] // self.height
 
     @property
     def leader(self) -> Int32:
@@ -55,17 +45,11 @@ class Mma(Traced):
         span = getattr(work_tile, axis)
         return (most(span.end - span.begin, 1) + (GRANULE - 1)) & -GRANULE
 
-    def step(
-        self,
-        sums: Int32,
-        a: SmemTile,
-        a_start: Int32,
-        b: SmemTile,
-        b_start: Int32,
-        width: Int32,
-        adds: Boolean,
-    ) -> None:
+    def step(self, sums: Int32, stages: Stages, stage: Int32, band: int, width: Int32, adds: Boolean) -> None:
         """Start one K step of one band, adding to the TMEM at `sums` or overwriting it. One thread calls."""
+        a, b = (stages.smem_tiles[axis] for axis in self.spec.mma_axes)
+        a_start = stages.address(a.axis, stage) + band * self.height * a.row_bytes
+        b_start = stages.address(b.axis, stage)
         name = f"tcgen05.mma.cta_group::{self.ctas}.kind::{_KINDS[a.operand.bits]}"
         shape = self._instruction_descriptor(a, b) | (width >> 3 << 17)
         for k in range(4):

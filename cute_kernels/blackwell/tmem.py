@@ -20,25 +20,24 @@ class Tmem(Traced):
     """
 
     def __init__(self, smem: SmemAllocator, mma: Mma, buffers: int, warpgroups: int) -> None:
-        self._mma = mma
+        self.mma = mma
         self._band_columns = mma.spec.mma_tile[1]
         each = mma.bands * self._band_columns
-        self.pipeline = Pipeline(
-            smem, min(buffers, COLUMNS // each), fills=1, drains=4 * warpgroups * mma.ctas
-        )
-        self._columns = max(32, 1 << (self.pipeline.depth * each - 1).bit_length())
+        depth = min(buffers, COLUMNS // each)
+        self.pipeline = Pipeline(smem, depth, fills=1, drains=4 * warpgroups * mma.ctas)
+        self._columns = max(32, 1 << (depth * each - 1).bit_length())
         self._holder = smem.allocate_array(Int32, 1)
         self._allocated = Pipeline(smem, 1, fills=mma.ctas, drains=1)
 
     def allocate(self) -> None:
         """One warp of each CTA calls it, once the whole cluster is running."""
-        cute.arch.alloc_tmem(self._columns, self._holder, is_two_cta=self._mma.paired)
-        cute.arch.relinquish_tmem_alloc_permit(is_two_cta=self._mma.paired)
+        cute.arch.alloc_tmem(self._columns, self._holder, is_two_cta=self.mma.paired)
+        cute.arch.relinquish_tmem_alloc_permit(is_two_cta=self.mma.paired)
         tcgen05.fence_before_sync()
         cute.arch.sync_warp()
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self._allocated.full)
-            if self._mma.paired:
+            if self.mma.paired:
                 cute.arch.mbarrier_arrive(self._allocated.full, cute.arch.block_idx_in_cluster() ^ 1)
 
     def locate(self) -> Int32:
@@ -48,12 +47,12 @@ class Tmem(Traced):
         return cute.arch.make_warp_uniform(Int32(self._pointer().toint()))
 
     def offset(self, buffer: Int32, band: Int32 | int) -> Int32:
-        return (buffer * self._mma.bands + band) * self._band_columns
+        return (buffer * self.mma.bands + band) * self._band_columns
 
     def free(self) -> None:
         """The warp that allocated calls it, after a barrier with every user of the pair's TMEM."""
         tcgen05.fence_after_sync()
-        cute.arch.dealloc_tmem(self._pointer(), self._columns, is_two_cta=self._mma.paired)
+        cute.arch.dealloc_tmem(self._pointer(), self._columns, is_two_cta=self.mma.paired)
 
     def _pointer(self) -> cute.Pointer:
         return cute.arch.retrieve_tmem_ptr(Float32, 16, self._holder)

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from .memory import FAKE_STRIDED, Strided
+from .params import FAKE_STRIDED, Strided, WorkTile
 from .parts import OperandFormat
-from .scheduling.queue import WorkTile
 from .spec import BLOCK, Spec
 
 

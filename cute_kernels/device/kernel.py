@@ -25,15 +25,11 @@ _BARRIERS = Needs(smem=768)  # of all pipelines, with the few words that they gu
 class Kernel(Traced, ABC):
     """A chip brings its rules, its needs, its shapes in shared memory, and its warp roles."""
 
-    least_smem = 0  # see `Budget.least_bytes`
+    consumers: int  # the warpgroups that run epilogues
+    least_smem = 0  # see `least_bytes` of `Budget`
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
-
-    @property
-    @abstractmethod
-    def consumers(self) -> int:
-        """The warpgroups that run epilogues."""
 
     @property
     @abstractmethod
@@ -80,7 +76,7 @@ class Kernel(Traced, ABC):
 
     @cached_property
     def needs(self) -> Needs:
-        """Of all but the epilogue's staging, whose shape depends on the registers that these leave."""
+        """All needs but those of the epilogue's staging, whose shape depends on the registers left over."""
         tiles = Needs(stage_smem=sum(self.smem_tile(axis).bytes for axis in OUTPUT_AXES))
         return self.spec.needs() + tiles + self.mainloop_needs() + queue_needs(self.spec) + _BARRIERS
 
@@ -100,13 +96,11 @@ class Kernel(Traced, ABC):
         stages = Stages(smem, self.smem_tile("m"), self.smem_tile("n"))
         return smem, stages, smem.allocate(self.budget.staging_bytes, 1024)
 
-    def _warpgroup(self, index: Int32) -> EpilogueWarpgroup:
-        """That of the `index`-th consumer."""
-        shape = self.staging.shape
-        return EpilogueWarpgroup(shape, index if shape.rows < self.spec.mma_tile[0] else 0, barrier=1 + index)
-
-    def _store(self, params: Params, warpgroup: EpilogueWarpgroup, buffers: Int32, index: Int32) -> Store:
+    def _store(self, params: Params, buffers: Int32, index: Int32) -> Store:
+        """The store of the `index`-th consumer, which takes its own share of the staging `buffers`."""
         staging, count = self.staging, self.budget.buffers
+        part = index if staging.shape.rows < self.spec.mma_tile[0] else 0
+        warpgroup = EpilogueWarpgroup(staging.shape, part, barrier=1 + index)
         return self.spec.d.store(staging, params, warpgroup, buffers + index * count * staging.bytes, count)
 
     def _set_registers(self, producing: bool) -> None:

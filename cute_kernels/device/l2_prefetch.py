@@ -16,8 +16,8 @@ from ..schedulers import Grouped, Traced, Work
 from ..schedulers.spaces.tiling import least
 from . import ptx
 from .load.loader import Loader, assistants
-from .params import Params
-from .scheduling.queue import WorkTile, work_tile_of
+from .params import WorkTile
+from .scheduling.queue import work_tile_of
 from .scheduling.worker import WarpWorker
 from .spaces.forms import Masked, Ragged
 from .spec import Spec
@@ -38,11 +38,11 @@ def prefetch_bytes(spec: Spec) -> int:
 
 
 class L2Prefetch(Traced):
-    def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, loader: Loader) -> None:
+    def __init__(self, smem: SmemAllocator, loader: Loader) -> None:
+        self._spec = spec = loader.spec
         assert isinstance(spec.space, Ragged | Masked)
-        self._spec = spec
         self._space = spec.space
-        self._params = params
+        self._params = loader.params
         self._loader = loader
         self._copy = smem.allocate_array(spec.space.dtype, spec.space.entries)
         self._table = spec.space.allocate(smem)
@@ -62,9 +62,8 @@ class L2Prefetch(Traced):
         """The loads bypass L1, or the scheduler could later read stale sizes from there."""
         sizes, dtype = self._params.sizes, self._space.dtype
         copy = cute.make_tensor(self._copy, cute.make_layout(cute.size(sizes)))
-        groups = [
-            least(cute.arch.lane_idx() + i, cute.size(sizes) - 1) for i in range(0, self._space.entries, 32)
-        ]
+        firsts = range(0, self._space.entries, 32)
+        groups = [least(cute.arch.lane_idx() + first, cute.size(sizes) - 1) for first in firsts]
         addresses = [Int64((sizes.iterator + group * sizes.stride[0]).toint()) for group in groups]
         text = f"ld.relaxed.gpu.global.b{dtype.width} $0, [$1];"
         values = [ptx.asm(text, address, returns=[dtype])[0] for address in addresses]

@@ -4,12 +4,12 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
 from .kernel import Kernel
-from .memory import Mapped, Strided, fake_tensor
-from .params import Params, Workspace
+from .memory import Mapped, fake_tensor
+from .params import Params, Strided, Workspace
 from .parts import Axis
 from .spec import Spec
 
@@ -47,11 +47,30 @@ def launch(
     stream: Any,
 ) -> None:
     """`extras` has the arguments of A's source and format, and then B's, of those that take one."""
-    params = _describe(kernel, a, b, d, sizes, terms, extras, workspace, workers, quota, zero_ungrouped)
+    spec = kernel.spec
+    a_source, a_format, b_source, b_format = _spread(spec, extras)
+    m, n = Int32(d.shape[-2]), Int32(d.shape[-1])
+    params = Params(
+        m=m,
+        n=n,
+        k=Int32(a.shape[-1]),
+        groups=Int32(d.shape[0] if spec.d.batched else 1),
+        a=spec.a.source.describe(kernel.smem_tile("m"), a, a_source, _read_once(spec, "n", n, sizes)),
+        b=spec.b.source.describe(kernel.smem_tile("n"), b, b_source, _read_once(spec, "m", m, sizes)),
+        d=Mapped.of(spec, d, "mn", spec.d, kernel.staging.box) if spec.d.tma else None,
+        out=Strided.of(d),
+        sizes=sizes,
+        zero_ungrouped=zero_ungrouped,
+        terms=() if terms is None else terms,
+        scales=tuple(x for x in (a_format, b_format) if x is not None),
+        workspace=workspace,
+        workers=workers,
+        quota=quota,
+    )
     gemm(kernel, params).launch(
         grid=(ctas, 1, 1),
         block=(kernel.threads, 1, 1),
-        cluster=(kernel.spec.ctas, 1, 1) if cutlass.const_expr(kernel.spec.ctas > 1) else None,
+        cluster=(spec.ctas, 1, 1) if spec.ctas > 1 else None,
         min_blocks_per_mp=1,
         use_pdl=True,
         stream=stream,
@@ -63,42 +82,13 @@ def gemm(kernel: cutlass.Constexpr[Kernel], params: Params) -> None:
     kernel.body(params)
 
 
-def _describe(
-    kernel: Kernel,
-    a: cute.Tensor,
-    b: cute.Tensor,
-    d: cute.Tensor,
-    sizes: Any,
-    terms: tuple[Any, ...] | None,
-    extras: tuple[Any, ...] | None,
-    workspace: Workspace,
-    workers: Int32,
-    quota: Int32,
-    zero_ungrouped: Int32,
-) -> Params:
-    spec, given = kernel.spec, iter(extras or ())
-    a_source, a_format, b_source, b_format = (x if x is None else next(given) for x in _fake_extras(spec))
+def _spread(spec: Spec, extras: tuple[Any, ...] | None) -> list[Any]:
+    """The `extras`, with None in the place of each source or format that takes no argument."""
+    given = iter(extras or ())
+    return [None if fake is None else next(given) for fake in _fake_extras(spec)]
 
-    def operand(tensor: cute.Tensor, argument: Any, axis: Axis, other: Axis) -> Any:
-        extent = spec.space.typical(other, Int32(d.shape["mn".index(other) - 2]), sizes)
-        readers = _NEIGHBOURS if spec.space.even and spec.slice_ctas == 1 else 1
-        streamed = extent <= readers * getattr(spec.tiling, other).size
-        return spec.operand(axis).source.describe(kernel.smem_tile(axis), tensor, argument, streamed)
 
-    return Params(
-        m=Int32(d.shape[-2]),
-        n=Int32(d.shape[-1]),
-        k=Int32(a.shape[-1]),
-        groups=Int32(d.shape[0] if spec.d.batched else 1),
-        a=operand(a, a_source, "m", "n"),
-        b=operand(b, b_source, "n", "m"),
-        d=Mapped.of(spec, d, "mn", spec.d, kernel.staging.box) if spec.d.tma else None,
-        out=Strided.of(d),
-        sizes=sizes,
-        zero_ungrouped=zero_ungrouped,
-        terms=terms or (),
-        scales=tuple(x for x in (a_format, b_format) if x is not None),
-        workspace=workspace,
-        workers=workers,
-        quota=quota,
-    )
+def _read_once(spec: Spec, across: Axis, extent: Int32, sizes: Any) -> Boolean:
+    """Whether a launch reads an operand only once, given the output's `extent` on the axis that it lacks."""
+    readers = _NEIGHBOURS if spec.space.even and spec.slice_ctas == 1 else 1
+    return spec.space.typical(across, extent, sizes) <= readers * getattr(spec.tiling, across).size

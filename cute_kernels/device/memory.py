@@ -1,4 +1,4 @@
-"""Two ways to address a matrix in global memory: by its strides, and by a TMA descriptor."""
+"""Describes a matrix in global memory to TMA, and moves boxes of it."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from cutlass import Boolean, Constexpr, Int16, Int32, Int64
 from cutlass.cute.runtime import make_fake_tensor
 from cutlass.experimental.cuda import tensor_map
 
-from ..schedulers.spaces.tiling import choose, least, most
+from ..schedulers.spaces.tiling import choose, choose64, least, most
 from . import ptx
 from .parts import Matrix
 from .spec import Spec
@@ -30,27 +30,6 @@ def fake_tensor(dtype: type[cutlass.Numeric], rank: int) -> cute.Tensor:
     """An argument to compile with, whose extents and strides are all symbolic."""
     shape, strides = (tuple(symbol() for _ in range(rank)) for symbol in (cute.sym_int, cute.sym_int64))
     return make_fake_tensor(dtype, shape, strides)
-
-
-class Strided(NamedTuple):
-    """An address, and strides in bytes. A stride of zero broadcasts."""
-
-    address: Int64
-    group: Int64
-    row: Int64
-    column: Int64
-
-    @staticmethod
-    def of(tensor: cute.Tensor) -> "Strided":
-        size = tensor.element_type.width // 8
-        strides = [Int64(stride) * size for stride in (0, *tensor.stride)[-3:]]
-        return Strided(Int64(tensor.iterator.toint()), *strides)
-
-    def at(self, group: Int32, row: Int32 | int = 0, column: Int32 | int = 0) -> Int64:
-        return self.address + Int64(group) * self.group + Int64(row) * self.row + Int64(column) * self.column
-
-
-FAKE_STRIDED = Strided(*[Int64(0)] * 4)
 
 
 class Descriptor:
@@ -115,7 +94,7 @@ class Mapped:
         extents = [most(extent, 1) for extent in tensor.shape]
         # TMA counts strides in units of 16 bytes. That of an axis with one element may be anything.
         units = [
-            Int64(cutlass.select_(extent > 1, matrix.bytes_of(Int64(stride)) >> 4, Int64(1)))
+            choose64(extent > 1, matrix.bytes_of(Int64(stride)) >> 4, 1)
             for extent, stride in zip(extents, tensor.stride, strict=True)
         ]
         slow = [(extents[outer], units[outer])]
@@ -153,7 +132,7 @@ class Mapped:
     def policy(self) -> Int64:
         """How L2 is to treat what is loaded."""
         (first,) = ptx.asm("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", returns=[Int64], pure=True)
-        return Int64(cutlass.select_(self.streamed, first, Int64(_NO_POLICY)))
+        return choose64(self.streamed, first, _NO_POLICY)
 
     def prefetch(self) -> None:
         ptx.asm("prefetch.tensormap [$0];", self.descriptor.address)
@@ -162,7 +141,7 @@ class Mapped:
 def _base_address(tensor: cute.Tensor) -> Int64:
     address = Int64(tensor.iterator.toint())
     for extent in tensor.shape:
-        address = Int64(cutlass.select_(Int32(extent) > 0, address, Int64(_NOWHERE)))
+        address = choose64(Int32(extent) > 0, address, _NOWHERE)
     return address
 
 
@@ -183,11 +162,8 @@ class Box(NamedTuple):
     ) -> None:
         """Start a load that counts its bytes on `barrier`, in each CTA of the `multicast` mask, if given."""
         mask = None if multicast is None else Int16(multicast)
-        extras = {
-            name: x
-            for name, x in ((".multicast::cluster", mask), (".L2::cache_hint", policy))
-            if x is not None
-        }
+        optional = {".multicast::cluster": mask, ".L2::cache_hint": policy}
+        extras = {name: x for name, x in optional.items() if x is not None}
         name = f"shared::cluster.global.tile.mbarrier::complete_tx::bytes{''.join(extras)}{qualifier}"
         operands = "".join(f", ${2 + i}" for i in range(len(extras)))
         self._issue(f"{name} [$0], {{box}}, [$1]{operands};", target, barrier, *extras.values(), live=live)

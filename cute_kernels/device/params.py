@@ -1,11 +1,33 @@
-"""What a launch passes to the kernel."""
+"""What a kernel's parts are given at run time: the launch's arguments, and work tiles."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import cutlass.cute as cute
 from cutlass import Int32, Int64
 
-from .memory import Mapped, Strided
+from ..schedulers import Span
+
+
+class Strided(NamedTuple):
+    """An address, and strides in bytes. A stride of zero broadcasts."""
+
+    address: Int64
+    group: Int64
+    row: Int64
+    column: Int64
+
+    @staticmethod
+    def of(tensor: cute.Tensor) -> "Strided":
+        size = tensor.element_type.width // 8
+        strides = [Int64(stride) * size for stride in (0, *tensor.stride)[-3:]]
+        return Strided(Int64(tensor.iterator.toint()), *strides)
+
+    def at(self, group: Int32, row: Int32 | int = 0, column: Int32 | int = 0) -> Int64:
+        return self.address + Int64(group) * self.group + Int64(row) * self.row + Int64(column) * self.column
+
+
+FAKE_STRIDED = Strided(*[Int64(0)] * 4)
 
 
 class Workspace(NamedTuple):
@@ -25,7 +47,7 @@ class Params:
     groups: Int32
     a: Any  # as its source describes it
     b: Any
-    d: Mapped | None
+    d: Any  # a `Mapped`, if TMA stores the output
     out: Strided
     sizes: Any  # what the space reads its groups from
     zero_ungrouped: Int32  # whether to zero the output that belongs to no group
@@ -34,3 +56,17 @@ class Params:
     workspace: Workspace
     workers: Int32
     quota: Int32  # of workers in each GPC, which are picked from CTAs that fill the chip; or zero
+
+
+class WorkTile(NamedTuple):
+    """One CTA's part of a work record, in elements. A span may be empty, or even end before it begins."""
+
+    group: Int32
+    m: Span
+    n: Span
+    k: Span  # a cluster split-K slice without steps gets the whole tile's, so that empty means K = 0
+    steps: Int32
+    slot: Int32
+    rank: Int32
+    peers: Int32  # zero in the work tile that ends the launch
+    final: Int32

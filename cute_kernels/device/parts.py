@@ -1,7 +1,7 @@
 """The parts of a kernel's `Spec` beside its scheduler: a space, two operands and an epilogue.
 
-A part is a frozen dataclass, whose fields are its share of the compile-time key. `Any` stands for the types
-that are built on these: `Spec`, `Params`, `WorkTile` and `SmemTile`.
+A part is a frozen dataclass, whose fields are its share of the compile-time key. `Any` stands for a part's
+own argument, and for the types that are built on these: `Spec`, `SmemTile`, `OutputCoords` and `Subtile`.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from cutlass.memory import SmemAllocator
 
 from ..schedulers import Space, Tiling, Traced, Worker
 from .columns import IDENTITY, ColumnMap
+from .params import Params, Strided, WorkTile
 from .resources import Needs
 
 Axis = Literal["m", "n", "k"]
@@ -21,7 +22,7 @@ ROW_BYTES = 128  # the span of TMA's widest swizzle, which a K step of the wider
 
 
 class Part(Traced):
-    """What every part declares. A source or a format that both operands have is asked for each."""
+    """What every part declares. If both operands have the same source or format, its needs count twice."""
 
     key: ClassVar[str]  # its name in a tuning file
 
@@ -48,7 +49,7 @@ class SpaceSpec(Part):
         """A group's mean extent on an axis, given the output's. Runs in the launcher."""
         return extent
 
-    def columns(self, params: Any, work_tile: Any) -> Int32:
+    def columns(self, params: Params, work_tile: WorkTile) -> Int32:
         """The N of the output that a work tile belongs to."""
         return params.n
 
@@ -56,17 +57,17 @@ class SpaceSpec(Part):
         """The `table` for `build`."""
         return None
 
-    def build(self, tiling: Tiling, params: Any, table: cute.Tensor | None, worker: Worker) -> Space:
+    def build(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
         """What the scheduler runs on."""
         raise NotImplementedError
 
-    def check(self, spec: Any, params: Any) -> None:
+    def check(self, spec: Any, params: Params) -> None:
         """Assert that this CTA's share of the sizes is valid. One warp runs it, and nobody waits for that.
 
         So the rest of the kernel must stay inside its tensors, whatever the sizes are.
         """
 
-    def zero_ungrouped(self, spec: Any, params: Any) -> None:
+    def zero_ungrouped(self, spec: Any, params: Params) -> None:
         """Zero this CTA's share of what belongs to no group, in a contiguous output. One warp runs it."""
 
 
@@ -88,12 +89,12 @@ class OperandSource(Part):
         """What the kernel is passed for the operand. `streamed`: it is read once. Runs in the launcher."""
         raise NotImplementedError
 
-    def open(self, smem: SmemAllocator, smem_tile: Any, described: Any, params: Any) -> Any:
+    def open(self, smem: SmemAllocator, smem_tile: Any, described: Any, params: Params) -> Any:
         """What fills the tile: a `TmaCopy`, or with assistants an `AssistedCopy`."""
         raise NotImplementedError
 
-    def locate(self, spec: Any, scales: Any, work_tile: Any) -> Any:
-        """The `Strided` in which a work tile finds the operand's block scales, given the launch's."""
+    def locate(self, spec: Any, scales: Strided, work_tile: WorkTile) -> Strided:
+        """Where a work tile finds the operand's block scales, given the launch's."""
         return scales
 
 

@@ -28,7 +28,7 @@ class Pipeline(Traced):
         return part
 
     @cute.jit
-    def _initialise(self, fills: cutlass.Constexpr[int], drains: cutlass.Constexpr[int]) -> None:
+    def _initialise(self, fills: int, drains: int) -> None:
         """One thread does all, at fixed addresses. If each lane did one, a fence would precede each."""
         if cute.arch.thread_idx()[0] == 0:
             for slot in cutlass.range_constexpr(self.depth):

@@ -7,7 +7,6 @@ from cutlass.memory import SmemAllocator
 from ..schedulers import Traced
 from .l2_prefetch import L2Prefetch
 from .load.loader import Loader
-from .params import Params
 from .scheduling.gpc_remap import GpcRemap
 from .scheduling.queue import WorkTileQueue
 from .scheduling.worker import Mailbox, WarpWorker
@@ -19,22 +18,16 @@ class Producer(Traced):
     """`readers` is how many warps of other warpgroups pop the queue."""
 
     def __init__(
-        self,
-        smem: SmemAllocator,
-        loader: Loader,
-        params: Params,
-        readers: int,
-        prefetches: bool,
-        remap: GpcRemap | None = None,
+        self, smem: SmemAllocator, loader: Loader, readers: int, prefetches: bool, remap: GpcRemap | None
     ) -> None:
         self._spec = spec = loader.spec
         self.queue = WorkTileQueue(smem, spec, readers + 1 + loader.assistants)
-        self._params = params
+        self._params = loader.params
         self._loader = loader
         self._remap = remap
         self._mailbox = Mailbox(smem, spec.ctas) if spec.ctas > 1 else None
         self._table = spec.space.allocate(smem)
-        self._prefetch = L2Prefetch(smem, spec, params, loader) if prefetches else None
+        self._prefetch = L2Prefetch(smem, loader) if prefetches else None
 
     @cute.jit
     def run(self, warp: Int32) -> None:

@@ -53,12 +53,8 @@ def load(address: Numeric, kind: type[Numeric], count: int = 1) -> list[Any]:
 
 
 def store(address: Numeric, *values: Numeric) -> None:
-    count = len(values)
-    asm(
-        f"st.{_space(address)}{_vector(count, type(values[0]))} [$0], {registers(1, count)};",
-        address,
-        *values,
-    )
+    vector = _vector(len(values), type(values[0]))
+    asm(f"st.{_space(address)}{vector} [$0], {registers(1, len(values))};", address, *values)
 
 
 def load_float(address: Int64, dtype: type[Numeric], live: Boolean) -> Float32:

@@ -24,20 +24,33 @@ class Needs:
         )
 
 
-@dataclass(frozen=True)
 class Budget:
     """Shared memory goes first to the `needs`, and to two staging buffers for each consumer.
 
     Then come the stages, the L2 prefetch if it still fits, and more buffers, up to one for each subtile.
     """
 
-    needs: Needs
-    stages: int
-    consumers: int
-    buffer_bytes: int
-    subtiles: int
-    prefetch_bytes: int = 0  # zero if the prefetch does not suit the kernel
-    least_bytes: int = 0  # of the stages and buffers together, which padding makes up
+    def __init__(
+        self,
+        needs: Needs,
+        stages: int,
+        consumers: int,
+        buffer_bytes: int,
+        subtiles: int,
+        prefetch_bytes: int = 0,  # zero if the prefetch does not suit the kernel
+        least_bytes: int = 0,  # of the stages and buffers together, which padding makes up
+    ) -> None:
+        self.needs = needs
+        self.stages = stages
+        free = SMEM_BYTES - needs.smem - 2 * consumers * buffer_bytes
+        self.most_stages = min(_MOST_STAGES, free // needs.stage_smem)
+        stages_bytes = stages * needs.stage_smem
+        self.prefetches = 0 < prefetch_bytes <= free - stages_bytes
+        taken = stages_bytes + (prefetch_bytes if self.prefetches else 0)
+        more_buffers = (free - taken) // consumers // buffer_bytes
+        self.buffers = max(2, min(subtiles, 2 + more_buffers))  # of each consumer
+        self.staging_bytes = max(consumers * self.buffers * buffer_bytes, least_bytes - stages_bytes)
+        self.bytes = needs.smem + taken + self.staging_bytes  # all that the kernel may allocate
 
     def cannot_implement(self) -> str | None:
         if self.needs.registers > MOST_REGISTERS:
@@ -45,38 +58,6 @@ class Budget:
         if not 2 <= self.stages <= self.most_stages:
             return f"stages must be at least 2, and {self.most_stages} fit in shared memory"
         return None
-
-    @property
-    def most_stages(self) -> int:
-        return min(_MOST_STAGES, self._free_bytes // self.needs.stage_smem)
-
-    @property
-    def prefetches(self) -> bool:
-        return 0 < self.prefetch_bytes <= self._free_bytes - self._stages_bytes
-
-    @property
-    def buffers(self) -> int:
-        """The staging buffers of each consumer."""
-        left = self._free_bytes - self._stages_bytes - self.prefetches * self.prefetch_bytes
-        return max(2, min(self.subtiles, 2 + left // self.consumers // self.buffer_bytes))
-
-    @property
-    def staging_bytes(self) -> int:
-        return max(self.consumers * self.buffers * self.buffer_bytes, self.least_bytes - self._stages_bytes)
-
-    @property
-    def bytes(self) -> int:
-        """All that the kernel may allocate."""
-        prefetch = self.prefetches * self.prefetch_bytes
-        return self.needs.smem + self._stages_bytes + self.staging_bytes + prefetch
-
-    @property
-    def _stages_bytes(self) -> int:
-        return self.stages * self.needs.stage_smem
-
-    @property
-    def _free_bytes(self) -> int:
-        return SMEM_BYTES - self.needs.smem - 2 * self.consumers * self.buffer_bytes
 
 
 class BudgetedAllocator(SmemAllocator, Traced):

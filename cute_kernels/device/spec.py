@@ -68,7 +68,7 @@ class Spec(Traced):
 
     @property
     def spare_warps(self) -> int:
-        """Of the producer's four, beside those that load and schedule. On Blackwell one issues the MMAs."""
+        """The producer warpgroup's warps that do not load, schedule or, on Blackwell, issue the MMAs."""
         return 2 if self.arch == "sm_90a" else 1
 
     @property

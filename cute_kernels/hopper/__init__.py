@@ -1,5 +1,1 @@
 """The sm_90a kernel."""
-
-from .kernel import Hopper
-
-__all__ = ["Hopper"]

@@ -5,7 +5,6 @@ A cluster has `cluster_k` slices of CTAs. All take the same tiles, and each slic
 
 import functools
 import operator
-from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
@@ -14,89 +13,74 @@ from cutlass.memory import SmemAllocator
 
 from ..device import ptx
 from ..device.epilogue.epilogue import Epilogue
-from ..device.epilogue.layout import (
-    CHUNK,
-    Accumulator,
-    AccumulatorShape,
-    EpilogueWarpgroup,
-    OutputCoords,
-    Subtile,
-)
+from ..device.epilogue.layout import CHUNK, Accumulator, AccumulatorShape, OutputCoords, Subtile
 from ..device.epilogue.store import Store
+from ..device.params import WorkTile
 from ..device.pipeline import ClusterPipelineState, Pipeline
-from ..device.scheduling.queue import WorkTile, k_slice_in_cluster
-from ..device.spec import Spec
+from ..device.scheduling.queue import k_slice_in_cluster
 from ..schedulers import Traced
 from ..schedulers.spaces.tiling import choose
 
 _SEND = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [$0], {$2, $3, $4, $5}, [$1];"
 
 
-@dataclass(frozen=True)
-class ReceiveBuffer(Traced):
-    """Where a warpgroup receives the subtiles that its slice owns, once from each other slice."""
+def receive_bytes(shape: AccumulatorShape) -> int:
+    """A warpgroup receives the subtiles that its slice owns, once from each other slice."""
+    if shape.spec.cluster_k == 1:
+        return 0
+    most = max(len(_owned_by(shape, k_slice)) for k_slice in range(shape.spec.cluster_k))
+    return most * (shape.spec.cluster_k - 1) * 4 * shape.height * shape.width
 
-    spec: Spec
-    shape: AccumulatorShape
 
-    @property
-    def subtile_bytes(self) -> int:
-        return 4 * self.shape.height * self.shape.width
-
-    @property
-    def bytes(self) -> int:
-        most = max(len(self.owned_by(k_slice)) for k_slice in range(self.spec.cluster_k))
-        return most * (self.spec.cluster_k - 1) * self.subtile_bytes
-
-    def owned_by(self, k_slice: int) -> list[Subtile]:
-        return [subtile for subtile in self.shape.subtiles if self.shape.owner(self.spec, subtile) == k_slice]
-
-    def offset(self, subtile: Subtile, sender: Int32 | int) -> Int32:
-        owner = self.shape.owner(self.spec, subtile)
-        first = self.owned_by(owner).index(subtile) * (self.spec.cluster_k - 1)
-        return (first + sender - Int32(sender > owner)) * self.subtile_bytes
+def _owned_by(shape: AccumulatorShape, k_slice: int) -> list[Subtile]:
+    return [subtile for subtile in shape.subtiles if shape.owner(subtile) == k_slice]
 
 
 class ReceiveBuffers(Traced):
     """One buffer for each warpgroup of a CTA. Each warp of each other slice arrives at both its barriers."""
 
-    def __init__(self, smem: SmemAllocator, buffer: ReceiveBuffer, warpgroups: int) -> None:
-        others = 4 * (buffer.spec.cluster_k - 1)
-        self.buffer = buffer
+    def __init__(self, smem: SmemAllocator, shape: AccumulatorShape, warpgroups: int) -> None:
+        others = 4 * (shape.spec.cluster_k - 1)
         self.pipeline = Pipeline(smem, warpgroups, fills=others, drains=others)
-        self.start = ptx.allocate(smem, warpgroups * buffer.bytes, alignment=16)
+        self.start = ptx.allocate(smem, warpgroups * receive_bytes(shape), alignment=16)
 
 
-class Exchange(Traced):
-    """The `index`-th warpgroup's part. It is an `Accumulator` of the subtiles that its slice owns."""
+class ClusterSplitKEpilogue(Epilogue):
+    """For the `index`-th warpgroup. Each slice finishes its own subtiles, from the `sums` of all slices."""
 
     def __init__(
-        self, receive_buffers: ReceiveBuffers, warpgroup: EpilogueWarpgroup, index: Int32, sums: Accumulator
+        self, smem: SmemAllocator, store: Store, buffers: ReceiveBuffers, index: Int32, sums: Accumulator
     ) -> None:
-        self._buffer = receive_buffers.buffer
-        self._spec = receive_buffers.buffer.spec
-        self._warpgroup = warpgroup
         self._sums = sums
-        self._start = receive_buffers.start + index * self._buffer.bytes + 16 * warpgroup.thread
-        self._state = ClusterPipelineState(receive_buffers.pipeline.part(index))
-        self._k_slice = k_slice_in_cluster(self._spec)
+        self._shape = shape = store.warpgroup.shape
+        self._subtile_bytes = 4 * shape.height * shape.width
+        self._start = buffers.start + index * receive_bytes(shape) + 16 * store.warpgroup.thread
+        self._state = ClusterPipelineState(buffers.pipeline.part(index))
+        self._k_slice = k_slice_in_cluster(shape.spec)
+        super().__init__(smem, store)
+
+    def run(self, work_tile: WorkTile, accumulator: Accumulator) -> None:
+        self._trade(self.coords(work_tile))
+        super().run(work_tile, accumulator=self)
+        self._release()
 
     @cute.jit
-    def trade(self, coords: OutputCoords) -> None:
+    def _trade(self, coords: OutputCoords) -> None:
         """Send the other slices their subtiles, and wait for ours."""
         self._state.wait_empty()
         sent = Int32(0)  # by this warp, to the slice whose number this lane has
-        for subtile in self._warpgroup.shape.subtiles:
-            owner = self._warpgroup.shape.owner(self._spec, subtile)
+        for subtile in self._shape.subtiles:
+            owner = self._shape.owner(subtile)
             if coords.touches(subtile) & (self._k_slice != owner):
                 self._send(subtile, owner)
-                sent += choose(self._warpgroup.lane == owner, self._buffer.subtile_bytes // 4, 0)
+                sent += choose(self._warpgroup.lane == owner, self._subtile_bytes // 4, 0)
         if self._signals:
             self._state.announce(self._cta(self._warpgroup.lane), sent)
         self._state.wait_full()
 
     def read(self, subtile: Subtile) -> list[Float32]:
-        owner = self._warpgroup.shape.owner(self._spec, subtile)
+        """As an `Accumulator`: the total over all slices, of a subtile that this one owns."""
+        owner = self._shape.owner(subtile)
         k_slices = [
             self._sums.read(subtile) if k_slice == owner else self._received(subtile, k_slice)
             for k_slice in range(self._spec.cluster_k)
@@ -104,7 +88,7 @@ class Exchange(Traced):
         return [functools.reduce(operator.add, column) for column in zip(*k_slices, strict=True)]
 
     @cute.jit
-    def release(self) -> None:
+    def _release(self) -> None:
         """Tell the other slices that this warp has read its receive buffer."""
         cute.arch.sync_warp()
         if self._signals:
@@ -112,8 +96,8 @@ class Exchange(Traced):
         self._state.advance()
 
     def close(self) -> None:
-        """A CTA must outlive the signals that others send it."""
-        self._state.wait_empty()
+        super().close()
+        self._state.wait_empty()  # a CTA must outlive the signals that others send it
 
     @property
     def _signals(self) -> cutlass.Boolean:
@@ -124,31 +108,20 @@ class Exchange(Traced):
         """The CTA of a slice that has the same tile as this one."""
         return cute.arch.block_idx_in_cluster() + (k_slice - self._k_slice) * self._spec.slice_ctas
 
+    def _address(self, subtile: Subtile, sender: Int32 | int) -> Int32:
+        """Where this thread's values from a slice lie in the receive buffer of the subtile's owner."""
+        owner = self._shape.owner(subtile)
+        first = _owned_by(self._shape, owner).index(subtile) * (self._spec.cluster_k - 1)
+        return self._start + (first + sender - Int32(sender > owner)) * self._subtile_bytes
+
     def _send(self, subtile: Subtile, owner: int) -> None:
-        target = ptx.in_peer(self._start + self._buffer.offset(subtile, self._k_slice), self._cta(owner))
+        target = ptx.in_peer(self._address(subtile, self._k_slice), self._cta(owner))
         barrier = ptx.in_peer(ptx.address_of(self._state.full), self._cta(owner))
         values = self._sums.read(subtile)
         for i in range(0, len(values), 4):
             ptx.asm(_SEND, target + i // 4 * CHUNK, barrier, *values[i : i + 4])
 
     def _received(self, subtile: Subtile, k_slice: int) -> list[Float32]:
-        start = self._start + self._buffer.offset(subtile, k_slice)
-        chunks = range(len(self._warpgroup.shape.elements) // 4)
+        start = self._address(subtile, k_slice)
+        chunks = range(len(self._shape.elements) // 4)
         return [x for i in chunks for x in ptx.load(start + i * CHUNK, Float32, 4)]
-
-
-class ClusterSplitKEpilogue(Epilogue):
-    """Each slice finishes its own subtiles, from the sums of all."""
-
-    def __init__(self, smem: SmemAllocator, store: Store, exchange: Exchange) -> None:
-        super().__init__(smem, store)
-        self._exchange = exchange
-
-    def run(self, work_tile: WorkTile, accumulator: Accumulator) -> None:
-        self._exchange.trade(self.coords(work_tile))
-        super().run(work_tile, self._exchange)
-        self._exchange.release()
-
-    def close(self) -> None:
-        super().close()
-        self._exchange.close()

@@ -3,25 +3,26 @@
 import math
 from functools import cached_property
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
-from cutlass.memory import SmemAllocator
 
 from ..device import ptx
 from ..device.epilogue.epilogue import Epilogue
 from ..device.epilogue.layout import THREADS, AccumulatorShape
-from ..device.epilogue.store import Staging, Store
+from ..device.epilogue.store import Staging
 from ..device.kernel import Kernel
-from ..device.load.loader import Loader, Stages
-from ..device.params import Params
+from ..device.load.loader import Loader, SideLoad
+from ..device.params import Params, WorkTile
 from ..device.pipeline import Pipeline, PipelineState, publish_barriers
 from ..device.producer import SCHEDULE_WARP, Producer
 from ..device.resources import Needs
 from ..device.scheduling.gpc_remap import GpcRemap
-from ..device.scheduling.queue import WorkTile, WorkTileQueue
+from ..device.scheduling.queue import WorkTileQueue
+from ..device.spec import Spec
 from ..schedulers import Traced
 from . import wgmma
-from .exchange import ClusterSplitKEpilogue, Exchange, ReceiveBuffer, ReceiveBuffers
+from .exchange import ClusterSplitKEpilogue, ReceiveBuffers, receive_bytes
 from .mainloop import HopperMainloop, mainloop_for
 from .scales import StagedScales, scale_needs
 
@@ -29,28 +30,19 @@ from .scales import StagedScales, scale_needs
 class Hopper(Kernel):
     """Cooperative consumers share each tile by rows. In pingpong they take whole tiles in turn."""
 
-    @property
-    def sharers(self) -> int:
-        """The consumers that share a tile."""
-        return 1 if self.spec.pingpong or self.spec.mma_tile[0] == wgmma.ROWS else 2
-
-    @property
-    def consumers(self) -> int:
-        return 2 if self.spec.pingpong else self.sharers
-
-    @property
-    def sums(self) -> int:
-        """The accumulators of a consumer thread."""
-        return math.prod(self.spec.mma_tile) // self.sharers // THREADS
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.sharers = 1 if spec.pingpong or spec.mma_tile[0] == wgmma.ROWS else 2  # consumers of one tile
+        self.consumers = 2 if spec.pingpong else self.sharers
+        self.sums = math.prod(spec.mma_tile) // self.sharers // THREADS  # a consumer thread's accumulators
 
     def mainloop_needs(self) -> Needs:
-        product = (
-            self.spec.mma_tile[1] // 2 if self.spec.promoted else 0
-        )  # one step of 64 rows, before it is added
+        """With promotion a thread also holds one step's product of 64 rows, until it is added to the sums."""
+        product = self.spec.mma_tile[1] // 2 if self.spec.promoted else 0
         return Needs(registers=self.sums + product) + scale_needs(self.spec)
 
     def staging_needs(self) -> Needs:
-        return Needs(smem=self.consumers * self._receive_buffer.bytes if self.spec.cluster_k > 1 else 0)
+        return Needs(smem=self.consumers * receive_bytes(self.staging.shape))
 
     @property
     def register_split(self) -> tuple[int, int] | None:
@@ -60,7 +52,7 @@ class Hopper(Kernel):
 
     @property
     def spills(self) -> bool:
-        """Beside so many sums, and a promotion, a gate or loops of several widths, the fixup has no room."""
+        """The fixup spills if many sums meet FP8 promotion, a gate, or K loops of several widths."""
         spec = self.spec
         if spec.promoted:
             return spec.splits and self.sums >= 128
@@ -69,13 +61,13 @@ class Hopper(Kernel):
 
     @cached_property
     def staging(self) -> Staging:
-        spec, (rows, columns), held = self.spec, self.spec.mma_tile, self.needs.registers
+        spec, held = self.spec, self.needs.registers
         joins = spec.splits or spec.cluster_k > 1
         widest = 64 if spec.d.size == 2 and held <= 128 and not joins else 32
         if held > 160 and joins:
             widest //= spec.mapping("n").inputs  # each input's subtile and partial sums are held at once
         width = math.gcd(spec.cut(spec.mma_axes[1]).size, widest)
-        return Staging(spec, AccumulatorShape(rows // self.sharers, columns, wgmma.ROWS, width))
+        return Staging(AccumulatorShape(spec, spec.mma_tile[0] // self.sharers, wgmma.ROWS, width))
 
     def cannot_multiply(self) -> str | None:
         rows, columns = self.spec.mma_tile
@@ -86,14 +78,15 @@ class Hopper(Kernel):
 
     @cute.jit
     def body(self, params: Params) -> None:
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        remap = GpcRemap(params, self.spec.ctas, asks=warp == SCHEDULE_WARP)
+        spec, warp = self.spec, cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        remap = GpcRemap(params, spec.ctas, asks=warp == SCHEDULE_WARP)
         smem, stages, buffers = self._allocate()
-        loader = self._loader(smem, params, stages)
-        producer = Producer(smem, loader, params, 4 * self.consumers, self.budget.prefetches, remap)
+        side_load = StagedScales(smem, spec, params) if spec.scaled else SideLoad()
+        loader = Loader(smem, spec, params, stages, 4 * self.sharers * spec.slice_ctas, side_load)
+        producer = Producer(smem, loader, 4 * self.consumers, self.budget.prefetches, remap)
         turns = Pipeline(smem, 1, fills=THREADS, drains=THREADS)
-        received = self._receive_buffers(smem)
-        publish_barriers(self.spec.ctas)
+        received = ReceiveBuffers(smem, self.staging.shape, self.consumers) if spec.cluster_k > 1 else None
+        publish_barriers(spec.ctas)
 
         if warp < 4:
             self._set_registers(producing=True)
@@ -101,38 +94,17 @@ class Hopper(Kernel):
         else:
             self._set_registers(producing=False)
             start, index = ptx.address_of(buffers), (warp >> 2) - 1
-            mainloop = mainloop_for(self.spec)(self.spec, loader, self._warpgroup(index))
-            store = self._store(params, mainloop.warpgroup, start, index)
-            epilogue = _epilogue(smem, store, received, index, mainloop)
-            self._consumer(mainloop, epilogue, turns, index).run(producer.queue)
-
-    def _loader(self, smem: SmemAllocator, params: Params, stages: Stages) -> Loader:
-        spec = self.spec
-        if spec.scaled:
-            stages.side_load = StagedScales(smem, spec, params)
-        return Loader(smem, spec, params, stages, drains=4 * self.sharers * spec.slice_ctas)
-
-    @property
-    def _receive_buffer(self) -> ReceiveBuffer:
-        return ReceiveBuffer(self.spec, self.staging.shape)
-
-    def _receive_buffers(self, smem: SmemAllocator) -> ReceiveBuffers | None:
-        return ReceiveBuffers(smem, self._receive_buffer, self.consumers) if self.spec.cluster_k > 1 else None
-
-    def _consumer(
-        self, mainloop: HopperMainloop, epilogue: Epilogue, turns: Pipeline, index: Int32
-    ) -> "HopperConsumer":
-        if self.spec.pingpong:
-            return PingpongConsumer(mainloop, epilogue, turns, index)
-        return HopperConsumer(mainloop, epilogue)
-
-
-def _epilogue(
-    smem: SmemAllocator, store: Store, received: ReceiveBuffers | None, index: Int32, mainloop: HopperMainloop
-) -> Epilogue:
-    if received is None:
-        return Epilogue(smem, store)
-    return ClusterSplitKEpilogue(smem, store, Exchange(received, store.warpgroup, index, mainloop.sums))
+            store = self._store(params, start, index)
+            mainloop = mainloop_for(spec)(loader, store.warpgroup)
+            if cutlass.const_expr(spec.cluster_k == 1):
+                epilogue = Epilogue(smem, store)
+            else:
+                assert received is not None
+                epilogue = ClusterSplitKEpilogue(smem, store, received, index, mainloop.sums)
+            if cutlass.const_expr(spec.pingpong):
+                PingpongConsumer(mainloop, epilogue, turns, index).run(producer.queue)
+            else:
+                HopperConsumer(mainloop, epilogue).run(producer.queue)
 
 
 class HopperConsumer(Traced):

@@ -49,8 +49,8 @@ class RegisterAccumulator(Traced):
 class HopperMainloop(Traced):
     """Sums in the tensor cores' accumulators, with one step in flight while the next is issued."""
 
-    def __init__(self, spec: Spec, loader: Loader, warpgroup: EpilogueWarpgroup) -> None:
-        self.spec = spec
+    def __init__(self, loader: Loader, warpgroup: EpilogueWarpgroup) -> None:
+        self.spec = loader.spec
         self.warpgroup = warpgroup
         self.state = PipelineState(loader.pipeline)
         self.sums = RegisterAccumulator(warpgroup.shape)
@@ -65,11 +65,7 @@ class HopperMainloop(Traced):
 
     @cute.jit
     def _dispatch(
-        self,
-        coords: OutputCoords,
-        issued: cutlass.Constexpr[Callable[[], None]],
-        needed: Int32,
-        widths: cutlass.Constexpr[tuple[int, ...]],
+        self, coords: OutputCoords, issued: Callable[[], None], needed: Int32, widths: tuple[int, ...]
     ) -> None:
         """WGMMA's N is part of the instruction, so each width has a loop. Run the narrowest that will do."""
         half = len(widths) // 2
@@ -81,19 +77,14 @@ class HopperMainloop(Traced):
             self._dispatch(coords, issued, needed, widths[half:])
 
     @cute.jit
-    def steps(
-        self,
-        coords: OutputCoords,
-        issued: cutlass.Constexpr[Callable[[], None]],
-        width: cutlass.Constexpr[int],
-    ) -> None:
+    def steps(self, coords: OutputCoords, issued: Callable[[], None], width: int) -> None:
         previous = self.whole_steps(coords.work_tile.steps, width)
         issued()
         wait_group(0)
         self.release(previous, coords.work_tile.steps > 0)
 
     @cute.jit
-    def whole_steps(self, count: Int32, width: cutlass.Constexpr[int]) -> Int32:
+    def whole_steps(self, count: Int32, width: int) -> Int32:
         """Returns the stage of the last, which is still in flight."""
         previous = Int32(0)
         for step in cutlass.range(count, unroll=1):
@@ -133,7 +124,7 @@ class HopperMainloop(Traced):
         """Tell every CTA that loads into a stage that this warp has read it."""
         if ready & (self.warpgroup.lane < self.spec.slice_ctas):
             first = k_slice_in_cluster(self.spec) * self.spec.slice_ctas
-            peer = first + self.warpgroup.lane if cutlass.const_expr(self.spec.slice_ctas > 1) else None
+            peer = first + self.warpgroup.lane if self.spec.slice_ctas > 1 else None
             cute.arch.mbarrier_arrive(self.state.pipeline.empty + stage, peer)
 
 
@@ -141,12 +132,7 @@ class TaperingMainloop(HopperMainloop):
     """For ragged K, where groups may be only a few steps deep: the last step stops at the group's end."""
 
     @cute.jit
-    def steps(
-        self,
-        coords: OutputCoords,
-        issued: cutlass.Constexpr[Callable[[], None]],
-        width: cutlass.Constexpr[int],
-    ) -> None:
+    def steps(self, coords: OutputCoords, issued: Callable[[], None], width: int) -> None:
         work_tile, step = coords.work_tile, self.spec.tile[2]
         whole = most(work_tile.steps - 1, 0)
         previous = self.whole_steps(whole, width)
@@ -168,12 +154,7 @@ class PromotingMainloop(HopperMainloop):
     """For FP8, which the tensor cores sum in too few bits: each step is added to the sums in fp32."""
 
     @cute.jit
-    def steps(
-        self,
-        coords: OutputCoords,
-        issued: cutlass.Constexpr[Callable[[], None]],
-        width: cutlass.Constexpr[int],
-    ) -> None:
+    def steps(self, coords: OutputCoords, issued: Callable[[], None], width: int) -> None:
         self._wait_if(coords.work_tile.steps > 0)
         for step in cutlass.range(coords.work_tile.steps, unroll=1):
             self._step(coords, width, more=step + 1 < coords.work_tile.steps)
@@ -186,9 +167,8 @@ class PromotingMainloop(HopperMainloop):
             product = wgmma.step(*self.operands(band), width, spent, keep=coords.work_tile.group < 0)
             commit_group()
             factors = self._factors(coords, band, width)
-            terms = (
-                self._finish_stage(product, more) if band == self.sums.bands - 1 else wgmma.finish(product)
-            )
+            last = band == self.sums.bands - 1
+            terms = self._finish_stage(product, more) if last else wgmma.finish(product)
             if factors:
                 # The compiler would start the next band in other registers, and spill. So that band seems
                 # to add to this product, on a condition that is never true.
@@ -210,7 +190,7 @@ class PromotingMainloop(HopperMainloop):
             self.loader.wait(self.state)
 
     def _factors(self, coords: OutputCoords, band: int, width: int) -> list[Float32]:
-        scales = self.loader.stages.side_load
+        scales = self.loader.side_load
         if isinstance(scales, StagedScales):
             return scales.factors(coords, self.state, band * wgmma.ROWS, width)
         return []

@@ -10,10 +10,9 @@ from ..device import ptx
 from ..device.epilogue.layout import OutputCoords
 from ..device.formats import locate_scales
 from ..device.load.loader import SideLoad
-from ..device.params import Params
+from ..device.params import Params, WorkTile
 from ..device.pipeline import PipelineState
 from ..device.resources import Needs
-from ..device.scheduling.queue import WorkTile
 from ..device.spec import BLOCK, GRANULE, Spec
 from ..schedulers.spaces.tiling import choose, div, least
 

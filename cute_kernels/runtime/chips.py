@@ -1,9 +1,9 @@
 """Which kernel runs on which architecture."""
 
-from ..blackwell import Blackwell
+from ..blackwell.kernel import Blackwell
 from ..device.kernel import Kernel
 from ..device.spec import Spec
-from ..hopper import Hopper
+from ..hopper.kernel import Hopper
 
 KERNELS: dict[str, type[Kernel]] = {"sm_90a": Hopper, "sm_100a": Blackwell, "sm_103a": Blackwell}
 

@@ -31,10 +31,8 @@ def gelu(x: Float32) -> Float32:
 
 
 def key_of(activation: Activation) -> str:
-    """Its name in a tuning file. An author's function goes by its own."""
-    built_in = (relu, "relu"), (silu, "silu"), (gelu, "gelu")
-    own = getattr(activation, "__name__", "activation")
-    return next((key for function, key in built_in if function is activation), own)
+    """Its name in a tuning file, which is the function's own: so the built-in ones must keep theirs."""
+    return getattr(activation, "__name__", "activation")
 
 
 def _exp2(x: Float32) -> Float32:

@@ -5,7 +5,7 @@ from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
 
 from ...schedulers import Traced
-from ..scheduling.queue import WorkTile
+from ..params import WorkTile
 from .fixup import EVERYTHING, AtomicFixup, Fixup
 from .layout import Accumulator, OutputCoords, Subtile
 from .store import Store
@@ -15,15 +15,15 @@ from .terms import Step
 class Epilogue(Traced):
     def __init__(self, smem: SmemAllocator, store: Store) -> None:
         self._spec = spec = store.staging.spec
-        self._params = store.params
+        self.params = store.params
         self._warpgroup = store.warpgroup
         self._store = store
         fixup = AtomicFixup if spec.scheduler.atomic else Fixup
-        self._fixup = fixup(smem, spec, store.warpgroup, store.params.workspace) if spec.splits else None
+        self._fixup = fixup(smem, store.warpgroup, store.params.workspace) if spec.splits else None
 
     def coords(self, work_tile: WorkTile) -> OutputCoords:
-        columns = self._spec.space.columns(self._params, work_tile)
-        return OutputCoords(self._spec, self._warpgroup, work_tile, columns)
+        columns = self._spec.space.columns(self.params, work_tile)
+        return OutputCoords(self._warpgroup, work_tile, columns)
 
     def run(self, work_tile: WorkTile, accumulator: Accumulator) -> None:
         coords = self.coords(work_tile)
@@ -41,14 +41,11 @@ class Epilogue(Traced):
     @cute.jit
     def _finish(self, coords: OutputCoords, accumulator: Accumulator, to_finish: Int32) -> None:
         if to_finish != 0:
-            steps = self._prepare(coords)
+            terms = zip(self._spec.epilogue.formula.terms, self.params.terms, strict=True)
+            steps = [term.prepare(argument, coords) for term, argument in terms]
             for subtile in coords.results:
                 if coords.live(subtile) & coords.among(subtile, to_finish):
                     self._store.put(coords, subtile, self._result(coords, accumulator, steps, subtile))
-
-    def _prepare(self, coords: OutputCoords) -> list[Step]:
-        terms = zip(self._spec.epilogue.formula.terms, self._params.terms, strict=True)
-        return [term.prepare(argument, coords) for term, argument in terms]
 
     def _result(
         self, coords: OutputCoords, accumulator: Accumulator, steps: list[Step], subtile: Subtile

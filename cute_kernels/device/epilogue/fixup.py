@@ -17,7 +17,6 @@ from ...schedulers import Traced
 from ...schedulers.spaces.tiling import choose, least
 from .. import ptx
 from ..params import Workspace
-from ..spec import Spec
 from .layout import CHUNK, THREADS, Accumulator, AccumulatorShape, EpilogueWarpgroup, OutputCoords, Subtile
 
 WARPGROUPS = 2  # the most epilogue warpgroups that share a tile
@@ -33,10 +32,8 @@ _SPARE_REGISTERS = 192  # for accumulators and the partials in flight
 class Fixup(Traced):
     """Each split has a slot, and sums run in rank order, so their bits never depend on who makes them."""
 
-    def __init__(
-        self, smem: SmemAllocator, spec: Spec, warpgroup: EpilogueWarpgroup, workspace: Workspace
-    ) -> None:
-        self.spec = spec
+    def __init__(self, smem: SmemAllocator, warpgroup: EpilogueWarpgroup, workspace: Workspace) -> None:
+        self.spec = spec = warpgroup.shape.spec
         self.warpgroup = warpgroup
         self.workspace = workspace
         self.cta = cute.arch.block_idx_in_cluster() if spec.ctas > 1 else Int32(0)
@@ -75,9 +72,7 @@ class Fixup(Traced):
         self._zero_if_empty(coords, before + (1 << _LEFT))
 
     @cute.jit
-    def total(
-        self, coords: OutputCoords, subtile: cutlass.Constexpr[Subtile], own: list[Float32]
-    ) -> list[Float32]:
+    def total(self, coords: OutputCoords, subtile: Subtile, own: list[Float32]) -> list[Float32]:
         """The tile's sums. The accumulators stay read-only: adding into them spills."""
         sums = own
         if coords.work_tile.peers > 1:
@@ -108,9 +103,8 @@ class Fixup(Traced):
             elif claims != 0:
                 tries = Int32(0)
                 while (_arrived(counter) < peers) & (tries < _PATIENCE):
-                    (counter,) = ptx.asm(
-                        "ld.acquire.gpu.global.b64 $0, [$1];", self._place(coords), returns=[Int64]
-                    )
+                    text = "ld.acquire.gpu.global.b64 $0, [$1];"
+                    (counter,) = ptx.asm(text, self._place(coords), returns=[Int64])
                     tries += 1
                 to_finish = choose(_arrived(counter) == peers, claims, -1)
         return to_finish
@@ -129,9 +123,8 @@ class Fixup(Traced):
         work_tile, shape = coords.work_tile, self.warpgroup.shape
         start = self._partial(work_tile.slot + work_tile.peers - 1, shape.subtiles[0])
         wanted = (work_tile.final == 2) & (work_tile.rank == 0) & (self.warpgroup.thread == 0)
-        ptx.asm(
-            f"@$1 cp.async.bulk.prefetch.L2.global [$0], {4 * shape.rows * shape.columns};", start, wanted
-        )
+        size = 4 * shape.rows * shape.columns
+        ptx.asm(f"@$1 cp.async.bulk.prefetch.L2.global [$0], {size};", start, wanted)
 
     def _must_save(self, coords: OutputCoords, subtile: Subtile, unsaved: Int32) -> Boolean:
         return coords.among(subtile, unsaved)
@@ -152,12 +145,7 @@ class Fixup(Traced):
 
     @cute.jit
     def _sum_ranks(
-        self,
-        coords: OutputCoords,
-        subtile: cutlass.Constexpr[Subtile],
-        offset: cutlass.Constexpr[int],
-        own: list[Float32],
-        batch: cutlass.Constexpr[int],
+        self, coords: OutputCoords, subtile: Subtile, offset: int, own: list[Float32], batch: int
     ) -> list[Float32]:
         sums = [Float32(0)] * len(own)
         for first in cutlass.range(0, coords.work_tile.peers, batch, unroll=1):

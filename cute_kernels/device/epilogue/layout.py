@@ -1,6 +1,5 @@
 """Which elements of a tile each thread of an epilogue warpgroup holds."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -8,8 +7,9 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
 from ...schedulers import Traced
+from ..params import WorkTile
 from ..parts import Axis
-from ..scheduling.queue import WorkTile, k_slice_in_cluster
+from ..scheduling.queue import k_slice_in_cluster
 from ..spec import Spec
 
 THREADS = 128
@@ -28,7 +28,6 @@ class Accumulator(Protocol):
         """This thread's values, in the order of `AccumulatorShape.elements`."""
 
 
-@dataclass(frozen=True)
 class AccumulatorShape(Traced):
     """A warpgroup's `rows` x `columns` accumulators, in subtiles of `height` x `width`.
 
@@ -36,32 +35,23 @@ class AccumulatorShape(Traced):
     has two neighbouring columns in two rows that are 8 apart: the layout of WGMMA and of `stmatrix`.
     """
 
-    rows: int
-    columns: int
-    height: int
-    width: int
+    def __init__(self, spec: Spec, rows: int, height: int, width: int) -> None:
+        self.spec = spec
+        self.rows, self.columns = rows, spec.mma_tile[1]
+        self.height, self.width = height, width
+        self.strips = height // 64
+        self.subtiles = [Subtile(i, j) for i in range(0, rows, height) for j in range(0, self.columns, width)]
+        # Where a column of the output has several inputs, the output's subtiles are the first input's.
+        self._input_columns = spec.cut(spec.mma_axes[1]).size
+        self.results = [subtile for subtile in self.subtiles if subtile.column < self._input_columns]
 
-    @property
-    def strips(self) -> int:
-        return self.height // 64
-
-    @property
-    def subtiles(self) -> list[Subtile]:
-        rows, columns = range(0, self.rows, self.height), range(0, self.columns, self.width)
-        return [Subtile(row, column) for row in rows for column in columns]
-
-    def results(self, spec: Spec) -> list[Subtile]:
-        """The subtiles of the output: those of the first input, where a column has several."""
-        return [subtile for subtile in self.subtiles if subtile.column < spec.cut(spec.mma_axes[1]).size]
-
-    def result_of(self, spec: Spec, subtile: Subtile) -> int:
+    def result_of(self, subtile: Subtile) -> int:
         """The index of the result that a subtile goes into."""
-        column = subtile.column % spec.cut(spec.mma_axes[1]).size
-        return self.results(spec).index(Subtile(subtile.row, column))
+        return self.results.index(Subtile(subtile.row, subtile.column % self._input_columns))
 
-    def owner(self, spec: Spec, subtile: Subtile) -> int:
+    def owner(self, subtile: Subtile) -> int:
         """Which of the cluster's split-K slices finishes a subtile."""
-        return self.result_of(spec, subtile) * spec.cluster_k // len(self.results(spec))
+        return self.result_of(subtile) * self.spec.cluster_k // len(self.results)
 
     @cached_property
     def elements(self) -> list[tuple[int, int]]:
@@ -103,8 +93,9 @@ class EpilogueWarpgroup(Traced):
 class OutputCoords(Traced):
     """Where a warpgroup's accumulators lie in one work tile's output, which has `columns` columns."""
 
-    def __init__(self, spec: Spec, warpgroup: EpilogueWarpgroup, work_tile: WorkTile, columns: Int32) -> None:
-        self.spec = spec
+    def __init__(self, warpgroup: EpilogueWarpgroup, work_tile: WorkTile, columns: Int32) -> None:
+        self.spec = warpgroup.shape.spec
+        self.results = warpgroup.shape.results
         self.warpgroup = warpgroup
         self.work_tile = work_tile
         self._columns = columns
@@ -116,12 +107,9 @@ class OutputCoords(Traced):
             return origin
         return origin + self.warpgroup.part * self.warpgroup.shape.rows
 
-    def offset(self, subtile: Subtile, axis: Axis) -> int:
-        return subtile[self.spec.mma_axes.index(axis)]
-
     def start(self, subtile: Subtile, axis: Axis) -> Int32:
         """The output index at which a subtile starts. Each input's subtiles start at the origin."""
-        return self.origin(axis) + self.offset(subtile, axis) % self.spec.cut(axis).size
+        return self.origin(axis) + subtile[self.spec.mma_axes.index(axis)] % self.spec.cut(axis).size
 
     def offsets(self, subtile: Subtile, axis: Axis) -> list[int]:
         """Each value's place on an axis among the accumulators, less the thread's corner."""
@@ -139,26 +127,18 @@ class OutputCoords(Traced):
 
     def holds(self, axis: Axis, index: Int32) -> Boolean:
         span = getattr(self.work_tile, axis)
-        return (
-            (index < span.end) & (index >= span.begin) if self.spec.cut(axis).align > 1 else index < span.end
-        )
-
-    @property
-    def results(self) -> list[Subtile]:
-        return self.warpgroup.shape.results(self.spec)
+        aligned = self.spec.cut(axis).align > 1  # so that the tile may start before its span
+        return (index < span.end) & (index >= span.begin) if aligned else index < span.end
 
     def among(self, subtile: Subtile, chosen: Int32) -> Boolean:
         """Whether the result that a subtile goes into is in a set with a bit for each, modulo 16."""
-        return (chosen & (1 << self.warpgroup.shape.result_of(self.spec, subtile) % 16)) != 0
+        return (chosen & (1 << self.warpgroup.shape.result_of(subtile) % 16)) != 0
 
     def touches(self, subtile: Subtile) -> Boolean:
         """Whether any of a subtile belongs to the work tile."""
-        return (self.start(subtile, "m") < self.work_tile.m.end) & (
-            self.start(subtile, "n") < self.work_tile.n.end
-        )
+        m, n = self.work_tile.m, self.work_tile.n
+        return (self.start(subtile, "m") < m.end) & (self.start(subtile, "n") < n.end)
 
     def live(self, subtile: Subtile) -> Boolean:
         """Whether this CTA has anything of a subtile to finish."""
-        return self.touches(subtile) & (
-            k_slice_in_cluster(self.spec) == self.warpgroup.shape.owner(self.spec, subtile)
-        )
+        return self.touches(subtile) & (k_slice_in_cluster(self.spec) == self.warpgroup.shape.owner(subtile))

@@ -1,7 +1,5 @@
 """Takes a subtile from registers through shared memory to the output: by TMA, or else by ordinary stores."""
 
-from dataclasses import dataclass
-
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int16, Int32, Int64
@@ -9,48 +7,34 @@ from cutlass import Float32, Int16, Int32, Int64
 from ...schedulers import Traced
 from ...schedulers.spaces.tiling import choose, div
 from .. import ptx
-from ..memory import Strided
-from ..params import Params
+from ..params import Params, Strided, WorkTile
 from ..parts import Axis
-from ..scheduling.queue import WorkTile
 from ..spec import Spec
 from .layout import THREADS, AccumulatorShape, EpilogueWarpgroup, OutputCoords, Subtile
 
 
-@dataclass(frozen=True)
 class Staging(Traced):
     """One subtile in shared memory: panels of swizzled lines along the output's minor axis."""
 
-    spec: Spec
-    shape: AccumulatorShape
-
-    @property
-    def transposed(self) -> bool:
-        """Whether lines run along the accumulator's rows."""
-        return self.spec.d.minor == self.spec.mma_axes[0]
-
-    @property
-    def axes(self) -> tuple[Axis, Axis]:
-        return ("m", "n") if self.spec.d.minor == "m" else ("n", "m")
-
-    @property
-    def extents(self) -> tuple[int, int]:
-        shape = self.shape
-        return (shape.height, shape.width) if self.transposed else (shape.width, shape.height)
-
-    @property
-    def box(self) -> tuple[int, int]:
-        """A panel: the elements of a line, and the lines."""
-        return min(self.extents[0], 128 // self.spec.d.size), self.extents[1]
-
-    @property
-    def bytes(self) -> int:
-        return self.shape.height * self.shape.width * self.spec.d.size
+    def __init__(self, shape: AccumulatorShape) -> None:
+        self.spec = spec = shape.spec
+        self.shape = shape
+        self.transposed = spec.d.minor == spec.mma_axes[0]  # whether lines run along the accumulator's rows
+        self.axes: tuple[Axis, Axis] = ("m", "n") if spec.d.minor == "m" else ("n", "m")  # minor, then major
+        self.extents = (shape.height, shape.width) if self.transposed else (shape.width, shape.height)
+        self.box = min(self.extents[0], 128 // spec.d.size), self.extents[1]  # a panel's line, and its lines
+        self.bytes = shape.height * shape.width * spec.d.size
 
     def offset(self, inner: Int32, outer: Int32) -> Int32:
         (line, lines), size = self.box, self.spec.d.size
         panel = div(inner, line) if self.extents[0] > line else 0
         return ptx.swizzle(((panel * lines + outer) * line + (inner & (line - 1))) * size, line * size)
+
+    def place_of(self, chunk: Int32) -> tuple[Int32, Int32]:
+        """Where the subtile's `chunk`-th 16 bytes start, on the minor axis and on the major one."""
+        per_chunk = self.spec.d.elements_in(16)
+        per_line = self.extents[0] // per_chunk
+        return (chunk & (per_line - 1)) * per_chunk, div(chunk, per_line)
 
     def write(self, buffer: Int32, warpgroup: EpilogueWarpgroup, values: list[Float32]) -> None:
         if self.spec.d.dtype is Float32:
@@ -62,21 +46,15 @@ class Staging(Traced):
         (row, column), run = warpgroup.corner, 1 if self.transposed else 2
         for i in range(0, len(values), run):
             place = row + self.shape.elements[i][0], column + self.shape.elements[i][1]
-            ptx.store(
-                buffer + self.offset(*(place if self.transposed else place[::-1])), *values[i : i + run]
-            )
+            inner, outer = place if self.transposed else place[::-1]
+            ptx.store(buffer + self.offset(inner, outer), *values[i : i + run])
 
     def _write_matrices(self, buffer: Int32, warpgroup: EpilogueWarpgroup, values: list[Float32]) -> None:
         """Four 8 x 8 matrices at a time. Each lane names one line of one of them."""
-        line, row, column = (
-            warpgroup.lane & 7,
-            warpgroup.warp_row + (warpgroup.lane & 8),
-            (warpgroup.lane >> 4) * 8,
-        )
+        lane, trans = warpgroup.lane, ".trans" if self.transposed else ""
+        line, row, column = lane & 7, warpgroup.warp_row + (lane & 8), (lane >> 4) * 8
         inner, outer = (row, column + line) if self.transposed else (column, row + line)
-        text = (
-            f"stmatrix.sync.aligned.m8n8.x4{'.trans' * self.transposed}.shared.b16 [$0], {{$1, $2, $3, $4}};"
-        )
+        text = f"stmatrix.sync.aligned.m8n8.x4{trans}.shared.b16 [$0], {ptx.registers(1, 4)};"
         for i in range(0, len(values), 8):
             along, across = self.shape.elements[i][:: 1 if self.transposed else -1]
             pairs = [ptx.pack(values[j], values[j + 1], self.spec.d.dtype) for j in range(i, i + 8, 2)]
@@ -122,7 +100,7 @@ class TmaStore(Store):
     mapped = True
 
     @cute.jit
-    def drain(self, coords: OutputCoords, subtile: cutlass.Constexpr[Subtile], buffer: Int32) -> None:
+    def drain(self, coords: OutputCoords, subtile: Subtile, buffer: Int32) -> None:
         cute.arch.fence_proxy("async.shared", space="cta")  # TMA reads through the async proxy
         if self.warpgroup.warp == 0:
             cute.arch.cp_async_bulk_wait_group(self.buffers - 2, read=True)  # frees the next buffer
@@ -136,13 +114,10 @@ class TmaStore(Store):
     def _issue(self, coords: OutputCoords, subtile: Subtile, buffer: Int32) -> None:
         staging, work_tile = self.staging, coords.work_tile
         inner, outer = (coords.start(subtile, axis) for axis in staging.axes)
-        line, lines = staging.box
-        assert self.params.d is not None
+        (line, lines), outer_end = staging.box, getattr(work_tile, staging.axes[1]).end
         with cute.arch.elect_one():
             for first in range(0, staging.extents[0], line):
-                box = self.params.d.box(
-                    work_tile.group, inner + first, outer, getattr(work_tile, staging.axes[1]).end
-                )
+                box = self.params.d.box(work_tile.group, inner + first, outer, outer_end)
                 box.store(buffer + first * lines * staging.spec.d.size)
             cute.arch.cp_async_bulk_commit_group()
 
@@ -155,25 +130,21 @@ class ThreadStore(Store):
         return self.params.out, coords.work_tile.group
 
     @cute.jit
-    def drain(self, coords: OutputCoords, subtile: cutlass.Constexpr[Subtile], buffer: Int32) -> None:
+    def drain(self, coords: OutputCoords, subtile: Subtile, buffer: Int32) -> None:
         self.warpgroup.sync()
-        per_line = self.staging.extents[0] * self.staging.spec.d.size // 16
         for chunk in cutlass.range(self.warpgroup.thread, self.staging.bytes // 16, THREADS, unroll=1):
-            inner, outer = (chunk & (per_line - 1)) * (16 // self.staging.spec.d.size), div(chunk, per_line)
+            inner, outer = self.staging.place_of(chunk)
             source = buffer + self.staging.offset(inner, outer)
             minor, major = self.staging.axes
-            self._copy_chunk(
-                coords, source, coords.start(subtile, minor) + inner, coords.start(subtile, major) + outer
-            )
+            inner, outer = coords.start(subtile, minor) + inner, coords.start(subtile, major) + outer
+            self._copy_chunk(coords, source, inner, outer)
 
     @cute.jit
     def _copy_chunk(self, coords: OutputCoords, source: Int32, inner: Int32, outer: Int32) -> None:
         (minor, major), size = self.staging.axes, self.staging.spec.d.size
         out, group = self.output(coords)
-        target = (
-            out.at(group, outer, inner) if cutlass.const_expr(minor == "n") else out.at(group, inner, outer)
-        )
-        stride = out.column if cutlass.const_expr(minor == "n") else out.row
+        target = out.at(group, outer, inner) if minor == "n" else out.at(group, inner, outer)
+        stride = out.column if minor == "n" else out.row
         whole = coords.holds(minor, inner) & coords.holds(minor, inner + 16 // size - 1)
         if coords.holds(major, outer):
             if whole & (stride == size) & ((target & 15) == 0):

@@ -1,16 +1,13 @@
 """Stores to outputs that differ from group to group, so that no one TMA descriptor can serve them."""
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
-from ...schedulers.spaces.tiling import div
 from .. import ptx
-from ..memory import Strided
-from ..scheduling.queue import WorkTile
+from ..params import Strided, WorkTile
 from ..spaces.group_table import table_of
 from ..spec import Spec
-from .layout import THREADS, OutputCoords, Subtile
+from .layout import CHUNK, OutputCoords, Subtile
 from .store import ThreadStore
 
 
@@ -25,10 +22,10 @@ class TableStore(ThreadStore):
         return table_of(coords.spec).named("out", self.params, coords.work_tile), Int32(0)
 
     @cute.jit
-    def drain(self, coords: OutputCoords, subtile: cutlass.Constexpr[Subtile], buffer: Int32) -> None:
+    def drain(self, coords: OutputCoords, subtile: Subtile, buffer: Int32) -> None:
         (minor, _), size = self.staging.axes, self.staging.spec.d.size
         out, _ = self.output(coords)
-        along, across = (out.column, out.row) if cutlass.const_expr(minor == "n") else (out.row, out.column)
+        along, across = (out.column, out.row) if minor == "n" else (out.row, out.column)
         line_bytes = Int64(getattr(coords.work_tile, minor).end) * size
         if (along == size) & (((out.address | across | line_bytes) & 15) == 0):
             self._drain_chunks(coords, subtile, buffer, out.address, across)
@@ -38,13 +35,12 @@ class TableStore(ThreadStore):
     def _drain_chunks(
         self, coords: OutputCoords, subtile: Subtile, buffer: Int32, out: Int64, stride: Int64
     ) -> None:
-        staging, thread = self.staging, self.warpgroup.thread
+        staging = self.staging
         (minor, major), size = staging.axes, staging.spec.d.size
-        per_line = staging.extents[0] * size // 16
-        inner, outer = (thread & (per_line - 1)) * (16 // size), div(thread, per_line)
+        inner, outer = staging.place_of(self.warpgroup.thread)
         column, row = coords.start(subtile, minor) + inner, coords.start(subtile, major) + outer
         target = out + Int64(row) * stride + Int64(column) * size
-        lines = range(0, staging.extents[1], THREADS // per_line)
+        lines = range(0, staging.extents[1], CHUNK // (staging.extents[0] * size))
 
         self.warpgroup.sync()
         chunks = [ptx.load(buffer + staging.offset(inner, outer + line), Int32, 4) for line in lines]

@@ -10,7 +10,7 @@ from cutlass import Float32, Int64, Numeric
 
 from ...schedulers.spaces.tiling import div
 from .. import ptx
-from ..memory import FAKE_STRIDED
+from ..params import FAKE_STRIDED
 from ..parts import Term
 from ..spec import BLOCK
 from .layout import OutputCoords, Subtile
@@ -63,10 +63,8 @@ class Coefficient:
 
         def trade(subtile: Subtile) -> list[Float32]:
             offsets = coords.offsets(subtile, axis)
-            got = {
-                i: cute.arch.shuffle_sync(runs[i // run], coords.corner(axis) + i % run)
-                for i in sorted(set(offsets))
-            }
+            wanted = sorted(set(offsets))
+            got = {i: cute.arch.shuffle_sync(runs[i // run], coords.corner(axis) + i % run) for i in wanted}
             return [got[offset] for offset in offsets]
 
         return trade

@@ -13,11 +13,11 @@ from ...schedulers import Span
 from ...schedulers.spaces.tiling import choose, least
 from .. import ptx
 from ..assertions import Fault, fail_if
-from ..memory import Strided, fake_tensor
-from ..params import Params
+from ..memory import fake_tensor
+from ..params import Params, Strided, WorkTile
 from ..parts import ROW_BYTES, OperandSource
 from ..pipeline import Pipeline, PipelineState
-from ..scheduling.queue import WorkTile, WorkTileQueue
+from ..scheduling.queue import WorkTileQueue
 from ..spec import Spec
 from .loader import AssistedCopy, Stages
 from .smem_tile import SmemTile

@@ -11,10 +11,10 @@ from cutlass.memory import SmemAllocator
 from ...schedulers import Traced
 from ...schedulers.spaces.tiling import choose
 from .. import ptx
-from ..params import Params
+from ..params import Params, WorkTile
 from ..parts import Axis
 from ..pipeline import Pipeline, PipelineState
-from ..scheduling.queue import WorkTile, WorkTileQueue
+from ..scheduling.queue import WorkTileQueue
 from ..spec import Spec
 from .smem_tile import SmemTile
 from .tma import TmaCopy
@@ -33,12 +33,11 @@ class SideLoad(Traced):
 
 
 class Stages(Traced):
-    """The load pipeline's buffers: in each stage a tile of A, then one of B. A chip may add a `SideLoad`."""
+    """The load pipeline's buffers: in each stage a tile of A, then one of B."""
 
     def __init__(self, smem: SmemAllocator, a: SmemTile, b: SmemTile) -> None:
         self.smem_tiles = {"m": a, "n": b}
         self.bytes = a.bytes + b.bytes
-        self.side_load = SideLoad()
         self._start = ptx.allocate(smem, a.spec.stages * self.bytes, alignment=1024)
 
     def address(self, axis: Axis, stage: Int32) -> Int32:
@@ -74,11 +73,21 @@ def _masks(spec: Spec) -> bool:
 class Loader(Traced):
     """Streams each work tile's K steps from the two sources into the stages. `drains` arrivals free one."""
 
-    def __init__(self, smem: SmemAllocator, spec: Spec, params: Params, stages: Stages, drains: int) -> None:
+    def __init__(
+        self,
+        smem: SmemAllocator,
+        spec: Spec,
+        params: Params,
+        stages: Stages,
+        drains: int,
+        side_load: SideLoad,
+    ) -> None:
         self.spec = spec
+        self.params = params
         self.stages = stages
+        self.side_load = side_load
         self.assistants = assistants(spec)
-        fills = 1 + 32 * self.assistants + stages.side_load.arrivals
+        fills = 1 + 32 * self.assistants + side_load.arrivals
         self.pipeline = Pipeline(smem, spec.stages, fills, drains)
         self.state = PipelineState(self.pipeline)
         copies = [
@@ -110,11 +119,11 @@ class Loader(Traced):
         cute.arch.griddepcontrol_wait()
         while work_tile.peers > 0:
             self._begin(work_tile)
-            self.stages.side_load.begin(work_tile)
+            self.side_load.begin(work_tile)
             origin = self.spec.cut("k").origin(work_tile.k)
             for step in cutlass.range(work_tile.steps, unroll=1):
                 self.state.wait_empty()
-                self.stages.side_load.load(work_tile, self.state)
+                self.side_load.load(work_tile, self.state)
                 self.fill(work_tile, origin + step * self.spec.tile[2])
                 self.state.advance()
             work_tile = queue.pop()

@@ -1,35 +1,42 @@
 """How one operand's tile lies in shared memory, and which TMA boxes put it there."""
 
 import math
-from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from ...schedulers import Cut, Traced
+from ...schedulers import Traced
 from ...schedulers.spaces.tiling import ceil_div, div, least, most
 from .. import ptx
-from ..columns import ColumnMap
-from ..parts import ROW_BYTES, Axis, Operand
-from ..scheduling.queue import WorkTile
+from ..params import WorkTile
+from ..parts import ROW_BYTES, Axis
 from ..spec import Spec
 
 
-@dataclass(frozen=True)
 class SmemTile(Traced):
     """A stage's `rows` x k elements of the operand on `axis`, of which each of `sharers` CTAs loads a part.
 
-    A *line* is the span that TMA swizzles. If the operand is K-major, each row is a line, and the parts are
-    runs of rows. Otherwise the tile is cut into panels of `line` rows, in which each k is a line, and the
-    parts are runs of k.
+    A *line* is the span that TMA swizzles, `line` elements long. If the operand is K-major, each row is a
+    line, and the parts are runs of rows. Otherwise the tile is cut into panels of `line` rows, in which each
+    k is a line, and the parts are runs of k.
     """
 
-    spec: Spec
-    axis: Axis
-    rows: int
-    sharers: int
-    trims: bool = False  # whether an operand with fewer rows comes as one box of its own height
+    def __init__(self, spec: Spec, axis: Axis, rows: int, sharers: int, trims: bool = False) -> None:
+        self.spec = spec
+        self.axis = axis
+        self.rows = rows
+        self.sharers = sharers
+        self.trims = trims  # whether an operand with fewer rows comes as one box of its own height
+        self.operand = operand = spec.operand(axis)
+        self.cut = spec.cut(axis)
+        self.mapping = spec.mapping(axis)
+        self.k_major = operand.minor == "k"
+        self.row_bytes = operand.bytes_of(spec.tile[2])  # what one row takes in one K step
+        self.bytes = rows * self.row_bytes
+        self._run = math.gcd(rows, self.cut.size)  # rows that are sure to be neighbours in global memory too
+        self.line = spec.tile[2] if self.k_major else math.gcd(self._run, operand.elements_in(ROW_BYTES))
+        self.line_bytes = operand.bytes_of(self.line)
 
     @staticmethod
     def multicast(spec: Spec, axis: Axis) -> "SmemTile":
@@ -44,49 +51,10 @@ class SmemTile(Traced):
         return None
 
     @property
-    def operand(self) -> Operand:
-        return self.spec.operand(self.axis)
-
-    @property
-    def cut(self) -> Cut:
-        return self.spec.cut(self.axis)
-
-    @property
-    def mapping(self) -> ColumnMap:
-        return self.spec.mapping(self.axis)
-
-    @property
-    def k_major(self) -> bool:
-        return self.operand.minor == "k"
-
-    @property
-    def bytes(self) -> int:
-        return self.rows * self.row_bytes
-
-    @property
-    def row_bytes(self) -> int:
-        """What one row takes in one K step."""
-        return self.operand.bytes_of(self.spec.tile[2])
-
-    @property
-    def run(self) -> int:
-        """The most rows that are sure to be neighbours in global memory too."""
-        return math.gcd(self.rows, self.cut.size)
-
-    @property
-    def line(self) -> int:
-        """Elements in one swizzled line."""
-        return self.spec.tile[2] if self.k_major else math.gcd(self.run, self.operand.elements_in(ROW_BYTES))
-
-    @property
-    def line_bytes(self) -> int:
-        return self.operand.bytes_of(self.line)
-
-    @property
     def box(self) -> tuple[int, int]:
         """A box's line, and its lines. Boxes are short, so that those past a span can be left out."""
         if self.k_major:
-            share = math.gcd(self.run, self.rows // self.sharers)
+            share = math.gcd(self._run, self.rows // self.sharers)
             return self.line, next((rows for rows in (64, 56, 48, 40, 32, 24) if share % rows == 0), share)
         return self.line, self.spec.tile[2] // self.sharers
 

@@ -7,12 +7,11 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 from cutlass.memory import SmemAllocator
 
-from ...schedulers.spaces.tiling import choose, div
+from ...schedulers.spaces.tiling import choose, choose64, div
 from .. import ptx
-from ..memory import OVERFETCH_BIT, OVERFETCH_WORD, Box, Mapped, Strided
-from ..params import Params
+from ..memory import OVERFETCH_BIT, OVERFETCH_WORD, Box, Mapped
+from ..params import Params, Strided, WorkTile
 from ..resources import Needs
-from ..scheduling.queue import WorkTile
 from ..spaces.group_table import GroupTable, table_of
 from ..spec import Spec
 from .smem_tile import SmemTile
@@ -130,13 +129,10 @@ class GroupTmaCopy(TmaCopy):
         """A group's address, and the extent and stride of TMA's inner axis and of its outer one."""
         matrix, shape = self._matrix(work_tile), self._group_table.shape(self._params, work_tile.group)
         axes = [(shape["k"], matrix.column), (shape[self.smem_tile.axis], matrix.row)]
-        inner, outer = (
-            (extent, Int64(cutlass.select_(extent > 1, stride, Int64(usual))))  # a lone line has any stride
-            for (extent, stride), usual in zip(
-                axes if self.smem_tile.k_major else axes[::-1], (self._size, 16), strict=True
-            )
-        )
-        return matrix.address, inner, outer
+        (inner, inner_stride), (outer, outer_stride) = axes if self.smem_tile.k_major else axes[::-1]
+        # An axis with one element may have any stride, so it gets one that TMA takes.
+        inner_stride = choose64(inner > 1, inner_stride, self._size)
+        return matrix.address, (inner, inner_stride), (outer, choose64(outer > 1, outer_stride, 16))
 
     def _copy_template(self) -> None:
         offset = 4 * cute.arch.lane_idx()

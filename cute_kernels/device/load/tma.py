@@ -10,9 +10,9 @@ from cutlass.memory import SmemAllocator
 from ...schedulers import Traced
 from ...schedulers.spaces.tiling import choose, div
 from ..memory import Box, Mapped
-from ..params import Params
+from ..params import Params, WorkTile
 from ..parts import Axis, OperandSource
-from ..scheduling.queue import WorkTile, k_slice_in_cluster, place_in_cluster
+from ..scheduling.queue import k_slice_in_cluster, place_in_cluster
 from .smem_tile import SmemTile
 
 

@@ -17,8 +17,8 @@ from .worker import Mailbox
 
 REMAP_SMS = 132  # as in an H100 SXM, whose layout `_gpc` describes
 GPCS = 8
-GPC_SMS = 16  # and the last two have two more
-_WORD = 128  # its offset from the tickets
+GPC_SMS = 16  # the last two GPCs have 18
+_WORD = 128  # the bytes from the ticket counter to the word of counts
 
 
 def _gpc() -> Int32:
@@ -50,7 +50,7 @@ class GpcRemap(Traced):
         if self._quota > 0:
             if self._leads:
                 index = self._claim()
-            index = self._share(index, mailbox)
+            index = index if mailbox is None else mailbox.broadcast(index)
         else:
             cute.arch.griddepcontrol_launch_dependents()
         return index
@@ -83,9 +83,6 @@ class GpcRemap(Traced):
         position, quota = _count(counts, gpc), self._quota
         spare = (GPCS - 1) * quota + position + choose(gpc == GPCS - 1, 2 // self._ctas, 0)
         return choose(position < quota, gpc * quota + position, spare)
-
-    def _share(self, index: Int32, mailbox: Mailbox | None) -> Int32:
-        return index if mailbox is None else mailbox.broadcast(index)
 
     def _draw(self, gpc: Int32) -> Int64:
         """Count this cluster in. The first lane gets the counts from before."""

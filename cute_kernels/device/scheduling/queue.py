@@ -1,7 +1,5 @@
 """The queue from the scheduler's warp to the warps that load, multiply and store."""
 
-from typing import NamedTuple
-
 import cutlass.cute as cute
 from cutlass import Int32
 from cutlass.memory import SmemAllocator
@@ -10,25 +8,12 @@ from ...schedulers import Span, Traced, Work
 from ...schedulers.protocol import require_work
 from ...schedulers.spaces.tiling import choose, div, least
 from .. import ptx
+from ..params import WorkTile
 from ..pipeline import Pipeline, PipelineState
 from ..resources import Needs
 from ..spec import OUTPUT_AXES, Spec
 
 _WORDS = 12  # a work tile, in three 16-byte accesses
-
-
-class WorkTile(NamedTuple):
-    """One CTA's part of a work record, in elements. A span may be empty, or even end before it begins."""
-
-    group: Int32
-    m: Span
-    n: Span
-    k: Span  # a cluster split-K slice without steps gets the whole tile's, so that empty means K = 0
-    steps: Int32
-    slot: Int32
-    rank: Int32
-    peers: Int32  # zero in the work tile that ends the launch
-    final: Int32
 
 
 class WorkTileQueue(Traced):

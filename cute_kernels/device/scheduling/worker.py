@@ -89,12 +89,8 @@ class Mailbox(Traced):
             if lane < self._ctas:
                 box, full = ptx.in_peer(self._box, lane), ptx.in_peer(ptx.address_of(self._state.full), lane)
                 self._state.announce(lane, 4)
-                ptx.asm(
-                    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];",
-                    box,
-                    number,
-                    full,
-                )
+                text = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];"
+                ptx.asm(text, box, number, full)
         self._state.wait_full()
         number = cute.arch.shuffle_sync(ptx.load(self._box, Int32)[0], 0)
         if lane == 0:

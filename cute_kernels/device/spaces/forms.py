@@ -56,15 +56,11 @@ class Scanned(SpaceSpec):
         return smem.allocate_tensor(Int32, cute.make_layout((3, self.entries), stride=(self.entries, 1)))
 
     def build(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
-        self._prefetch(params)
-        cute.arch.griddepcontrol_wait()  # the launch before this one may have written the sizes
-        return Grouped(tiling, self.sizes(params), table, worker)
-
-    def _prefetch(self, params: Params) -> None:
-        """Start the sizes on their way to L2, which is never stale."""
-        sizes = params.sizes
+        sizes = params.sizes  # start them on their way to L2, which is never stale
         group = least(cute.arch.lane_idx() * 16, cute.size(sizes) - 1)
         ptx.asm("prefetch.global.L2 [$0];", Int64((sizes.iterator + group * sizes.stride[0]).toint()))
+        cute.arch.griddepcontrol_wait()  # the launch before this one may have written the sizes
+        return Grouped(tiling, self.sizes(params), table, worker)
 
     def sizes(self, params: Params) -> Sizes:
         raise NotImplementedError
@@ -127,12 +123,12 @@ class Masked(Scanned):
 
 
 def _rows_bytes(spec: Spec, params: Params, first: Int32) -> Int64:
-    """Of the output's rows from `first` on."""
+    """The size of the output's rows from `first` on."""
     return Int64(params.m - first) * Int64(params.n) * spec.d.size
 
 
 @cute.jit
-def _for_own_groups(params: Params, visit: cutlass.Constexpr[Callable[[Int32], None]]) -> None:
+def _for_own_groups(params: Params, visit: Callable[[Int32], None]) -> None:
     """The CTAs take runs of 32 groups in turn, a lane each."""
     first, stride = 32 * cute.arch.block_idx()[0] + cute.arch.lane_idx(), 32 * cute.arch.grid_dim()[0]
     for group in cutlass.range(first, cute.size(params.sizes), stride, unroll=1):

@@ -12,12 +12,11 @@ import cutlass.cute as cute
 from cutlass import AddressSpace, Int32, Int64
 
 from ...schedulers import Block, Grouped, Sizes, Space, Tiling, Worker, block_of
+from ...schedulers.spaces.sizes import Unrelated
 from ..assertions import GROUP_RULES, Fault, fail_if, matrix_number
 from ..columns import ColumnMap
-from ..memory import Strided
-from ..params import Params
+from ..params import Params, Strided, WorkTile
 from ..parts import Axis
-from ..scheduling.queue import WorkTile
 from ..spec import BLOCK, Spec
 from .forms import Scanned
 
@@ -79,7 +78,7 @@ class GroupTable(Scanned):
         return Int32(2**31 - 1)
 
     def sizes(self, params: Params) -> Sizes:
-        return _Rows(self, params)
+        return Unrelated(params.sizes.groups, lambda group: self.block(params, group))
 
     def columns(self, params: Params, work_tile: WorkTile) -> Int32:
         return self.block(params, work_tile.group).n.end
@@ -118,7 +117,7 @@ class DeviceGroupTable(GroupTable):
         return super().build(tiling, params, table, worker)
 
     @cute.jit
-    def check(self, spec: cutlass.Constexpr[Spec], params: Params) -> None:
+    def check(self, spec: Spec, params: Params) -> None:
         report, groups = params.workspace.report, params.sizes.groups
         for group in cutlass.range(cute.arch.block_idx()[0], groups, cute.arch.grid_dim()[0], unroll=1):
             code = self._words(params.sizes.address + 8 * FAULT_WORD, group)[0]
@@ -141,13 +140,3 @@ class DeviceGroupTable(GroupTable):
 def table_of(spec: Spec) -> GroupTable:
     assert isinstance(spec.space, GroupTable)
     return spec.space
-
-
-class _Rows(Sizes):
-    def __init__(self, group_table: GroupTable, params: Params) -> None:
-        self._group_table = group_table
-        self._params = params
-        self.groups = params.sizes.groups
-
-    def block(self, group: Int32, edge: Int32) -> Block:
-        return self._group_table.block(self._params, group)

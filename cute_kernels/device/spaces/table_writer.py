@@ -16,6 +16,7 @@ from cutlass import Boolean, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
 from ...schedulers import Traced
+from ...schedulers.spaces.tiling import choose64, clamp
 from .. import ptx
 from ..assertions import GROUP_RULES
 from ..spec import BLOCK
@@ -72,7 +73,7 @@ class BufferReader(Traced):
         buffer = self.buffer
         rows, bad_rows = self._dimension(0, buffer.first_dims, buffer.rows, group, live)
         columns, bad_columns = self._dimension(1, buffer.last_dims, buffer.columns, group, live)
-        elements = _clamp(rows * columns, buffer.elements + 1)
+        elements = clamp(rows * columns, buffer.elements + 1)
         offset = buffer.offsets.read(group, live, self._scan(2, elements) - elements)
         outside = (elements > 0) & ((offset < 0) | (offset > buffer.elements - elements))
         return GroupMatrix(rows, columns, offset, elements, (bad_rows | bad_columns, outside))
@@ -80,13 +81,13 @@ class BufferReader(Traced):
     def words(self, matrix: GroupMatrix) -> list[Int64]:
         """A group's address and strides."""
         size, transposed = self.buffer.size, self.buffer.transposed != 0
-        row, column = _choose(transposed, 1, matrix.columns), _choose(transposed, matrix.rows, 1)
+        row, column = choose64(transposed, 1, matrix.columns), choose64(transposed, matrix.rows, 1)
         return [self.buffer.address + matrix.offset * size, row * size, column * size]
 
     def is_unordered(self, matrix: GroupMatrix) -> Boolean:
         """Whether a group starts before the furthest end of the earlier ones."""
-        end = _choose(matrix.elements > 0, matrix.offset + matrix.elements, 0)
-        before = _choose(cute.arch.lane_idx() > 0, cute.arch.shuffle_sync_up(end, 1), 0)
+        end = choose64(matrix.elements > 0, matrix.offset + matrix.elements, 0)
+        before = choose64(cute.arch.lane_idx() > 0, cute.arch.shuffle_sync_up(end, 1), 0)
         furthest = self._scan(3, before, cutlass.max)
         self._totals[3] = cutlass.max(self._totals[3], cute.arch.shuffle_sync(end, 31))
         return (matrix.elements > 0) & (matrix.offset < furthest)
@@ -95,7 +96,7 @@ class BufferReader(Traced):
         self, index: int, array: Array, extent: Int64, group: Int32, live: Boolean
     ) -> tuple[Int64, Boolean]:
         given = array.read(group, live, extent)
-        value = _clamp(given, extent + 1)
+        value = clamp(given, extent + 1)
         overruns = (array.size != 0) & (value > 0) & (self._scan(index, value) > extent)
         return value, (given < 0) | overruns
 
@@ -103,7 +104,7 @@ class BufferReader(Traced):
         """A total up to and with this lane's value."""
         lane = cute.arch.lane_idx()
         for distance in (1, 2, 4, 8, 16):
-            value = combine(value, _choose(lane >= distance, cute.arch.shuffle_sync_up(value, distance), 0))
+            value = combine(value, choose64(lane >= distance, cute.arch.shuffle_sync_up(value, distance), 0))
         value = combine(value, self._totals[index])
         self._totals[index] = cute.arch.shuffle_sync(value, 31)
         return value
@@ -121,25 +122,19 @@ class TableWriter(Traced):
         table = cute.runtime.make_fake_compact_tensor(Int64, (cute.sym_int(),))
         return self, table, Int32(0), (buffer,) * len(self.group_table.roles), stream
 
-    @cute.jit
-    def run(self, table: Int64, groups: Int32, readers: cutlass.Constexpr[dict[str, BufferReader]]) -> None:
-        for first in cutlass.range(0, groups, 32, unroll=1):
-            group = first + cute.arch.lane_idx()
-            self._describe(table, group, group < groups, readers)
-
-    def _describe(self, table: Int64, group: Int32, live: Boolean, readers: dict[str, BufferReader]) -> None:
+    def write_row(self, table: Int64, group: Int32, live: Boolean, readers: dict[str, BufferReader]) -> None:
         found = {name: reader.read(group, live) for name, reader in readers.items()}
         shape = found["a"].rows, found["b"].columns, found["a"].columns
         wanted, roles = extents(*shape, self.group_table.mapping), self.group_table.roles
         fault = functools.reduce(operator.or_, (_fault(role, found[role.name], wanted) for role in roles))
-        words = [_choose(fault == 0, extent, 0) for extent in shape]
-        words.append(fault | _choose(readers["out"].is_unordered(found["out"]), UNORDERED, 0))
+        words = [choose64(fault == 0, extent, 0) for extent in shape]
+        words.append(fault | choose64(readers["out"].is_unordered(found["out"]), UNORDERED, 0))
         for role in roles:
             reader, matrix = readers[role.name], found[role.name]
             address, *strides = reader.words(matrix)
             if role.or_blocks:  # see `terms.Coefficient.or_blocks`
                 blocks, size = matrix.columns != wanted["n"], reader.buffer.size
-                strides = [_choose(blocks, size, 0), _choose(blocks, 0, size)]
+                strides = [choose64(blocks, size, 0), choose64(blocks, 0, size)]
             words += [address, *strides]
         row = table + Int64(group) * (8 * len(words))
         for index, word in enumerate(words):
@@ -153,16 +148,15 @@ def _fault(role: Role, matrix: GroupMatrix, wanted: dict[str, Int64]) -> Int64:
         other_columns &= (matrix.columns != wanted["n_blocks"]) | (wanted["k"] > BLOCK)
     broken = *matrix.broken, (matrix.rows != wanted[role.rows]) | other_columns
     first = len(GROUP_RULES) * role.number
-    return functools.reduce(operator.or_, (_choose(x, 1 << bit, 0) for bit, x in enumerate(broken, first)))
+    return functools.reduce(operator.or_, (choose64(x, 1 << bit, 0) for bit, x in enumerate(broken, first)))
 
 
 @cute.jit
 def write_table(
     writer: cutlass.Constexpr[TableWriter], table: cute.Tensor, groups: Int32, buffers: tuple, stream: Any
 ) -> None:
-    write_group_table(writer, Int64(table.iterator.toint()), groups, buffers).launch(
-        grid=(1, 1, 1), block=(32, 1, 1), stream=stream
-    )
+    kernel = write_group_table(writer, Int64(table.iterator.toint()), groups, buffers)
+    kernel.launch(grid=(1, 1, 1), block=(32, 1, 1), stream=stream)
 
 
 @cute.kernel
@@ -170,16 +164,8 @@ def write_group_table(
     writer: cutlass.Constexpr[TableWriter], table: Int64, groups: Int32, buffers: tuple
 ) -> None:
     cute.arch.griddepcontrol_launch_dependents()  # the product sets itself up, and then waits for the table
-    writer.run(table, groups, _readers(writer.group_table, buffers))
-
-
-def _readers(group_table: GroupTable, buffers: tuple[Buffer, ...]) -> dict[str, BufferReader]:
-    return {role.name: BufferReader(buffer) for role, buffer in zip(group_table.roles, buffers, strict=True)}
-
-
-def _choose(condition: Boolean, a: Int64 | int, b: Int64 | int) -> Int64:
-    return Int64(cutlass.select_(condition, Int64(a), Int64(b)))
-
-
-def _clamp(value: Int64, most: Int64) -> Int64:
-    return Int64(cutlass.min(cutlass.max(value, Int64(0)), most))
+    roles = writer.group_table.roles
+    readers = {role.name: BufferReader(buffer) for role, buffer in zip(roles, buffers, strict=True)}
+    for first in cutlass.range(0, groups, 32, unroll=1):
+        group = first + cute.arch.lane_idx()
+        writer.write_row(table, group, group < groups, readers)

@@ -11,7 +11,7 @@ from .. import ptx
 
 
 @cute.jit
-def zero_runs(runs: Int32, run: cutlass.Constexpr[Callable[[Int32], tuple[Int64, Int64]]]) -> None:
+def zero_runs(runs: Int32, run: Callable[[Int32], tuple[Int64, Int64]]) -> None:
     """Zero `runs` stretches of memory, of which `run` gives the address and the bytes."""
     ctas = cute.arch.grid_dim()[0]
     sharers = most(div(ctas, runs), 1)
