@@ -78,7 +78,8 @@ def gemm(a: Tensor, b: Tensor, **options: Unpack[GemmOptions]) -> Tensor:
     elif (
         not options
         and type(a) is type(b) is Tensor
-        and not (is_watched((a, b)) or _is_any_autocast_enabled())
+        and not ((a.requires_grad or b.requires_grad) and torch.is_grad_enabled())
+        and not (is_watched() or _is_any_autocast_enabled())
     ):
         try:
             return plan.bare_product(a, b)
@@ -90,7 +91,7 @@ def gemm(a: Tensor, b: Tensor, **options: Unpack[GemmOptions]) -> Tensor:
     except TypeError:
         refuse_unknown("gemm", options, GemmOptions.__annotations__)
         raise
-    return _product(call, a, b, *options.values())
+    return _product(call, (a, b, *options.values()))
 
 
 @_showing(GemmOptions)
@@ -129,7 +130,7 @@ def grouped_mm(
     except TypeError:
         refuse_unknown("grouped_mm", options, ("offs", "counts", "gather", *GemmOptions.__annotations__))
         raise
-    return _product(call, a, b, *options.values())
+    return _product(call, (a, b, *options.values()))
 
 
 def _either(name: str, ours: Tensor | None, torchs: Tensor | None) -> Tensor | None:
@@ -138,7 +139,7 @@ def _either(name: str, ours: Tensor | None, torchs: Tensor | None) -> Tensor | N
     return torchs if ours is None else ours
 
 
-def _product(call: Call, *given: Any) -> Tensor:
+def _product(call: Call, given: tuple[Any, ...]) -> Tensor:
     """The common call, of plain tensors that nobody watches, goes straight to its plan.
 
     `given` are the arguments that might need a gradient: asking that of every field would take a microsecond.

@@ -12,7 +12,11 @@ from ..heuristics.config import Config
 from ..schedulers import Scheduler
 from .description import signature_of
 
+MISTAKES = (AttributeError, TypeError, RuntimeError, IndexError)
+"""What a wrong argument may raise while its signature is read. Planning then says what is wrong."""
+
 _NUMBERS = frozenset({float, int, np.float32, np.float64})
+_ONE = 1.0
 
 
 class Call(NamedTuple):
@@ -23,7 +27,7 @@ class Call(NamedTuple):
     counts: Tensor | None = None
     gather: Tensor | None = None
     c: Tensor | None = None
-    alpha: float | Tensor = 1.0
+    alpha: float | Tensor = _ONE
     beta: float | Tensor | None = None
     bias: Tensor | None = None
     activation: str | Callable[..., Any] | None = None
@@ -41,37 +45,39 @@ class Call(NamedTuple):
             return 0.0 if self.c is None else 1.0
         return self.beta
 
+    @property
+    def authored(self) -> list[Any]:
+        """The options that may be a user's code."""
+        parts = self.activation, self.scheduler, self.config and self.config.space
+        return [part for part in parts if part is not None and not isinstance(part, str)]
+
     def tensors(self) -> dict[str, Tensor]:
-        return {
-            name: x
-            for name, x in zip(self._fields, self, strict=True)
-            if x is not None and isinstance(x, Tensor)
-        }
+        given = zip(self._fields, self, strict=True)
+        return {name: x for name, x in given if x is not None and isinstance(x, Tensor)}
 
     def signature(self, rooms: list[int]) -> tuple[Any, ...]:
         """All that a plan depends on: no tensor's values, and of alpha and beta only whether they matter.
 
         See `signature_of` for `rooms`. Every call runs this, and a loop over the fields takes twice as long.
         """
-        a, b, grouped, offs, counts, gather, c, alpha, beta, bias, activation, scale_a, scale_b, out = self[
-            :14
-        ]
         return (
-            a is None or signature_of(a, rooms),
-            b is None or signature_of(b, rooms),
-            grouped,
-            offs is None or signature_of(offs, rooms),
-            counts is None or signature_of(counts, rooms),
-            gather is None or signature_of(gather, rooms),
-            c is None or signature_of(c, rooms),
-            _of_coefficient(alpha, rooms),
-            None if beta is None else _of_coefficient(beta, rooms),
-            bias is None or signature_of(bias, rooms),
-            activation,
-            scale_a is None or signature_of(scale_a, rooms),
-            scale_b is None or signature_of(scale_b, rooms),
-            out is None or signature_of(out, rooms),
-            self[14:],
+            self.a is None or signature_of(self.a, rooms),
+            self.b is None or signature_of(self.b, rooms),
+            self.grouped,
+            self.offs is None or signature_of(self.offs, rooms),
+            self.counts is None or signature_of(self.counts, rooms),
+            self.gather is None or signature_of(self.gather, rooms),
+            self.c is None or signature_of(self.c, rooms),
+            (False, True) if self.alpha is _ONE else _of_coefficient(self.alpha, rooms),
+            None if self.beta is None else _of_coefficient(self.beta, rooms),
+            self.bias is None or signature_of(self.bias, rooms),
+            self.activation,
+            self.scale_a is None or signature_of(self.scale_a, rooms),
+            self.scale_b is None or signature_of(self.scale_b, rooms),
+            self.out is None or signature_of(self.out, rooms),
+            self.out_dtype,
+            self.scheduler,
+            self.config,
         )
 
 

@@ -48,10 +48,8 @@ def check_group_table(table: Tensor, group_table: GroupTable, out_size: int) -> 
     for index, code in enumerate((rows[:, FAULT_WORD] & ~UNORDERED).tolist()):
         if code:
             raise ValueError(Fault.GROUP.explain(index, code))
-    begins, sizes = (
-        rows[:, group_table.offset("out") // 8],
-        rows[:, 0] * group_table.mapping.outputs(rows[:, 1]) * out_size,
-    )
+    begins = rows[:, group_table.offset("out") // 8]
+    sizes = rows[:, 0] * group_table.mapping.outputs(rows[:, 1]) * out_size
     order = torch.argsort(begins, stable=True)
     order = order[sizes[order] > 0]
     if len(wrong := (begins[order[1:]] < (begins + sizes)[order[:-1]]).nonzero()):

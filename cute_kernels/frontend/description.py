@@ -33,10 +33,11 @@ class Description(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """The bytes from its first element to the end of its last."""
-        if 0 in self.shape:
-            return 0
-        return (sum(map(mul, self.shape, self.strides)) - sum(self.strides) + 1) * self.dtype.itemsize
+        return reach_of(self.shape, self.strides, self.dtype.itemsize)
+
+    def stride(self) -> tuple[int, ...]:
+        """As a tensor has it, so that this can stand in for one whose values are not read."""
+        return self.strides
 
 
 def signature_of(tensor: Tensor, rooms: list[int]) -> tuple[Any, ...]:
@@ -46,10 +47,19 @@ def signature_of(tensor: Tensor, rooms: list[int]) -> tuple[Any, ...]:
     storage changes nothing else that a tensor shows.
     """
     storage = tensor.untyped_storage()
-    start, at = storage.data_ptr(), tensor.data_ptr()
-    rooms.append(storage.nbytes() if at == start else start + storage.nbytes() - at)
-    place = tensor.get_device() if start else tensor.device
+    at, room = storage.data_ptr(), storage.nbytes()
+    place = tensor.get_device() if at else tensor.device
+    offset: Any = tensor.storage_offset()
+    if offset:
+        offset *= tensor.itemsize
+        at, room = at + offset, room - offset
+    rooms.append(room)
     return tensor.shape, tensor.stride(), tensor.dtype, place, at & 15, tensor.is_neg(), type(tensor)
+
+
+def reach_of(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    return 0 if 0 in shape else (sum(map(mul, shape, strides)) - sum(strides) + 1) * itemsize
 
 
 def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -38,11 +38,13 @@ class BoundFormula(NamedTuple):
 
     def pack(self, call: Call, address: Callable[[Tensor], int], table: int = 0) -> tuple[Any, Any]:
         """The launcher's `terms` and `extras`. The DSL takes None in place of an empty tuple."""
-        _, terms, scales = self
-        return (
-            tuple([argument(call, address, table) for argument in terms]) if terms else None,
-            tuple([argument(call, address, table) for argument in scales]) if scales else None,
-        )
+        terms: tuple[Any, ...] = ()
+        scales: tuple[Any, ...] = ()
+        for argument in self.terms:  # a comprehension would slow every call
+            terms += (argument(call, address, table),)
+        for argument in self.block_scales:
+            scales += (argument(call, address, table),)
+        return terms or None, scales or None
 
     def check_columns(self, n: int) -> None:
         """Of B, or of one group's B."""

@@ -1,7 +1,7 @@
 """Reads a call's alpha, beta, C, bias and scales: which way each varies, and how a launch passes it."""
 
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from .shapes import Descriptions
 Varies = Literal["never", "group", "m", "n", "mn", "blocks", "n or blocks"]
 Argument = Callable[[Call, Callable[[Tensor], int], int], Any]
 """Makes a kernel argument from a call, a function that gives a tensor's address, and a group table's."""
+_SCALED_AXES: dict[str, Varies] = {"scale_a": "m", "scale_b": "n"}
 
 
 class Input(NamedTuple):
@@ -34,7 +35,7 @@ class _Form(NamedTuple):
 
 def read_inputs(call: Call, tensors: Descriptions, shape: Shape) -> dict[str, Input]:
     """Those that are numbers or among `tensors`. An alpha of 1 and a beta of 0 are left out."""
-    inputs = dict(_read_scales(tensors, shape))
+    inputs = _read_scales(tensors, shape)
     for name, field, idle in (("alpha", "alpha", 1), ("beta", "c_factor", 0)):
         if name in tensors:
             inputs[name] = _match(name, tensors[name], _scalar_forms(tensors[name], shape))
@@ -52,24 +53,20 @@ def in_table(dtype: torch.dtype, varies: Varies, offset: int) -> Input:
     return Input(dtype, varies, lambda call, address, table: (table + offset, 0, 0, 0))
 
 
-def _read_scales(tensors: Descriptions, shape: Shape) -> Iterator[tuple[str, Input]]:
+def _read_scales(tensors: Descriptions, shape: Shape) -> dict[str, Input]:
     k_blocks, n_blocks = -(-shape.k // BLOCK), -(-shape.n // BLOCK)
     blocks = {"scale_a": (shape.m, k_blocks), "scale_b": (k_blocks, n_blocks)}
-    sides: list[tuple[str, tuple[int, int], Varies]] = [
-        ("scale_a", (shape.m, 1), "m"),
-        ("scale_b", (1, shape.n), "n"),
-    ]
     scales, could_be_blocks = {}, 0
-    for name, vector, axis in sides:
+    for name, axis in _SCALED_AXES.items():
         if (scale := tensors.get(name)) is not None:
+            vector = (shape.m, 1) if axis == "m" else (1, shape.n)
             _refuse_ambiguity(name, scale, shape.groups, vector, axis)
             blocked = _per_group(blocks[name], "blocks", shape)
-            scales[name] = _match(
-                name, scale, _scalar_forms(scale, shape) + _per_group(vector, axis, shape) + blocked
-            )
+            forms = _scalar_forms(scale, shape) + _per_group(vector, axis, shape) + blocked
+            scales[name] = _match(name, scale, forms)
             could_be_blocks += any(scale.shape == form.shape for form in blocked)
     if all(scale.varies != "blocks" for scale in scales.values()):
-        return iter(scales.items())
+        return scales
     if could_be_blocks < 2:
         raise ValueError(
             "block scales come in pairs: scale_a of shape {} and scale_b of {}".format(*blocks.values())
@@ -78,7 +75,7 @@ def _read_scales(tensors: Descriptions, shape: Shape) -> Iterator[tuple[str, Inp
         raise ValueError(
             f"block scales need whole blocks, so offs may not cut {shape.ragged.upper()}: use row scales"
         )
-    return ((name, scale._replace(varies="blocks")) for name, scale in scales.items())
+    return {name: scale._replace(varies="blocks") for name, scale in scales.items()}
 
 
 def _refuse_ambiguity(name: str, scale: Description, groups: int, vector: tuple[int, int], axis: str) -> None:

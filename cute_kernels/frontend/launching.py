@@ -1,6 +1,6 @@
 """Launches an author's own kernel wherever the library's would run, through the same cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32
@@ -37,7 +37,8 @@ def launch(launcher: Callable[..., None], *arguments: Any) -> None:
     target = targets.target_of(tensors[0], "the first tensor")
     constants = [x for x in arguments if not _is_dynamic(x)]
     require_no_tensor("a constant argument", constants, "pass each tensor as an argument of its own")
-    load(target, launcher, tuple(map(_kind, arguments)), constants)(*filter(_is_dynamic, arguments))
+    kernel = target.kernel(launcher, tuple(map(_kind, arguments)), fake_arguments, constants)
+    kernel(*filter(_is_dynamic, arguments))
 
 
 class _Constant(NamedTuple):
@@ -47,20 +48,12 @@ class _Constant(NamedTuple):
     types: Any  # `(2,)` equals `(2.0,)`, and compiles to other code
 
 
-def load(
-    target: targets.Target,
-    launcher: Callable[..., None],
-    kinds: tuple[Any, ...],
-    authored: Sequence[Any] = (),
-) -> Callable[..., None]:
-    """A launcher that takes its run-time arguments, unchecked.
+def fake_arguments(kinds: tuple[Any, ...]) -> tuple[Any, ...]:
+    """To compile a launcher with. Each of its parameters but the stream has a kind.
 
-    Each of its parameters but the stream has a kind: a `_Constant`, `int`, `float`, a tensor's type and rank,
-    or else its value, if that is an int or None.
+    A kind is a `_Constant`, `int`, `float`, a tensor's type and rank, or else a value that is an int or None.
     """
-    return target.plans.find((launcher, kinds)) or target.kernel(
-        launcher, kinds, lambda: (*map(_fake, kinds), make_fake_stream(use_tvm_ffi_env_stream=True)), authored
-    )
+    return *map(_fake, kinds), make_fake_stream(use_tvm_ffi_env_stream=True)
 
 
 def _is_dynamic(value: Any) -> bool:

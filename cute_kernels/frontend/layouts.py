@@ -107,9 +107,4 @@ def twin(tensor: Tensor) -> Tensor:
 
 def same(x: Tensor, y: Tensor) -> bool:
     """Whether two tensors are the same elements."""
-    return x is y or (x.data_ptr(), x.shape, x.stride(), x.dtype) == (
-        y.data_ptr(),
-        y.shape,
-        y.stride(),
-        y.dtype,
-    )
+    return x is y or (x.data_ptr() == y.data_ptr() and Description.of(x)[:3] == Description.of(y)[:3])

@@ -14,9 +14,9 @@ from ..device.parts import EpilogueSpec, Matrix, Operand, OperandFormat, Operand
 from ..device.spaces.forms import Masked, Ragged, Uniform, table_entries
 from ..device.spaces.group_table import DeviceGroupTable, GroupTable, Role
 from ..heuristics.choice import choose
-from ..heuristics.config import Config
+from ..heuristics.config import FREE, Config
 from ..heuristics.problem import Problem, Shape
-from ..runtime.executor import Executor, LaunchSize
+from ..runtime.executor import Executor
 from ..runtime.targets import Target
 from ..schedulers import Dense
 from ..schedulers.dsl.watch import Watch
@@ -47,15 +47,15 @@ class Lowered:
         problem = Problem(shape, space, a, b, EpilogueSpec(formula.formula, matrices[2]), group_shapes)
         self.choice = choose(problem, target, config, call.scheduler)
         self._target = target
-        self._authored = call.activation, call.scheduler, config.space
+        self._authored = call.authored
         self._executor: Executor | None = None
 
     def launcher(self, m: int) -> Callable[..., None]:
         """`Executor.launch`, for calls with this M. The first loads the kernel."""
         choice, choices = self.choice, self._target.choices
         if self._executor is None:
-            size = LaunchSize(choice.ctas, choice.workers, choice.quota, choice.slots, choice.partial_bytes)
-            self._executor = Executor(self._target, choice.spec, size, self._authored)
+            grid, partials = (choice.ctas, choice.workers, choice.quota), (choice.slots, choice.partial_bytes)
+            self._executor = Executor(self._target, choice.spec, self._authored, grid, *partials)
         if choices is None:
             return self._executor.launch
         listed = choice.at(m)
@@ -67,23 +67,18 @@ def outdating(call: Call, dtype: torch.dtype) -> Callable[[], bool] | None:
 
     TF32 may be switched off, and a value that a user's code reads may change.
     """
-    watch = Watch(call.activation, call.scheduler, call.config and call.config.space)
+    watch = Watch(*call.authored)
     if dtype == torch.float32:
         return lambda: not tf32_allowed() or watch.changed()
     return watch.changed if watch else None
 
 
 def read_config(config: Any) -> Config:
-    if config is None:
-        return _NO_CONFIG
-    if not isinstance(config, Config):
+    if config is not None and not isinstance(config, Config):
         raise TypeError(
             f"config must be a cute_kernels.Config, such as Config(tile=(128, 256, 64)), not {config!r}"
         )
-    return config
-
-
-_NO_CONFIG = Config()
+    return config or FREE
 
 
 def tensor_space(tensors: Descriptions, shape: Shape, config: Config) -> SpaceSpec:

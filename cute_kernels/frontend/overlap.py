@@ -18,17 +18,20 @@ def overwritten(
     inputs: Sequence[Tensor], reaches: Sequence[int], outputs: Sequence[Tensor], written: Sequence[int]
 ) -> list[int]:
     """The indices of the inputs whose address ranges meet an output's. Outputs reach `written` bytes."""
+    found = []
     if len(outputs) == 1:  # as in most calls, which have no time for the sort
         begin = outputs[0].data_ptr()
         end = begin and begin + written[0]
-        return [i for i, x in enumerate(inputs) if begin - reaches[i] < x.data_ptr() < end]
+        for index, x in enumerate(inputs):
+            if begin - reaches[index] < x.data_ptr() < end:
+                found.append(index)
+        return found
     begins, ends = _address_ranges(outputs, written)
-
-    def meets(begin: int, size: int) -> bool:
-        earlier = bisect.bisect_left(begins, begin + size)
-        return size > 0 and earlier > 0 and ends[earlier - 1] > begin
-
-    return [i for i, x in enumerate(inputs) if meets(x.data_ptr(), reaches[i])]
+    for index, x in enumerate(inputs):
+        earlier = bisect.bisect_left(begins, x.data_ptr() + reaches[index])
+        if reaches[index] and earlier and ends[earlier - 1] > x.data_ptr():
+            found.append(index)
+    return found
 
 
 def interleave(tensors: Sequence[Tensor], reaches: Sequence[int]) -> bool:

@@ -5,26 +5,24 @@ validation and kernel, if its M lies in the range that they hold for.
 """
 
 import bisect
-from operator import attrgetter, itemgetter, lt
+from operator import attrgetter, lt
 from typing import Any
 
 from torch import Tensor
 from torch._C import _increment_version
 
-from ..runtime import targets
 from ..runtime.plans import CachedPlan
+from ..runtime.targets import Target, target_of
 from . import checking, layouts, realign
-from .call import Call
-from .description import packed_strides, signature_of
+from .call import MISTAKES, Call
 from .overlap import overwritten
-from .product import TensorProduct
-from .shapes import MOST_EXTENT, describe
+from .product import WITH_ROWS, TensorProduct
+from .shapes import MOST_EXTENT
 
 Signature = tuple[Any, ...]
 
-_MISTAKES = (AttributeError, TypeError, RuntimeError, IndexError)  # of a wrong argument, which planning names
 _GATHER = Call._fields.index("gather")
-_WITH_ROWS = [Call._fields.index(name) for name in ("gather", "c", "scale_a", "out")]
+_WITH_ROWS = [Call._fields.index(name) for name in WITH_ROWS]
 _MOST_RANGES = 1024  # for one signature
 _RECENT = 64
 _START = attrgetter("rows.start")
@@ -34,26 +32,37 @@ def product(call: Call) -> Tensor:
     """Validate a call, and launch it."""
     if not isinstance(call.a, Tensor):
         raise TypeError(f"a must be a tensor, not {type(call.a).__name__}")
-    target = targets.target_of(call.a)
+    target = target_of(call.a)
     rooms: list[int] = []
     try:
         signature = call.signature(rooms)
         plan = target.plans.find(signature, rooms) or _plan_in_range(signature, rooms, target)
-    except _MISTAKES:
+    except MISTAKES:
         plan = None
     return (plan or _new_plan(call, target)).run(call)
 
 
 def bare_product(a: Tensor, b: Tensor) -> Tensor:
-    """`product(Call(a, b))`, which has `torch.mm`'s host time to beat. Its signature has two entries."""
-    target = targets.target_of(a)
-    rooms: list[int] = []
+    """`product(Call(a, b))` of two plain tensors, which has `torch.mm`'s host time to beat.
+
+    Its signature is shorter than `signature_of` would make it, since unusual tensors go the long way.
+    """
+    target = target_of(a)
     try:
-        signature = signature_of(a, rooms), signature_of(b, rooms)
-        plan = target.plans.find(signature, rooms) or _plan_in_range(signature, rooms, target)
-    except _MISTAKES:
-        plan = None
-    plan = plan or _new_plan(Call(a, b), target, entries=2)
+        storage_a, storage_b = a.untyped_storage(), b.untyped_storage()
+        start_a, start_b, at_a, at_b = storage_a.data_ptr(), storage_b.data_ptr(), a.data_ptr(), b.data_ptr()
+        signature = (
+            (a.shape, a.stride(), a.dtype, at_a & 15),
+            (b.shape, b.stride(), b.dtype, at_b & 15, b.get_device()),
+        )
+        usual = start_a and start_b and not (a.is_neg() or b.is_neg())
+    except RuntimeError:  # a tensor with no address
+        usual = False
+    if not usual:
+        return product(Call(a, b))
+    rooms = [storage_a.nbytes() - (at_a - start_a), storage_b.nbytes() - (at_b - start_b)]
+    plan = target.plans.find(signature, rooms) or _plan_in_range(signature, rooms, target)
+    plan = plan or _new_plan(Call(a, b), target, signature)
     if (launch := plan.launch_as_given) is None:
         return plan.run(Call(a, b))
     shape, strides, dtype = plan.new_out
@@ -62,14 +71,13 @@ def bare_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 class CallPlan(CachedPlan):
-    def __init__(self, shared: "_Range", m: int, reaches: list[int]) -> None:
-        self._product = product = shared.product
-        self._shared = shared
+    def __init__(self, product: TensorProduct, m: int, reaches: list[int]) -> None:
+        self._product = product
+        self._m = m
         self._launch = None if product.idle else product.lowered.launcher(m)
         self.launch_as_given = None if product.copy_a or product.copy_b else self._launch
-        self._m = m
-        shape = product.out.shape
-        self.new_out = (m, shape[1]) if len(shape) == 2 else shape, shared.out_strides, product.out.dtype
+        out = product.out
+        self.new_out = (m, out.shape[1]) if len(out.shape) == 2 else out.shape, out.strides, out.dtype
         self.reaches = reaches
         self.outdated = product.outdated
 
@@ -89,13 +97,12 @@ class CallPlan(CachedPlan):
             return out
         if product.aligned_depth:
             call = realign.aligned(call, product.aligned_depth)
-        sizes = call.counts if call.offs is None else call.offs
         terms, scales = product.formula.pack(call, product.target.address)
         self._launch(
             call.a if product.copy_a is None else product.copy_a(call.a),
             call.b if product.copy_b is None else product.copy_b(call.b),
             out,
-            sizes,
+            call.counts if call.offs is None else call.offs,
             terms,
             scales if call.gather is None else (call.gather, *(scales or ())),
             1 if call.out is None else 0,
@@ -104,43 +111,19 @@ class CallPlan(CachedPlan):
 
     def _apart_from(self, out: Tensor, call: Call) -> Call:
         """Copy any input that may share memory with `out`, except a C that is `out` itself."""
-        inputs, reaches = self._shared.inputs(call), self.reaches
+        inputs, reaches = self._product.inputs(call), self.reaches
         for index in overwritten(inputs, reaches, (out,), (reaches[-1],)):
-            name = self._shared.names[index]
+            name = list(self._product.tensors)[index]
             if not (name == "c" and layouts.same(inputs[index], out)):
                 call = call._replace(**{name: layouts.twin(inputs[index])})  # type: ignore[arg-type]
         return call
-
-
-class _Range:
-    """A product, and how its tensors' reaches grow with M."""
-
-    def __init__(self, product: TensorProduct) -> None:
-        self.product = product
-        self.rows = product.rows
-        self.names = [name for name in product.tensors if name != "out"]
-        self.inputs = itemgetter(*map(Call._fields.index, self.names))
-        self.out_strides = packed_strides(product.out.shape)
-        self._lines = []
-        for name, x in product.tensors.items():
-            grows = name == "a" or (
-                Call._fields.index(name) in _WITH_ROWS and x.shape[:1] == (product.shape.m,)
-            )
-            step = x.strides[0] * x.dtype.itemsize if grows and x.numel else 0
-            self._lines.append((x.reach - (step and step * x.shape[0]), step))
-
-    def reaches(self, m: int, a_rows: int) -> list[int]:
-        """With `gather`, the rows of `a` are not M."""
-        reaches = [base + step * m for base, step in self._lines]
-        reaches[0] += self._lines[0][1] * (a_rows - m)
-        return reaches
 
 
 class _Ranges(CachedPlan):
     """The products of the calls that differ in M alone, in the order of their ranges."""
 
     def __init__(self) -> None:
-        self.known: list[_Range] = []
+        self.known: list[TensorProduct] = []
         self._recent: set[int] = set()
 
     def recurs(self, m: int) -> bool:
@@ -152,44 +135,41 @@ class _Ranges(CachedPlan):
         self._recent.add(m)
         return False
 
-    @property
-    def weight(self) -> int:  # type: ignore[override]
-        return len(self.known)
 
-
-def _new_plan(call: Call, target: targets.Target, entries: int | None = None) -> CallPlan:
-    shared = _Range(TensorProduct(call, tensors := describe(call), target))
-    plan = CallPlan(shared, shared.product.shape.m, [x.reach for x in tensors.values()])
-    signature = call.signature([])[:entries]
+def _new_plan(call: Call, target: Target, signature: Signature = ()) -> CallPlan:
+    product = TensorProduct(call, target)
+    plan = CallPlan(product, product.shape.m, [x.reach for x in product.tensors.values()])
+    signature = signature or call.signature([])
     m, a_rows, key = _without_rows(signature)
-    if m in shared.rows and a_rows > 1:
+    if m in product.rows and a_rows > 1:
         ranges = target.plans.find(key) or target.plans.add(key, _Ranges())
         others = [each for each in ranges.known[:_MOST_RANGES] if m not in each.rows]
-        ranges.known = sorted([*others, shared], key=_START)
+        ranges.known, ranges.weight = sorted([*others, product], key=_START), len(others) + 1
     return target.plans.add(signature, plan)
 
 
-def _plan_in_range(signature: Signature, rooms: list[int], target: targets.Target) -> CallPlan | None:
+def _plan_in_range(signature: Signature, rooms: list[int], target: Target) -> CallPlan | None:
     m, a_rows, key = _without_rows(signature)
     ranges = target.plans.find(key)
     if ranges is None or not (place := bisect.bisect(ranges.known, m, key=_START)):
         return None
-    shared = ranges.known[place - 1]
-    outdated, reaches = shared.product.outdated, shared.reaches(m, a_rows)
-    if m not in shared.rows or not 1 < a_rows <= MOST_EXTENT or any(map(lt, rooms, reaches)):
+    product = ranges.known[place - 1]
+    reaches = product.reaches(m, a_rows)
+    if m not in product.rows or not 1 < a_rows <= MOST_EXTENT or any(map(lt, rooms, reaches)):
         return None
-    if outdated and outdated():
+    if product.outdated and product.outdated():
         return None
-    plan = CallPlan(shared, m, reaches)
+    plan = CallPlan(product, m, reaches)
     return target.plans.add(signature, plan) if ranges.recurs(m) else plan
 
 
 def _without_rows(signature: Signature) -> tuple[int, int, Signature]:
     """M, the rows of `a`, and the signature with those left out. They are right for a 2-D `a`."""
-    a = signature[0]
-    m = a_rows = a[0][0]
-    key = [(tuple(a[0])[1:], a[1:]), *signature[1:]]
-    if len(key) > 2:
+    key = list(signature)
+    shape = tuple(key[0][0])  # a `torch.Size` is slow to slice
+    m = a_rows = shape[0] if shape else 0
+    key[0] = shape[1:], key[0][1:]
+    if len(key) > 2:  # it is not `bare_product`'s
         m = m if key[_GATHER] is True else key[_GATHER][0][0]
         for index in _WITH_ROWS:
             if (x := key[index]) is not True and (shape := tuple(x[0]))[:1] == (m,):

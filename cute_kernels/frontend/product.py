@@ -1,6 +1,7 @@
 """Validates a call of `gemm` or `grouped_mm`, and works out the copies that its operands need."""
 
 import dataclasses
+from operator import itemgetter
 
 from ..device.parts import Matrix
 from ..heuristics.problem import Shape
@@ -11,16 +12,18 @@ from .description import Description, packed_strides
 from .epilogue import columns_of, read_formula
 from .inputs import read_inputs
 from .lowering import Lowered, outdating, read_config, tensor_space
-from .shapes import MOST_EXTENT, Descriptions, check_output, read_output_type, read_shape
+from .shapes import MOST_EXTENT, check_output, describe, read_output_type, read_shape
+
+WITH_ROWS = ("gather", "c", "scale_a", "out")  # beside `a`, the arguments whose first axis may be M
 
 
 class TensorProduct:
     """All of a plan that holds for every M in `rows`."""
 
-    def __init__(self, call: Call, tensors: Descriptions, target: Target) -> None:
+    def __init__(self, call: Call, target: Target) -> None:
+        self.tensors = tensors = describe(call)
         config, dtype, out = read_config(call.config), tensors["a"].dtype, tensors.get("out")
         self.target = target
-        self.tensors = tensors
         self.shape = shape = read_shape(tensors, call.grouped)
         self.formula = read_formula(call, read_inputs(call, tensors, shape))
         self.formula.check_columns(shape.n)
@@ -42,9 +45,24 @@ class TensorProduct:
         self.idle = not (self.out.numel and shape.groups)
         self.clears = self.idle or config.space is not None  # as a space may skip tiles
         self.outdated = outdating(call, dtype)
+        self.rows = self._valid_rows()
+        self.inputs = itemgetter(*[Call._fields.index(name) for name in tensors if name != "out"])
+        self._growth = [self._growth_of(name, x) for name, x in tensors.items()]
 
-    @property
-    def rows(self) -> range:
+    def reaches(self, m: int, a_rows: int) -> list[int]:
+        """Its tensors' reaches at another M. With `gather`, the rows of `a` are not M."""
+        reaches = [base + step * m for base, step in self._growth]
+        reaches[0] += self._growth[0][1] * (a_rows - m)
+        return reaches
+
+    def _growth_of(self, name: str, x: Description) -> tuple[int, int]:
+        """A tensor's reach as `base + step * rows`."""
+        if not x.numel or not (name == "a" or (name in WITH_ROWS and x.shape[:1] == (self.shape.m,))):
+            return x.reach, 0
+        step = x.strides[0] * x.dtype.itemsize
+        return x.reach - step * x.shape[0], step
+
+    def _valid_rows(self) -> range:
         """The Ms to which its tensors could be cut or grown, with their strides, and be as valid."""
         out, rows = self.out, self.lowered.choice.rows
         scale = self.tensors.get("scale_a")

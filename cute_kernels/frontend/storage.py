@@ -5,16 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .description import Description
+from .description import reach_of
 
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
 def reach(tensor: Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    if tensor.is_contiguous():
-        return tensor.numel() * tensor.itemsize
-    return Description(tensor.shape, tensor.stride(), tensor.dtype).reach
+    return (
+        tensor.nbytes if tensor.is_contiguous() else reach_of(tensor.shape, tensor.stride(), tensor.itemsize)
+    )
 
 
 def needs_dispatcher(x: Any) -> bool:

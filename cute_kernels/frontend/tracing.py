@@ -17,7 +17,7 @@ def is_watched(arguments: tuple[Any, ...] = ()) -> bool:
         or _python_dispatch._is_in_torch_dispatch_mode  # which knows of the modes before dispatch too
         or _is_tracing()
         or forward_ad._current_level >= 0
-        or (_any_requires_grad(*arguments) and torch.is_grad_enabled())
+        or (len(arguments) > 0 and _any_requires_grad(*arguments) and torch.is_grad_enabled())
     )
 
 

@@ -1,7 +1,6 @@
 """Which kernels may serve a problem: the chip's candidates, or any valid one that a config asks for."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -9,12 +8,10 @@ from collections.abc import Iterable, Iterator
 from ..device.parts import k_step
 from ..device.spec import Spec
 from ..runtime import chips
-from ..schedulers import Scheduler
 from .config import Config
-from .problem import Problem
 
 CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]
-_LARGEST_CLUSTER = 8  # that every CUDA device can run
+LARGEST_CLUSTER = 8  # that every CUDA device can run
 
 # The MMA's M, the Ns that go with it, and whether it runs in pingpong.
 _SHAPES = {
@@ -36,41 +33,24 @@ _CLUSTER_SPLIT_K = {
     ]
 }
 _SHAPES["sm_103a"] = _SHAPES["sm_100a"]
-FORM = ("tile", "cluster", "pingpong", "swap_ab", "cluster_k")
+_FORM = ("tile", "cluster", "pingpong", "swap_ab", "cluster_k")
+TILING = (*_FORM, "stages")  # the fields that a `Config` and a `Spec` share
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class CandidateSet:
-    """Some kernels. It does not depend on a problem's shape, and is made once, so it hashes by identity."""
-
-    specs: list[Spec]
-
-
-def allowed_by(
-    problem: Problem, arch: str, sm_count: int, config: Config, scheduler: Scheduler
-) -> CandidateSet:
-    """The kernels that a config allows. Raises if there are none, naming the nearest config that works."""
-    parts = problem.space, scheduler, problem.a, problem.b, problem.epilogue
-    template = Spec(arch, *parts, (0, 0, 0), (1, 1), False, False, 2, scheduler.slots(1024, 1024) > 0)
-    wishes = Config(stages=config.stages, **{name: getattr(config, name) for name in FORM})
-    return _allowed_by(template, wishes, min(sm_count, _LARGEST_CLUSTER))
-
-
-@functools.lru_cache(maxsize=1024)
-def _allowed_by(template: Spec, wishes: Config, most_ctas: int) -> CandidateSet:
+def allowed_by(template: Spec, wishes: Config, most_ctas: int) -> list[Spec]:
+    """The kernels with a template's parts that a config allows. If none, its error names the nearest."""
     forms = list(_default_forms(template))
     found, _ = _fitting(template, wishes, most_ctas, forms)
     found = [spec for spec in found if not chips.kernel_for(spec).spills] or found
     if found:
-        return CandidateSet(found)
+        return found
     tiles = [wishes.tile] if wishes.tile else list(dict.fromkeys(form.tile for form in forms))
     clusters = [wishes.cluster] if wishes.cluster else CLUSTERS[:3]
-    found, reasons = _fitting(
-        template, wishes, most_ctas, _every_form(tiles, clusters, wishes.cluster_k or 1)
-    )
+    forms = _every_form(tiles, clusters, wishes.cluster_k or 1)
+    found, reasons = _fitting(template, wishes, most_ctas, forms)
     if found:
-        return CandidateSet(found)
-    given = {name: getattr(wishes, name) for name in (*FORM, "stages") if getattr(wishes, name) is not None}
+        return found
+    given = {name: getattr(wishes, name) for name in TILING if getattr(wishes, name) is not None}
     nearest = _nearest(template, wishes, most_ctas)
     raise ValueError(
         f"config with {_show(given)} cannot work on {template.arch}: {reasons[0]}."
@@ -110,8 +90,8 @@ def _fitting(
     """Of the forms that agree with the wishes: the kernels that work, and the rules that the others break."""
     found, reasons = [], []
     for form in forms:
-        if all(getattr(wishes, name) in (None, getattr(form, name)) for name in FORM):
-            fields = {name: getattr(form, name) for name in FORM}
+        if all(getattr(wishes, name) in (None, getattr(form, name)) for name in _FORM):
+            fields = {name: getattr(form, name) for name in _FORM}
             spec = dataclasses.replace(template, stages=wishes.stages or 2, **fields)
             kernel = chips.kernel_for(spec)
             if reason := _cannot_launch(spec, most_ctas) or kernel.cannot_implement():
@@ -124,8 +104,8 @@ def _fitting(
 def _cannot_launch(spec: Spec, most_ctas: int) -> str | None:
     if spec.cluster not in CLUSTERS:
         return f"a cluster must be one of {CLUSTERS}"
-    if spec.ctas > _LARGEST_CLUSTER:
-        return f"a cluster may have {_LARGEST_CLUSTER} CTAs, counting those along k"
+    if spec.ctas > LARGEST_CLUSTER:
+        return f"a cluster may have {LARGEST_CLUSTER} CTAs, counting those along k"
     if spec.ctas > most_ctas:
         return f"a cluster of {spec.ctas} does not fit on {most_ctas} SMs"
     return None

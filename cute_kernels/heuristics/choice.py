@@ -10,14 +10,13 @@ from ..schedulers import Scheduler
 from ..schedulers.checker.limits import MOST_BAND
 from ..schedulers.protocol import checked
 from . import cost_model, ranking, tuning
-from .candidates import FORM
-from .config import Config
+from .candidates import TILING
+from .config import FREE, Config
 from .grid import GridSize
 from .problem import Problem
 from .rounding import with_extents
 
 _MAX_PARTIAL_BYTES = 2**34  # also keeps slots within Int32, and a tile's splits within its arrival counter
-_FREE = Config()
 
 
 @dataclass(frozen=True)
@@ -71,12 +70,12 @@ def choose(problem: Problem, target: Target, config: Config, scheduler: Schedule
     """A function of its arguments and the tuning file alone, whatever was chosen before."""
     _check_scheduler(scheduler, config)
     if not target.has_chip:
-        config, scheduler = _FREE, None
+        config, scheduler = FREE, None
     tuned, rows = None, tuning.EVERY_M
     if scheduler is not None:
         # Splits beyond a tile's steps get no work, yet take slots. Rounding up lets many Ks share a kernel.
         scheduler = scheduler.for_depth(max(64, 1 << (problem.shape.k // problem.step + 2).bit_length()))
-    elif config == _FREE:
+    elif config == FREE:
         tuned, rows = tuning.near(target.name, problem)
         config, scheduler = tuned or (config, None)
     sm_count = min(target.sm_count, config.sm_count or target.sm_count)
@@ -90,28 +89,23 @@ def choose(problem: Problem, target: Target, config: Config, scheduler: Schedule
     size = GridSize(problem, spec, sm_count)
     rows = size.steady_within(range(max(rows.start, wins.start), min(rows.stop, wins.stop)))
     choice = Choice(problem, spec, size.workers, size.slots, remapped, rows, limits, tuned is not None)
-    _check_workspace(choice)
+    if choice.partial_bytes > _MAX_PARTIAL_BYTES:
+        raise ValueError(
+            f"scheduler {spec.scheduler} needs {choice.partial_bytes / 2**30:.1f} GiB for partial sums, and"
+            f" the limit is {_MAX_PARTIAL_BYTES >> 30} GiB: use fewer splits, or StreamK()"
+        )
     return choice
 
 
 def candidates(problem: Problem, arch: str, sm_count: int) -> list[tuple[Config, Scheduler]]:
     """What the default choice is made from, best predicted first."""
-    specs = ranking.ranked(problem, ranking.Limits(arch, sm_count, _FREE))
-    return [(completed(_FREE, spec), spec.scheduler) for spec in specs]
+    specs = ranking.ranked(problem, ranking.Limits(arch, sm_count, FREE))
+    return [(completed(FREE, spec), spec.scheduler) for spec in specs]
 
 
 def completed(config: Config, spec: Spec) -> Config:
     """With all that it takes to select this kernel."""
-    return dataclasses.replace(config, stages=spec.stages, **{name: getattr(spec, name) for name in FORM})
-
-
-def _check_workspace(choice: Choice) -> None:
-    size = choice.partial_bytes
-    if size > _MAX_PARTIAL_BYTES:
-        raise ValueError(
-            f"scheduler {choice.scheduler} needs {size / 2**30:.1f} GiB for partial sums, and the limit is"
-            f" {_MAX_PARTIAL_BYTES >> 30} GiB: use fewer splits, or StreamK()"
-        )
+    return dataclasses.replace(config, **{name: getattr(spec, name) for name in TILING})
 
 
 def _check_scheduler(scheduler: Scheduler | None, config: Config) -> None:

@@ -59,3 +59,6 @@ class Config:
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.space is not None and not (isinstance(self.space, type) and issubclass(self.space, Dense)):
             raise TypeError(f"space must be a subclass of cute_kernels.schedulers.Dense, not {self.space!r}")
+
+
+FREE = Config()  # leaves everything to the heuristics

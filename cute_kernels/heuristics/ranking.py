@@ -15,7 +15,7 @@ from ..runtime.fingerprint import describe
 from ..schedulers import Dense, Dynamic, Persistent, Scheduler, StreamK
 from ..schedulers.checker.count import count_tiles
 from . import rounding
-from .candidates import CandidateSet, allowed_by
+from .candidates import LARGEST_CLUSTER, TILING, allowed_by
 from .config import Config
 from .cost_model import Estimate, Kernels, estimate, groups_of
 from .problem import Problem
@@ -50,8 +50,7 @@ def winner(problem: Problem, limits: Limits) -> Winner:
     count = _MARKS_AT_ONCE if _has_shortlist(problem) else 1
     first = bisect_left(marks, m) // count * count
     # What a scheduler or a space answers may follow a value that has changed since, so the key covers it.
-    splits = limits.scheduler is not None and limits.scheduler.slots(1024, 1024) > 0
-    answers = splits, limits.config.space and describe(limits.config.space)
+    answers = _may_split(limits.scheduler), limits.config.space and describe(limits.config.space)
     winners = _remembered(rounding.without_m(problem), limits, first, count, answers)
     return winners[bisect_right(winners, m, key=lambda each: each.rows.start) - 1]
 
@@ -122,8 +121,28 @@ def _shortlist(problem: Problem, kernels: Kernels, sm_count: int) -> list[int]:
 
 
 def kernels_for(problem: Problem, limits: Limits) -> Kernels:
-    freedoms = _freedoms(limits.config, limits.scheduler)
-    return _joined(tuple(allowed_by(problem, limits.arch, limits.sm_count, *each) for each in freedoms))
+    """All candidates. They do not depend on the problem's shape, so they are made once."""
+    arch, sm_count, config, scheduler = limits
+    parts = problem.space, problem.a, problem.b, problem.epilogue
+    wishes = tuple((name, getattr(config, name)) for name in (*TILING, "batch_invariant"))
+    return _kernels(arch, min(sm_count, LARGEST_CLUSTER), parts, wishes, scheduler, _may_split(scheduler))
+
+
+@functools.lru_cache(maxsize=256)
+def _kernels(
+    arch: str, most_ctas: int, parts: Any, wishes: Any, given: Scheduler | None, splits: bool
+) -> Kernels:
+    (space, a, b, epilogue), specs = parts, []
+    for config, scheduler in _freedoms(Config(**dict(wishes)), given):
+        untiled = (0, 0, 0), (1, 1), False, False, 2
+        template = Spec(arch, space, scheduler, a, b, epilogue, *untiled, splits=_may_split(scheduler))
+        specs += allowed_by(template, config, most_ctas)
+    return Kernels(specs)
+
+
+def _may_split(scheduler: Scheduler | None) -> bool:
+    """The answer may follow a value that changes, so the caches' keys hold it."""
+    return scheduler is not None and scheduler.slots(1024, 1024) > 0
 
 
 def _freedoms(config: Config, scheduler: Scheduler | None) -> list[tuple[Config, Scheduler]]:
@@ -134,11 +153,6 @@ def _freedoms(config: Config, scheduler: Scheduler | None) -> list[tuple[Config,
     if config.batch_invariant:
         return [(uncut, Persistent()), (uncut, Dynamic())]
     return [(uncut if config.cluster else config, Persistent()), (uncut, Dynamic()), (uncut, StreamK())]
-
-
-@functools.lru_cache(maxsize=256)
-def _joined(sets: tuple[CandidateSet, ...]) -> Kernels:
-    return Kernels([spec for each in sets for spec in each.specs])
 
 
 def _kept_by(space: type[Dense], rows: Sequence[int], n: int, k: int, tiles: tuple[Any, ...]) -> np.ndarray:

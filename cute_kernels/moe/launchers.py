@@ -1,7 +1,7 @@
 """The host's side of `kernels`. Each function is also a torch operator."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,23 +15,18 @@ from . import kernels
 from .operators import operator
 
 
-class Routing(NamedTuple):
-    """Pairs of a token and an expert, sorted by expert into rows. Foreign pairs come last, in no group."""
-
-    offs: Tensor  # (experts,) cumulative ends
-    tokens: Tensor  # (rows,) each row's token, or -1
-    pairs: Tensor  # (rows,) each row's place in the flattened choices
-    rows: Tensor  # (tokens, top_k) each pair's row, or -1
-
-
-def _new_routing(ids: Tensor, experts: int) -> Routing:
-    empty, pairs = targets.empty_beside(ids), (ids.numel(),)
-    return Routing(*[empty(shape, torch.int32) for shape in ((experts,), pairs, pairs, ids.shape)])
+def _new_routing(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    empty, pairs, index = targets.empty_beside(ids), (ids.numel(),), torch.int32
+    return empty((experts,), index), empty(pairs, index), empty(pairs, index), empty(ids.shape, index)
 
 
 @operator(_new_routing)
 def sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The fields of a `Routing`, from (tokens, top_k) expert ids. Ids outside `[0, experts)` are foreign."""
+    """Sort the pairs of (tokens, top_k) ids into rows. Ids outside `[0, experts)` are foreign, and come last.
+
+    It gives the experts' cumulative ends; each row's token, or -1 if it is foreign; each row's pair; and in
+    the shape of `ids`, each pair's row, or -1.
+    """
     offs, tokens, pairs, rows = _new_routing(ids, experts)
     if ids.numel():
         _launch(kernels.sort, (ids.shape[1],), _packed("ids", ids), offs, tokens, pairs, rows)
@@ -41,7 +36,7 @@ def sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def _new_rows(x: Tensor, rows: Tensor) -> Tensor:
-    return x.new_empty(rows.numel(), x.shape[1])
+    return targets.empty_beside(x)((rows.numel(), x.shape[1]), x.dtype)
 
 
 @operator(_new_rows)
@@ -98,7 +93,8 @@ def swiglu(z: Tensor, pairs: Tensor, weights: Tensor) -> Tensor:
 
 
 def _new_gradients(d_h: Tensor, z: Tensor, pairs: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return d_h.new_empty(d_h.shape), z.new_empty(z.shape), weights.new_empty(weights.shape)
+    empty = targets.empty_beside(z)
+    return empty(d_h.shape, d_h.dtype), empty(z.shape, z.dtype), empty(weights.shape, weights.dtype)
 
 
 @operator(_new_gradients)
@@ -133,4 +129,4 @@ def _width(*matrices: Tensor) -> int:
 def _launch(function: Callable[..., None], constants: tuple[int, ...], *tensors: Any) -> None:
     """Run a launcher whose parameters are constants, then tensors or None, then the stream."""
     kinds = (*constants, *[None if x is None else (x.dtype, x.ndim) for x in tensors])
-    launching.load(targets.target_of(tensors[0]), function, kinds)(*tensors)
+    targets.target_of(tensors[0]).kernel(function, kinds, launching.fake_arguments)(*tensors)

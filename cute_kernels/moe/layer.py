@@ -16,11 +16,7 @@ from . import launchers, steps
 Activation = str | Callable[[Tensor], Tensor]
 
 _INDEX_TYPES = (torch.int32, torch.int64)
-_ELEMENTWISE: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": torch.nn.functional.relu,
-    "gelu": torch.nn.functional.gelu,
-    "silu": torch.nn.functional.silu,
-}
+_ACTIVATIONS = ["swiglu", "relu", "gelu", "silu"]  # all but the first are functions of torch.nn.functional
 
 
 def experts(
@@ -84,7 +80,7 @@ def _activate(z: Tensor, activation: Activation) -> Tensor:
     if activation == "swiglu":
         gate, up = z.chunk(2, dim=1)
         return torch.nn.functional.silu(gate) * up
-    function = _ELEMENTWISE[activation] if isinstance(activation, str) else activation
+    function = getattr(torch.nn.functional, activation) if isinstance(activation, str) else activation
     h = function(z)
     if h.ndim != 2 or h.shape[0] != z.shape[0]:
         raise ValueError(f"activation must return a matrix of {z.shape[0]} rows, not {tuple(h.shape)}")
@@ -109,10 +105,9 @@ def _check(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, ac
             raise ValueError(f"{name} is on {tensor.device} but x is on {x.device}: pass {name}.to(x.device)")
         if tensor.dtype not in dtypes:
             raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
-    if not callable(activation) and activation not in ("swiglu", *_ELEMENTWISE):
+    if not callable(activation) and activation not in _ACTIVATIONS:
         raise ValueError(
-            f"activation must be one of {['swiglu', *_ELEMENTWISE]} or a function of a tensor,"
-            f" not {activation!r}"
+            f"activation must be one of {_ACTIVATIONS} or a function of a tensor, not {activation!r}"
         )
     (tokens, hidden), choices = x.shape, ids.shape
     if choices[0] != tokens or weights.shape != choices:

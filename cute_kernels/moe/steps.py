@@ -32,7 +32,7 @@ def _save_up(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _up_backward(ctx: Any, d_z: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, offs, rows = saved_tensors(ctx)
+    x, weight, offs, rows = saved_tensors(ctx, private=2)
     d_x = d_weight = d_bias = None
     if ctx.needs_input_grad[0]:  # first, so that its rows are gone before the weight's gradient comes
         d_x = launchers.combine(grouped(d_z, weight.mT, offs, ctx.config), rows, None)
@@ -62,7 +62,7 @@ def _save_down(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _down_backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    z, weights, down, offs, tokens, pairs, rows = saved_tensors(ctx)
+    z, weights, down, offs, tokens, pairs, rows = saved_tensors(ctx, private=4)
     d_z = d_weights = d_down = None
     d_y = launchers.spread(d_out, rows) if ctx.needs_input_grad[2] else None
     if down is None:

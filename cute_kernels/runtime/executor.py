@@ -1,6 +1,6 @@
 """Launches a product's kernel with the workspace that its scheduler needs."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import tvm_ffi
 from torch import Tensor
@@ -14,31 +14,31 @@ from .targets import Target
 _TICKET_BYTES = 256
 
 
-class LaunchSize(NamedTuple):
-    """The size of a launch."""
-
-    ctas: int
-    workers: int
-    quota: int  # the workers that the GPC-aware remap gives each GPC, or zero
-    slots: int  # for the partial sums of split tiles
-    partial_bytes: int
-
-
 class Executor:
-    """`authored` are the parts of the spec that may be a user's code."""
+    """`authored` are the parts of the spec that may be a user's code.
 
-    def __init__(self, target: Target, spec: Spec, size: LaunchSize, authored: tuple[Any, ...]) -> None:
+    `grid` is the CTAs, the workers, and the workers that the GPC-aware remap gives each GPC, or zero. Split
+    tiles have so many `slots`, of `partial_bytes` in all.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        spec: Spec,
+        authored: list[Any],
+        grid: tuple[int, ...],
+        slots: int,
+        partial_bytes: int,
+    ) -> None:
         self._target = target
-        self._kernel = target.kernel(
-            launcher.launch, spec, lambda: (chips.kernel_for(spec), *launcher.fake_arguments(spec)), authored
-        )
-        self._grid = size.ctas, size.workers, size.quota
+        self._kernel = target.kernel(launcher.launch, spec, _fake_arguments, authored)
+        self._grid = grid
         self._report = target.report() if spec.asserts else 0
-        self._partials_at = _TICKET_BYTES + -(-size.slots * spec.ctas * COUNTER_BYTES // 256) * 256
-        self._zero_bytes = self._partials_at + size.partial_bytes * spec.scheduler.atomic
-        if not (spec.splits or size.quota or self._kernel.draws_tickets):
+        self._partials_at = _TICKET_BYTES + -(-slots * spec.ctas * COUNTER_BYTES // 256) * 256
+        self._zero_bytes = self._partials_at + partial_bytes * spec.scheduler.atomic
+        if not (spec.splits or grid[2] or self._kernel.draws_tickets):
             self._zero_bytes = 0
-        self._scratch_bytes = size.partial_bytes * (not spec.scheduler.atomic)
+        self._scratch_bytes = partial_bytes * (not spec.scheduler.atomic)
         # The last zeros' address, and their workspace. A tuple would be converted anew at each launch.
         self._last: tuple[int, Any] = 0, tvm_ffi.Array((0, 0, 0, self._report))
 
@@ -66,3 +66,7 @@ class Executor:
             launch(a, b, d, sizes, terms, extras, workspace, ctas, workers, quota, zero_ungrouped)
         finally:
             target.launched(zeros)
+
+
+def _fake_arguments(spec: Spec) -> tuple[Any, ...]:
+    return chips.kernel_for(spec), *launcher.fake_arguments(spec)

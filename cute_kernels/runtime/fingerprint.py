@@ -38,6 +38,8 @@ def describe(value: Any) -> str:
 
 
 def _describe(value: Any, seen: Seen) -> str:
+    if value is None or type(value) in (bool, int, float, str):
+        return repr(value)
     if isinstance(value, types.FunctionType | type | types.ModuleType):
         return _describe_code(value, seen)
     if isinstance(value, np.ndarray | torch.Tensor):
@@ -103,11 +105,8 @@ def _attributes(value: Any) -> Any:
     """An object's own state, in its dictionary and its slots."""
     if isinstance(value, enum.Enum):
         return value.name, value.value
-    return (
-        object.__getstate__(value)
-        if hasattr(value, "__dict__") or hasattr(value, "__slots__")
-        else repr(value)
-    )
+    has_state = hasattr(value, "__dict__") or hasattr(value, "__slots__")
+    return object.__getstate__(value) if has_state else repr(value)
 
 
 def _mention(value: Any, seen: Seen) -> str | None:

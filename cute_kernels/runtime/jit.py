@@ -44,10 +44,10 @@ def may_hold(key: str, instruction: str) -> bool:
 
 def link(binary: Binary, loader: Callable[[Path], Callable[..., None]]) -> Callable[..., None]:
     """Hand a binary's object file to a loader that wants a path."""
-    with compiler.compiling(), tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "launcher.o")
-        path.write_bytes(binary.launcher)
-        return loader(path)
+    with compiler.compiling(), tempfile.NamedTemporaryFile(suffix=".o") as file:
+        file.write(binary.launcher)
+        file.flush()
+        return loader(Path(file.name))
 
 
 def _compile_once(

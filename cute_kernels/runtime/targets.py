@@ -5,6 +5,7 @@ import contextvars
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import cutlass.cute as cute
@@ -22,6 +23,7 @@ from .workspace import Constants, Scratch, Zeros
 
 _empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _current_device: Any = getattr(torch._C, "_cuda_getDevice", None)  # a CPU build of torch has none
+_open_module: Any = cute.runtime.load_module
 
 
 class LoadedKernel(CachedPlan):
@@ -62,18 +64,21 @@ class Target(ABC):
         self,
         function: Callable[..., None],
         parts: Hashable,
-        arguments: Callable[[], tuple[Any, ...]],
+        arguments: Callable[[Any], tuple[Any, ...]],
         authored: Sequence[Any] = (),
     ) -> LoadedKernel:
         """A `@cute.jit` launcher, ready to call.
 
-        `parts` are all that its fake `arguments` depend on, and `authored` the user's code among those.
+        `arguments` makes its fake arguments from `parts` alone. `authored` is the user's code among those.
         """
         if kernel := self.plans.find((function, parts)):
             return kernel
         watch, key = Watch(function, *authored), jit.key_of(self.arch, function, parts)
         if key not in self._kernels:
-            self._kernels[key] = self._load(functools.partial(jit.build, key, self.arch, function, arguments))
+            build = functools.partial(
+                jit.build, key, self.arch, function, functools.partial(arguments, parts)
+            )
+            self._kernels[key] = self._load(build)
         return self.plans.add((function, parts), LoadedKernel(self._kernels[key], key, self.device, watch))
 
     @abstractmethod
@@ -109,23 +114,19 @@ class Target(ABC):
 class Gpu(Target):
     def __init__(self, index: int) -> None:
         card = torch.cuda.get_device_properties(index)
-        super().__init__(
-            card.name,
-            f"sm_{card.major}{card.minor}a",
-            card.multi_processor_count,
-            torch.device("cuda", index),
-        )
+        arch = f"sm_{card.major}{card.minor}a"
+        super().__init__(card.name, arch, card.multi_processor_count, torch.device("cuda", index))
         self._index = index
         self._zeros = Zeros(index)
         self._scratch = Scratch(index)
         self._constants = Constants(index)
         self._report: Report | None = None
         self.zeros, self.launched = self._zeros.address, self._zeros.launched  # type: ignore[method-assign,assignment]
+        if torch.cuda.device_count() == 1:  # then it is always the current one
+            self.empty = _empty_strided_cuda  # type: ignore[method-assign]
 
     def _load(self, build: Callable[[], Binary]) -> Callable[..., None]:
-        return jit.link(
-            build(), lambda path: cute.runtime.load_module(str(path), enable_tvm_ffi=True)[jit.SYMBOL]
-        )
+        return jit.link(build(), _load_launcher)
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """On the current device it skips the dispatcher, as torch's compiled code does."""
@@ -137,7 +138,7 @@ class Gpu(Target):
         return self._scratch.tensor(size) if self._scratch.is_needed() else super().scratch(size)
 
     def report(self) -> int:
-        self._report = self._report or Report(self.device.index)
+        self._report = self._report or Report(self._index)
         return self._report.address
 
     @contextlib.contextmanager
@@ -145,10 +146,17 @@ class Gpu(Target):
         if address := self._constants.capture(values):
             yield address
         else:
-            copy = (
-                self.scratch(values.nbytes).view(values.dtype).copy_(values.pin_memory(), non_blocking=True)
-            )
+            copy = self.scratch(values.nbytes).view(values.dtype)
+            copy.copy_(values.pin_memory(), non_blocking=True)
             yield copy.data_ptr()
+
+
+def _load_launcher(path: Path) -> Callable[..., None]:
+    """`load_module` searches for the DSL's libraries, which takes most of its time and is needed once."""
+    global _open_module
+    module = _open_module(str(path), enable_tvm_ffi=True)
+    _open_module = type(module)
+    return module[jit.SYMBOL]
 
 
 class Dry(Target):
@@ -164,17 +172,9 @@ class Dry(Target):
         return lambda *arguments: None
 
 
-class Meta(Dry):
-    """For meta tensors outside a dry run: calls are checked, and give results of the right shapes."""
-
-    has_chip = False
-
-    def __init__(self) -> None:
-        super().__init__("sm_90a", 132, compile=False)
-        self.choices = None
-
-
-_meta = Meta()
+# For meta tensors outside a dry run: calls are checked, and give results of the right shapes.
+_meta = Dry("sm_90a", 132, compile=False)
+_meta.has_chip, _meta.choices = False, None
 _stand_in: contextvars.ContextVar[Target | None] = contextvars.ContextVar("stand_in", default=None)
 _gpus: dict[int, Gpu] = {}
 

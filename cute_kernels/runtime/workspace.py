@@ -51,13 +51,8 @@ class _Block:
         post = driver.CUhostFn(ctypes.cast(_libc.sem_post, ctypes.c_void_p).value)
         no_sync = driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
         (holder,) = call(driver.cuUserObjectCreate, ctypes.addressof(self._released), post, 1, no_sync)
-        call(
-            driver.cuGraphRetainUserObject,
-            graph,
-            holder,
-            1,
-            driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE,
-        )
+        move = driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE
+        call(driver.cuGraphRetainUserObject, graph, holder, 1, move)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._released))  # a graph may outlive the interpreter
 
     def claim(self) -> bool:
@@ -105,7 +100,9 @@ class Zeros:
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         if stream and _is_capturing(stream):
             return self._for_capture(stream, size)
-        owner = self._id_of(stream)
+        failed, owner = driver.cuStreamGetId(stream or _DEFAULT_STREAM)  # as `_id_of` would, a call sooner
+        if failed:
+            owner = self._id_of(stream)
         held = self._streams.get(owner)
         if size > _SMALLEST or (held is None and len(self._streams) >= _MOST_STREAMS):
             return self._lend(stream, owner, size)
@@ -199,12 +196,7 @@ class Scratch(Zeros):
 
 class _Lent:
     def __init__(self, address: int, size: int) -> None:
-        self.__cuda_array_interface__ = {
-            "version": 2,
-            "data": (address, False),
-            "shape": (size,),
-            "typestr": "|u1",
-        }
+        self.__cuda_array_interface__ = dict(version=2, data=(address, False), shape=(size,), typestr="|u1")
 
 
 class Constants(Zeros):

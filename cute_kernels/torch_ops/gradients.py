@@ -1,7 +1,6 @@
 """The gradients of a product, which are products themselves."""
 
 from collections.abc import Callable, Collection
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,12 +19,7 @@ def require_offered(call: Call) -> None:
     """Raise if autograd wants a gradient of this call that we cannot give."""
     for name in ("alpha", "beta", "scale_a", "scale_b", "a", "b"):
         x = getattr(call, name)
-        if (
-            x is not None
-            and isinstance(x, Tensor)
-            and x.requires_grad
-            and (name not in _READS or x.dtype in FP8)
-        ):
+        if getattr(x, "requires_grad", False) and (name not in _READS or x.dtype in FP8):
             kind = " in FP8" if name in _READS else ""
             raise ValueError(
                 f"{name}{kind} requires a gradient, which is not offered: pass {name}.detach(),"
@@ -48,22 +42,6 @@ def require_offered(call: Call) -> None:
         )
 
 
-class Outline(NamedTuple):
-    """Stands in for an input whose values the backward pass does not read."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    ndim: int
-
-    @staticmethod
-    def of(x: Tensor) -> "Outline":
-        return Outline(x.shape, x.stride(), x.dtype, x.ndim)
-
-    def stride(self, dim: int) -> int:
-        return self.strides[dim]
-
-
 def inputs_read(call: Call, wanted: Collection[str]) -> set[str]:
     """The arguments whose values the wanted gradients depend on."""
     read = {"offs", "counts"}.union(*map(_READS.__getitem__, wanted))
@@ -81,13 +59,14 @@ def backward_config(config: Config | None) -> Config | None:
 
 
 def is_transposed(x: Tensor) -> bool:
-    return x.stride(-2) == 1 and x.stride(-1) != 1
+    strides = x.stride()
+    return strides[-2] == 1 and strides[-1] != 1
 
 
 class Backward:
     """The backward pass of one call. Whatever lies outside every group has no effect, and gets zeros.
 
-    Of the call's tensors it needs those that `inputs_read` names, and an `Outline` of the others.
+    Of the call's tensors it needs those that `inputs_read` names, and a `Description` of the others.
     """
 
     def __init__(self, call: Call, product: Product) -> None:

@@ -5,7 +5,6 @@ where each belongs.
 """
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -19,41 +18,27 @@ from .operators import define
 from .ops import refuse_jit_trace
 
 _FIELDS = ("out", "a", "b", "c", "bias", "scale_a", "scale_b", "alpha", "beta")  # the written one first
-_SCHEMA = (
-    "(Tensor(a!)[] out, Tensor[] others, str places, str? activation, ScalarType? out_dtype, str knobs) -> ()"
-)
 
 
-def _register(run: Callable[[Call], Any]) -> Callable[[Call], None]:
-    """Make an operator of a function that runs calls. The result sends a call with an `out` through it."""
+def through_operator(call: Call) -> Any:
+    refuse_jit_trace("grouped_gemm")
+    form: Any = flat if isinstance(call.a, GroupedTensor) else lists
+    operands = form.read_operands(call)
+    out = operands["out"] if "out" in operands else form.new_output(call, operands)
+    if len(out):
+        call, tensors = call._replace(out=out), list[Tensor]()
+        places = json.dumps({field: _place(getattr(call, field), tensors) for field in _FIELDS})
+        written = 1 if form is flat else len(out)
+        built_in, knobs = static_options.of_call(call)
+        _operator(tensors[:written], tensors[written:], places, built_in, call.out_dtype, knobs)
+    return out
 
-    def kernel(
-        out: list[Tensor], others: list[Tensor], places: str, activation: str | None, dtype: Any, name: str
-    ) -> None:
-        own, scheduler, config = static_options.named(name)
-        given = {field: _rebuild(place, [*out, *others]) for field, place in json.loads(places).items()}
-        run(
-            Call(
-                **given,
-                grouped=True,
-                out_dtype=dtype,
-                activation=own or activation,
-                scheduler=scheduler,
-                config=config,
-            )
-        )
 
-    operator = define(f"grouped_gemm_out{_SCHEMA}", kernel, lambda *arguments: None)
-
-    def call_operator(call: Call) -> None:
-        tensors: list[Tensor] = []
-        places = {field: _place(getattr(call, field), tensors) for field in _FIELDS}
-        written = 1 if isinstance(call.out, GroupedTensor) else len(places["out"])
-        own, built_in = (call.activation, None) if callable(call.activation) else (None, call.activation)
-        name = static_options.name_of(own, call.scheduler, call.config)
-        operator(tensors[:written], tensors[written:], json.dumps(places), built_in, call.out_dtype, name)
-
-    return call_operator
+def _run(out: list[Tensor], others: list[Tensor], places: str, built_in: Any, dtype: Any, knobs: str) -> None:
+    own, scheduler, config = static_options.named(knobs)
+    given = {field: _rebuild(place, [*out, *others]) for field, place in json.loads(places).items()}
+    given |= {"activation": own or built_in, "out_dtype": dtype, "scheduler": scheduler, "config": config}
+    run_grouped_gemm(Call(**given, grouped=True))
 
 
 def _place(value: Any, tensors: list[Tensor]) -> Any:
@@ -63,12 +48,7 @@ def _place(value: Any, tensors: list[Tensor]) -> Any:
         return len(tensors) - 1
     if isinstance(value, GroupedTensor):
         parts = {name: _place(x, tensors) for name, x in {"data": value.data, **value.arrays}.items()}
-        return {
-            "parts": parts,
-            "shape": value.shape,
-            "groups": int(value.groups),
-            "transposed": value.transposed,
-        }
+        return dict(parts=parts, shape=value.shape, groups=int(value.groups), transposed=value.transposed)
     if isinstance(value, list | tuple):
         return [_place(x, tensors) for x in value]
     return None if value is None else float(value)
@@ -82,14 +62,9 @@ def _rebuild(place: Any, tensors: list[Tensor]) -> Any:
     return tensors[place] if isinstance(place, int) else place
 
 
-_call_operator = _register(run_grouped_gemm)
-
-
-def through_operator(call: Call) -> Any:
-    refuse_jit_trace("grouped_gemm")
-    form: Any = flat if isinstance(call.a, GroupedTensor) else lists
-    operands = form.read_operands(call)
-    out = operands["out"] if "out" in operands else form.new_output(call, operands)
-    if len(out):
-        _call_operator(call._replace(out=out))
-    return out
+_operator = define(
+    "grouped_gemm_out(Tensor(a!)[] out, Tensor[] others, str places, str? activation, ScalarType? out_dtype,"
+    " str knobs) -> ()",
+    _run,
+    lambda *arguments: None,
+)

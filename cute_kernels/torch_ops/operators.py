@@ -82,10 +82,10 @@ def differentiable(
     return type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
 
-def saved_tensors(ctx: Any) -> tuple[Any, ...]:
-    """Those of a context, whose storages may have been freed since the forward pass."""
+def saved_tensors(ctx: Any, private: int = 0) -> tuple[Any, ...]:
+    """Those of a context. A user may have freed their storages since, except those of the last `private`."""
     tensors = ctx.saved_tensors
-    for x in tensors:
+    for x in tensors[: len(tensors) - private]:
         if x is not None:
             check_before_copy("a tensor that was saved for the backward pass", x)
     return tensors

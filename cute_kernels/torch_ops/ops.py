@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..frontend import plan
 from ..frontend.call import Call
+from ..frontend.description import Description
 from ..frontend.epilogue import ACTIVATIONS
 from ..frontend.shapes import check_tensors, result_type
 from ..frontend.storage import check_before_copy, needs_dispatcher
@@ -19,18 +20,12 @@ from ..schedulers.protocol import checked
 from . import gradients, static_options
 from .operators import Gradient, define, refuse_tangents, saved_tensors
 
-_GROUPING = {name: f"Tensor? {name}=None" for name in ("offs", "counts", "gather")}
-_OPTIONS = {
-    **{
-        name: f"Tensor? {name}=None"
-        for name in ("c", "bias", "scale_a", "scale_b", "device_alpha", "device_beta")
-    },
-    "alpha": "float alpha=1.0",
-    "beta": "float beta=0.0",
-    "activation": "str? activation=None",
-    "out_dtype": "ScalarType? out_dtype=None",
-    "knobs": 'str knobs=""',
-}
+_GROUPING = "Tensor? offs=None, Tensor? counts=None, Tensor? gather=None, "
+_OPTIONS = (
+    "Tensor? c=None, Tensor? bias=None, Tensor? scale_a=None, Tensor? scale_b=None,"
+    " Tensor? device_alpha=None, Tensor? device_beta=None, float alpha=1.0, float beta=0.0,"
+    ' str? activation=None, ScalarType? out_dtype=None, str knobs=""'
+)
 
 
 def product(call: Call) -> Tensor:
@@ -112,12 +107,12 @@ def _arguments(call: Call) -> list[Any]:
     """A call in the order of its operator's schema."""
     device_alpha, alpha = _coefficient(call.alpha)
     device_beta, beta = _coefficient(call.c_factor)
-    own, built_in = (call.activation, None) if callable(call.activation) else (None, call.activation)
+    built_in, knobs = static_options.of_call(call)
     return [
         *(call.a, call.b),
         *((call.offs, call.counts, call.gather) if call.grouped else ()),
         *(call.c, call.bias, call.scale_a, call.scale_b, device_alpha, device_beta),
-        *(alpha, beta, built_in, call.out_dtype, static_options.name_of(own, call.scheduler, call.config)),
+        *(alpha, beta, built_in, call.out_dtype, knobs),
     ]
 
 
@@ -130,10 +125,9 @@ class _Operator:
     """Registers `cute_kernels::NAME`, and `NAME_out`, which writes to its first argument."""
 
     def __init__(self, name: str, grouped: bool) -> None:
-        parameters = {"a": "Tensor a", "b": "Tensor b"} | (_GROUPING if grouped else {}) | _OPTIONS
-        schema = ", ".join(parameters.values())
+        schema = f"Tensor a, Tensor b, {_GROUPING if grouped else ''}{_OPTIONS}"
         self._grouped = grouped
-        self._names = list(parameters)
+        self._names = [each.split()[1].partition("=")[0] for each in schema.split(",")]
 
         define(f"{name}({schema}) -> Tensor", self._run, self._fake, Gradient(self._save, self._backward))
         define(f"{name}_out(Tensor(a!) out, {schema}) -> ()", self._run_into, self._fake_into)
@@ -178,7 +172,8 @@ class _Operator:
         ctx.names = [name for name in tensors if name in read]
         ctx.save_for_backward(output if call.activation == "relu" else None, *map(tensors.get, ctx.names))
         stand_ins: Any = {
-            name: None if name in read else gradients.Outline.of(x) for name, x in tensors.items()
+            name: None if name in read else Description(x.shape, x.stride(), x.dtype)
+            for name, x in tensors.items()
         }
         ctx.call = call._replace(**stand_ins)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..frontend.call import Call
 from ..heuristics.config import Config
 from ..runtime import cache, fingerprint
 from ..schedulers import Scheduler
@@ -37,6 +38,12 @@ def name_of(activation: Callable[..., Any] | None, scheduler: Scheduler | None, 
     if activation is None and scheduler is None and config is None:
         return ""
     return _register(activation, _take_apart(scheduler), _take_apart(config))
+
+
+def of_call(call: Call) -> tuple[str | None, str]:
+    """An operator's `activation` and `knobs`."""
+    own, built_in = (call.activation, None) if callable(call.activation) else (None, call.activation)
+    return built_in, name_of(own, call.scheduler, call.config)
 
 
 def named(name: str) -> StaticOptions:

@@ -41,18 +41,14 @@ def _as_grouped(name: str, value: Any, groups: int) -> GroupedTensor:
         check_before_copy(name, value)
         matrices = value.unsqueeze(-2) if name == "bias" and value.ndim else value
         if matrices.ndim < 2 or matrices.shape[:-2] not in ((), (groups,)):
-            accepted = (
-                f"(N,) or ({groups}, N)"
-                if name == "bias"
-                else f"(), ({groups},) or ([{groups},] rows, columns)"
-            )
+            scales = f"(), ({groups},) or ([{groups},] rows, columns)"
+            shapes = f"(N,) or ({groups}, N)" if name == "bias" else scales
             raise ValueError(
-                f"{name} must be a GroupedTensor or have shape {accepted}, not {tuple(value.shape)}"
+                f"{name} must be a GroupedTensor or have shape {shapes}, not {tuple(value.shape)}"
             )
         rows, columns = matrices.shape[-2:]
-        return GroupedTensor(
-            matrices.expand(groups, rows, columns).contiguous(), (rows, columns), groups=groups
-        )
+        data = matrices.expand(groups, rows, columns).contiguous()
+        return GroupedTensor(data, (rows, columns), groups=groups)
     if not isinstance(value, GroupedTensor):
         raise TypeError(f"{name} must be a GroupedTensor, as a is, not {type(value).__name__}")
     if len(value) != groups:
@@ -84,8 +80,9 @@ class FlatPlan(CachedPlan):
         ]
         if not self._idle:
             product.prepare(call, target, group_shapes, matrices, "m" if out.transposed else "n")
-            writer = TableWriter(product.space)
-            self._write_table = target.kernel(write_table, writer, writer.fake_arguments)
+            self._write_table = target.kernel(
+                write_table, TableWriter(product.space), TableWriter.fake_arguments
+            )
         self._target = target
         self._product = product
         self.outdated = product.outdated

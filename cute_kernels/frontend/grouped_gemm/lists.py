@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ...runtime.plans import CachedPlan
 from ...runtime.targets import Target
 from .. import layouts
 from ..call import Call
-from ..description import Description, packed_strides, signature_of
+from ..description import Description, packed_strides
 from ..epilogue import columns_of
 from ..overlap import interleave, overlapping_pair, overwritten
 from ..shapes import MOST_EXTENT, MOST_GROUPS, check_output, read_shape, result_type
@@ -61,8 +62,8 @@ def new_output(call: Call, lists: Lists) -> list[Tensor]:
 
 
 class ListPlan(CachedPlan):
-    def __init__(self, call: Call, lists: Lists, target: Target) -> None:
-        described, self._reaches = _describe(lists)
+    def __init__(self, call: Call, lists: Lists, target: Target, signatures: Any, rooms: list[int]) -> None:
+        described, self._reaches = _describe(lists, signatures, rooms)
         group_shapes = tuple(map(_read_dims, itertools.count(), described["a"], described["b"]))
         m, n, k = map(max, zip(*group_shapes, strict=True))
         shape = Shape(m, n, k, len(group_shapes), ragged=None, batched=True)
@@ -83,7 +84,7 @@ class ListPlan(CachedPlan):
         self._copies = {"a": copies_a, "b": copies_b}
         self._known_apart: list[int] = []  # the outputs' distances from the first, when last checked
         self.outdated = product.outdated
-        self.reaches = [*product.reaches, *itertools.chain(*self._reaches.values())]
+        self.reaches = [*itertools.chain(*self._reaches.values()), *product.reaches]
         self.weight = 1 + len(self.reaches) // _TENSORS_FOR_A_WEIGHT
 
     def run(self, call: Call, lists: Lists) -> list[Tensor]:
@@ -135,20 +136,20 @@ class ListPlan(CachedPlan):
         self._known_apart = arrangement
 
 
-def _describe(lists: Lists) -> tuple[Described, dict[str, list[int]]]:
-    """The tensors' descriptions and reaches. Of those that differ only in layout, one is checked in full."""
-    described, reaches = {}, {}
-    for name, tensors in lists.items():
-        rooms: list[int] = []
-        try:
-            described[name] = [Description._make(signature_of(x, rooms)) for x in tensors]
-        except RuntimeError:  # one has no memory
-            for index in range(len(tensors)):
-                _check_tensor(lists, name, index)
-            raise
-        reaches[name], checked = [x.reach for x in described[name]], set()
-        for index, (x, room, reach) in enumerate(zip(described[name], rooms, reaches[name], strict=True)):
-            if (kind := (x[2:], reach > 0)) not in checked or room < reach:
+def _describe(lists: Lists, signatures: Any, rooms: list[int]) -> tuple[Described, dict[str, list[int]]]:
+    """The tensors' descriptions and reaches, from what `signature_of` gave: nothing, if one has no memory.
+
+    Of those that differ only in layout, one is checked in full.
+    """
+    if not signatures:
+        for name, index in itertools.product(lists, range(len(lists["a"]))):
+            _check_tensor(lists, name, index)
+    described = {name: list(map(Description._make, signatures[name])) for name in lists}
+    reaches = {name: [x.reach for x in described[name]] for name in lists}
+    room_of, checked = iter(rooms), set()
+    for name in lists:
+        for index, (x, reach, room) in enumerate(zip(described[name], reaches[name], room_of, strict=False)):
+            if (kind := (name, x[2:], reach > 0)) not in checked or room < reach:
                 _check_tensor(lists, name, index)
                 checked.add(kind)
     return described, reaches
@@ -180,22 +181,20 @@ def _shape(role: Role, dims: Dims, columns: ColumnMap = IDENTITY) -> tuple[int, 
     return (sizes["n"],) if role.name == "bias" else (sizes[role.rows], sizes[role.columns])
 
 
-def _fits(x: Description, role: Role, dims: Dims, columns: ColumnMap = IDENTITY) -> bool:
-    """A group's scale of one value is read as row scales that are all the same."""
-    return x.shape == _shape(role, dims, columns) or (role in ROW_SCALES and x.numel == 1)
+def _misfits(
+    lists: Described, roles: Sequence[Role], group_shapes: Sequence[Dims], columns: ColumnMap = IDENTITY
+) -> Iterator[tuple[Role, int]]:
+    """The matrices of a wrong shape. A group's scale of one value is read as row scales, all the same."""
+    for role in roles:
+        for index, x in enumerate(lists.get(role.name, ())):
+            fits = x.shape == _shape(role, group_shapes[index], columns)
+            if not (fits or (role in ROW_SCALES and x.numel == 1)):
+                yield role, index
 
 
 def _read_scales(lists: Described, group_shapes: tuple[Dims, ...]) -> tuple[Role, ...]:
     """The recipe that every group's scales follow."""
-    misfits: list[list[tuple[str, int]]] = [
-        [
-            (role.name, index)
-            for role in recipe
-            for index, x in enumerate(lists.get(role.name, ()))
-            if not _fits(x, role, group_shapes[index])
-        ]
-        for recipe in (ROW_SCALES, BLOCK_SCALES)
-    ]
+    misfits = [list(_misfits(lists, recipe, group_shapes)) for recipe in (ROW_SCALES, BLOCK_SCALES)]
     if not misfits[0]:
         return ROW_SCALES
     if not misfits[1]:
@@ -205,10 +204,9 @@ def _read_scales(lists: Described, group_shapes: tuple[Dims, ...]) -> tuple[Role
         raise ValueError(
             f"block scales come in pairs: scale_a[0] of shape {shapes[0]}, scale_b[0] of {shapes[1]}"
         )
-    name, index = min(misfits, key=len)[0]
-    row, block = (
-        _shape(role, group_shapes[index]) for role in ROW_SCALES + BLOCK_SCALES if role.name == name
-    )
+    role, index = min(misfits, key=len)[0]
+    name = role.name
+    row, block = (_shape(x, group_shapes[index]) for x in ROW_SCALES + BLOCK_SCALES if x.name == name)
     raise ValueError(
         f"{name}[{index}] has shape {tuple(lists[name][index].shape)}, and groups must follow one recipe:"
         f" one value, {row} for row scales, or {block} for block scales. One tensor of shape"
@@ -218,11 +216,9 @@ def _read_scales(lists: Described, group_shapes: tuple[Dims, ...]) -> tuple[Role
 
 def _check_shapes(lists: Described, product: TableProduct, group_shapes: tuple[Dims, ...]) -> None:
     """Of all but A and B, which gave the groups' shapes."""
-    for role in product.space.roles[2:]:
-        for index, (x, dims) in enumerate(zip(lists.get(role.name, ()), group_shapes, strict=False)):
-            if not _fits(x, role, dims, product.columns):
-                shape = _shape(role, dims, product.columns)
-                raise ValueError(f"{role.name}[{index}] must have shape {shape}, not {tuple(x.shape)}")
+    for role, index in _misfits(lists, product.space.roles[2:], group_shapes, product.columns):
+        shape, found = _shape(role, group_shapes[index], product.columns), lists[role.name][index].shape
+        raise ValueError(f"{role.name}[{index}] must have shape {shape}, not {tuple(found)}")
     for index, out in enumerate(lists.get("out", ())):
         try:
             check_output(out, out.shape)

@@ -1,11 +1,12 @@
 """Finds or makes the plan for a call of `grouped_gemm`, and runs it."""
 
+import contextlib
 from typing import Any
 
 from torch import Tensor
 
 from ...runtime import targets
-from ..call import Call
+from ..call import MISTAKES, Call
 from ..description import signature_of
 from . import flat, lists
 from .tensor import GroupedTensor
@@ -13,24 +14,20 @@ from .tensor import GroupedTensor
 
 def run_grouped_gemm(call: Call) -> Any:
     """Run a call by the plan for its signature."""
-    kind: Any
-    operands: dict[str, Any]
-    if isinstance(call.a, GroupedTensor):
-        kind, operands, first = flat.FlatPlan, flat.read_operands(call), call.a.data
-    elif (operands := lists.read_operands(call))["a"]:
-        kind, first = lists.ListPlan, call.a[0]
-    else:
+    is_flat = isinstance(call.a, GroupedTensor)
+    operands: dict[str, Any] = flat.read_operands(call) if is_flat else lists.read_operands(call)
+    if not (is_flat or operands["a"]):
         return []
-    target = targets.target_of(first)
+    target = targets.target_of(call.a.data if is_flat else call.a[0])
     rooms: list[int] = []
-    try:
+    plan, layouts = None, {}
+    with contextlib.suppress(*MISTAKES):
+        layouts = {name: _signature(x, rooms) for name, x in operands.items()}
         others = call._replace(**dict.fromkeys(operands)).signature(rooms)  # type: ignore[arg-type]
-        signature = (others, *((name, _signature(x, rooms)) for name, x in operands.items()))
-        plan = target.plans.find(signature, rooms)
-    except (AttributeError, TypeError, RuntimeError):  # an argument of a wrong kind, which planning will name
-        plan = None
+        plan = target.plans.find(signature := (others, *layouts.items()), rooms)
     if plan is None:
-        plan = kind(call, operands, target)
+        given = call, operands, target
+        plan = flat.FlatPlan(*given) if is_flat else lists.ListPlan(*given, layouts, rooms)
         target.plans.add(signature, plan)
     return plan.run(call, operands)
 
