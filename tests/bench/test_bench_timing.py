@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+import cute_kernels as ck
 from cute_kernels.bench import timing
 from cute_kernels.bench.commands import host_time
 from cute_kernels.bench.contender import Contender, Race
@@ -10,6 +11,7 @@ from cute_kernels.bench.operands import TOLERANCE, Reference, make_input_sets, m
 from cute_kernels.bench.peers import libraries, quack_peer
 from cute_kernels.bench.suites.cases import Case, load_suite
 from cute_kernels.bench.target import CompileTarget
+from cute_kernels.frontend import lowering
 
 H100 = CompileTarget("sm_90a", 132)
 SUITE = {case.name: case for case in load_suite()}
@@ -59,6 +61,16 @@ def test_host_time_leaves_out_the_wait_for_the_device(clock):
     calls = [clock.lasting(7), clock.lasting(16)]
     times = host_time.host_times(calls, drain=clock.lasting(1e6), now=lambda: clock.spent * 1e-6)
     assert times == pytest.approx([6, 15])
+
+
+def test_only_the_first_call_of_a_new_shape_pays_for_its_plan(clock, monkeypatch):
+    monkeypatch.setattr(host_time, "MOST_ROWS", 300)
+    monkeypatch.setattr(lowering, "choose", clock.lasting(1001, lowering.choose))
+    with ck.dry_run(compile=False):
+        times = host_time.new_shape_times("meta", drain=clock.lasting(1e6), now=lambda: clock.spent * 1e-6)
+    assert [again for _, again in times.values()] == [0] * 6
+    for name, (first, _) in times.items():
+        assert 0 < first < 200 if name.endswith("new M") else first == pytest.approx(1000)
 
 
 @pytest.mark.usefixtures("two_input_sets")

@@ -64,6 +64,20 @@ def test_each_m_of_a_range_gives_the_product(chip):
         check(a[: m + 1], b, offs=chip.indices([0, 1, m]), gather=rows[:m], **SMALL)
 
 
+def test_a_call_without_options_tells_apart_the_layouts_of_one_shape(chip):
+    a, b = chip.integers(48, 80), chip.integers(80, 48)
+    for m in (40, 41, 41):
+        for first in (0, 1):
+            check(a[:m, first : first + 64], b[:64, :32])
+            check(a[:m, :64], b[:64, first : first + 32])
+    with pytest.raises(ValueError, match="negation"):
+        ck.gemm(torch._neg_view(a[:41, :64]), b[:64, :32])
+    rows = a[7:, :64]
+    a.untyped_storage().resize_(41 * 80 * 2)
+    with pytest.raises(ValueError, match="freed or shrunk"):
+        ck.gemm(rows, b[:64, :32])
+
+
 def test_a_new_m_is_still_checked():
     b, shrunk = meta(4, 64, 32, dtype=FP8), meta(20, 64, dtype=FP8)
     shrunk.untyped_storage().resize_(19 * 64)
