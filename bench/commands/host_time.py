@@ -90,9 +90,9 @@ def new_shape_times(
 def _new_shapes(device: str) -> dict[str, list[Call]]:
     empty, draw = functools.partial(torch.empty, dtype=torch.bfloat16, device=device), random.Random(0)
     offs = torch.zeros(8, dtype=torch.int32, device=device)
-    products = {"gemm": (ck.gemm, ()), "grouped_mm": (functools.partial(ck.grouped_mm, offs=offs), (8,))}
+    grouped_mm: Callable[..., object] = functools.partial(ck.grouped_mm, offs=offs)
     calls: dict[str, list[Call]] = {}
-    for name, (product, groups) in products.items():
+    for name, product, groups in (("gemm", ck.gemm, ()), ("grouped_mm", grouped_mm, (8,))):
         x, w = empty(MOST_ROWS, 1024), empty(*groups, 1024, 1024).mT
         calls[f"{name}, new M"] = [functools.partial(product, x[: m + 1], w) for m in range(MOST_ROWS)]
         pairs = [(empty(300, 512 * i), empty(*groups, 1000 + 648 * i, 512 * i).mT) for i in range(1, 7)]

@@ -60,8 +60,18 @@ def _follow_previous_launch() -> None:
     cute.arch.griddepcontrol_wait()
 
 
-def _launch(kernel: Any, ctas: Int32, threads: Int32 | int, stream: Any) -> None:
-    kernel.launch(grid=(ctas, 1, 1), block=(threads, 1, 1), use_pdl=True, stream=stream)
+@cute.jit
+def per_token(kernel: Constexpr, top_k: Constexpr[int], width: Constexpr[int], *arguments: Any) -> None:
+    """Launch a CTA for each token. The kernel's second tensor is `rows`, and the stream comes last."""
+    grid, block = (arguments[1].shape[0], 1, 1), (_TOKEN_THREADS, 1, 1)
+    kernel(top_k, width, *arguments[:-1]).launch(grid=grid, block=block, use_pdl=True, stream=arguments[-1])
+
+
+@cute.jit
+def per_row(kernel: Constexpr, width: Constexpr[int], *arguments: Any) -> None:
+    """Launch a warp for each row of the kernel's first tensor. The stream comes last."""
+    grid, block = (cute.ceil_div(arguments[0].shape[0], _ROW_WARPS), 1, 1), (_ROW_WARPS * _WARP, 1, 1)
+    kernel(width, *arguments[:-1]).launch(grid=grid, block=block, use_pdl=True, stream=arguments[-1])
 
 
 @cute.jit
@@ -145,23 +155,11 @@ def _place(lower: Int32, equal: Int32) -> tuple[Int32, Int32]:
     return _warp_sum(first), _warp_sum(end)
 
 
-@cute.jit
-def spread(
-    top_k: Constexpr[int],
-    width: Constexpr[int],
-    x: cute.Tensor,
-    rows: cute.Tensor,
-    out: cute.Tensor,
-    stream: Any,
-) -> None:
-    """Copy each token to its rows, which reads it once where a gather would `top_k` times."""
-    _launch(spread_tokens(top_k, width, x, rows, out), x.shape[0], _TOKEN_THREADS, stream)
-
-
 @cute.kernel
 def spread_tokens(
     top_k: Constexpr[int], width: Constexpr[int], x: cute.Tensor, rows: cute.Tensor, out: cute.Tensor
 ) -> None:
+    """Copy each token to its rows, which reads it once where a gather would `top_k` times."""
     _follow_previous_launch()
     token, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
     targets = [rows[token, choice] for choice in range(top_k)]
@@ -173,20 +171,6 @@ def spread_tokens(
                 _vector(out, targets[choice], column, width).store(values.load())
 
 
-@cute.jit
-def combine(
-    top_k: Constexpr[int],
-    width: Constexpr[int],
-    y: cute.Tensor,
-    rows: cute.Tensor,
-    weights: cute.Tensor | None,
-    out: cute.Tensor,
-    stream: Any,
-) -> None:
-    """Sum each token's rows, in fp32 and in the order of its choices."""
-    _launch(combine_rows(top_k, width, y, rows, weights, out), out.shape[0], _TOKEN_THREADS, stream)
-
-
 @cute.kernel
 def combine_rows(
     top_k: Constexpr[int],
@@ -196,6 +180,7 @@ def combine_rows(
     weights: cute.Tensor | None,
     out: cute.Tensor,
 ) -> None:
+    """Sum each token's rows, in fp32 and in the order of its choices."""
     _follow_previous_launch()
     token, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
     sources = [rows[token, choice] for choice in range(top_k)]
@@ -219,20 +204,6 @@ def _weighted_sum(
     return sums
 
 
-@cute.jit
-def swiglu(
-    width: Constexpr[int],
-    z: cute.Tensor,
-    pairs: cute.Tensor,
-    weights: cute.Tensor,
-    h: cute.Tensor,
-    stream: Any,
-) -> None:
-    """`h = weight * silu(gate) * up`, where a row of z is `[gate, up]`."""
-    ctas = cute.ceil_div(h.shape[0], _ROW_WARPS)
-    _launch(weighted_swiglu(width, z, pairs, weights, h), ctas, _ROW_WARPS * _WARP, stream)
-
-
 def _warp_row() -> Int32:
     return cute.arch.block_idx()[0] * _ROW_WARPS + cute.arch.thread_idx()[0] // _WARP
 
@@ -241,6 +212,7 @@ def _warp_row() -> Int32:
 def weighted_swiglu(
     width: Constexpr[int], z: cute.Tensor, pairs: cute.Tensor, weights: cute.Tensor, h: cute.Tensor
 ) -> None:
+    """`h = weight * silu(gate) * up`, where a row of z is `[gate, up]`."""
     _follow_previous_launch()
     row, half = _warp_row(), h.shape[1]
     if row < h.shape[0]:
@@ -248,23 +220,6 @@ def weighted_swiglu(
         for column in cutlass.range(cute.arch.lane_idx() * width, half, _WARP * width, unroll=1):
             gate, up = _load(z, row, column, width), _load(z, row, half + column, width)
             _store(h, row, column, [gate[i] * _sigmoid(gate[i]) * up[i] * weight for i in range(width)])
-
-
-@cute.jit
-def swiglu_backward(
-    width: Constexpr[int],
-    d_h: cute.Tensor,
-    z: cute.Tensor,
-    pairs: cute.Tensor,
-    weights: cute.Tensor,
-    h: cute.Tensor,
-    d_z: cute.Tensor,
-    d_weights: cute.Tensor,
-    stream: Any,
-) -> None:
-    """The gradients of `swiglu`, and its result again, which is cheaper to write than to keep."""
-    kernel = weighted_swiglu_backward(width, d_h, z, pairs, weights, h, d_z, d_weights)
-    _launch(kernel, cute.ceil_div(h.shape[0], _ROW_WARPS), _ROW_WARPS * _WARP, stream)
 
 
 @cute.kernel
@@ -278,6 +233,7 @@ def weighted_swiglu_backward(
     d_z: cute.Tensor,
     d_weights: cute.Tensor,
 ) -> None:
+    """The gradients of `weighted_swiglu`, and its result again, which is cheaper to write than to keep."""
     _follow_previous_launch()
     row, half, lane = _warp_row(), h.shape[1], cute.arch.lane_idx()
     if row < h.shape[0]:

@@ -44,7 +44,7 @@ def spread(x: Tensor, rows: Tensor) -> Tensor:
     """Each row's token. The rows of foreign pairs are left unwritten."""
     x, out = _packed("x", x), _new_rows(x, rows)
     if out.numel():
-        _launch(kernels.spread, (rows.shape[1], _width(x)), x, rows, out)
+        _launch(kernels.per_token, (kernels.spread_tokens, rows.shape[1], _width(x)), x, rows, out)
     return out
 
 
@@ -75,7 +75,7 @@ def combine(y: Tensor, rows: Tensor, weights: Tensor | None, dtype: torch.dtype 
     if y.numel() == 0:
         return out.zero_()
     weights = None if weights is None else _packed("weights", weights)
-    _launch(kernels.combine, (rows.shape[1], _width(y)), y, rows, weights, out)
+    _launch(kernels.per_token, (kernels.combine_rows, rows.shape[1], _width(y)), y, rows, weights, out)
     return out
 
 
@@ -88,7 +88,8 @@ def swiglu(z: Tensor, pairs: Tensor, weights: Tensor) -> Tensor:
     """Each row's gated activations, times its routing weight."""
     h = _new_activations(z, pairs, weights)
     if h.numel():
-        _launch(kernels.swiglu, (_width(h, z),), z, pairs, _packed("weights", weights), h)
+        constants = kernels.weighted_swiglu, _width(h, z)
+        _launch(kernels.per_row, constants, z, pairs, _packed("weights", weights), h)
     return h
 
 
@@ -102,9 +103,8 @@ def swiglu_backward(d_h: Tensor, z: Tensor, pairs: Tensor, weights: Tensor) -> t
     """The result of `swiglu`, and the gradients of z and of the weights."""
     outputs = _new_gradients(d_h, z, pairs, weights)
     if pairs.numel():
-        _launch(
-            kernels.swiglu_backward, (_width(d_h, z),), d_h, z, pairs, _packed("weights", weights), *outputs
-        )
+        constants = kernels.weighted_swiglu_backward, _width(d_h, z)
+        _launch(kernels.per_row, constants, d_h, z, pairs, _packed("weights", weights), *outputs)
     return outputs
 
 
@@ -126,7 +126,7 @@ def _width(*matrices: Tensor) -> int:
     return 16 // size
 
 
-def _launch(function: Callable[..., None], constants: tuple[int, ...], *tensors: Any) -> None:
+def _launch(function: Callable[..., None], constants: tuple[Any, ...], *tensors: Any) -> None:
     """Run a launcher whose parameters are constants, then tensors or None, then the stream."""
     kinds = (*constants, *[None if x is None else (x.dtype, x.ndim) for x in tensors])
     targets.target_of(tensors[0]).kernel(function, kinds, launching.fake_arguments)(*tensors)

@@ -72,8 +72,8 @@ def test_a_call_without_options_tells_apart_the_layouts_of_one_shape(chip):
             check(a[:m, :64], b[:64, first : first + 32])
     with pytest.raises(ValueError, match="negation"):
         ck.gemm(torch._neg_view(a[:41, :64]), b[:64, :32])
-    rows = a[7:, :64]
-    a.untyped_storage().resize_(41 * 80 * 2)
+    rows = a.new_empty(48, a.stride(0))[7:, :64]
+    rows.untyped_storage().resize_(41 * a.stride(0) * 2)
     with pytest.raises(ValueError, match="freed or shrunk"):
         ck.gemm(rows, b[:64, :32])
 
