@@ -16,7 +16,7 @@ MISTAKES = (AttributeError, TypeError, RuntimeError, IndexError)
 """What a wrong argument may raise while its signature is read. Planning then says what is wrong."""
 
 _NUMBERS = frozenset({float, int, np.float32, np.float64})
-_ONE = 1.0
+_ONE = 1.0  # the default alpha, which `signature` knows by its identity
 
 
 class Call(NamedTuple):

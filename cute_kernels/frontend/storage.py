@@ -11,9 +11,9 @@ _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
 def reach(tensor: Tensor) -> int:
-    return (
-        tensor.nbytes if tensor.is_contiguous() else reach_of(tensor.shape, tensor.stride(), tensor.itemsize)
-    )
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return reach_of(tensor.shape, tensor.stride(), tensor.itemsize)
 
 
 def needs_dispatcher(x: Any) -> bool:

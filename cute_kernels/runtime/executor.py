@@ -32,11 +32,11 @@ class Executor:
     ) -> None:
         self._target = target
         self._kernel = target.kernel(launcher.launch, spec, _fake_arguments, authored)
-        self._grid = grid
+        self._grid = _, _, quota = grid
         self._report = target.report() if spec.asserts else 0
         self._partials_at = _TICKET_BYTES + -(-slots * spec.ctas * COUNTER_BYTES // 256) * 256
         self._zero_bytes = self._partials_at + partial_bytes * spec.scheduler.atomic
-        if not (spec.splits or grid[2] or self._kernel.draws_tickets):
+        if not (spec.splits or quota or self._kernel.draws_tickets):
             self._zero_bytes = 0
         self._scratch_bytes = partial_bytes * (not spec.scheduler.atomic)
         # The last zeros' address, and their workspace. A tuple would be converted anew at each launch.

@@ -75,10 +75,8 @@ class Target(ABC):
             return kernel
         watch, key = Watch(function, *authored), jit.key_of(self.arch, function, parts)
         if key not in self._kernels:
-            build = functools.partial(
-                jit.build, key, self.arch, function, functools.partial(arguments, parts)
-            )
-            self._kernels[key] = self._load(build)
+            fakes = functools.partial(arguments, parts)
+            self._kernels[key] = self._load(functools.partial(jit.build, key, self.arch, function, fakes))
         return self.plans.add((function, parts), LoadedKernel(self._kernels[key], key, self.device, watch))
 
     @abstractmethod

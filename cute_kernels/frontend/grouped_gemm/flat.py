@@ -80,9 +80,8 @@ class FlatPlan(CachedPlan):
         ]
         if not self._idle:
             product.prepare(call, target, group_shapes, matrices, "m" if out.transposed else "n")
-            self._write_table = target.kernel(
-                write_table, TableWriter(product.space), TableWriter.fake_arguments
-            )
+            writer = TableWriter(product.space)
+            self._write_table = target.kernel(write_table, writer, TableWriter.fake_arguments)
         self._target = target
         self._product = product
         self.outdated = product.outdated
