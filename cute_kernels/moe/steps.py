@@ -27,12 +27,12 @@ def _new_rows(
 
 def _save_up(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     (x, weight, _, offs, _, rows, knobs), wanted = inputs, ctx.needs_input_grad
-    ctx.save_for_backward(x if wanted[1] else None, weight if wanted[0] else None, offs, rows)
+    ctx.save_for_backward(weight if wanted[0] else None, x if wanted[1] else None, offs, rows)
     ctx.config, ctx.transposed = backward_config(named(knobs).config), is_transposed(weight)
 
 
 def _up_backward(ctx: Any, d_z: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, offs, rows = saved_tensors(ctx, private=2)
+    weight, x, offs, rows = saved_tensors(ctx, checked=1)  # `spread` checks x, and the rest are ours
     d_x = d_weight = d_bias = None
     if ctx.needs_input_grad[0]:  # first, so that its rows are gone before the weight's gradient comes
         d_x = launchers.combine(grouped(d_z, weight.mT, offs, ctx.config), rows, None)
@@ -57,12 +57,12 @@ def _new_tokens(z: Tensor, weights: Tensor, down: Tensor, *_: Any) -> Tensor:
 
 def _save_down(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     z, weights, down, *routing, knobs = inputs
-    ctx.save_for_backward(z, weights, down if any(ctx.needs_input_grad[:2]) else None, *routing)
+    ctx.save_for_backward(z, down if any(ctx.needs_input_grad[:2]) else None, weights, *routing)
     ctx.config, ctx.transposed = backward_config(named(knobs).config), is_transposed(down)
 
 
 def _down_backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    z, weights, down, offs, tokens, pairs, rows = saved_tensors(ctx, private=4)
+    z, down, weights, offs, tokens, pairs, rows = saved_tensors(ctx, checked=2)  # launchers check weights
     d_z = d_weights = d_down = None
     d_y = launchers.spread(d_out, rows) if ctx.needs_input_grad[2] else None
     if down is None:

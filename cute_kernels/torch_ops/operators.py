@@ -82,10 +82,10 @@ def differentiable(
     return type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
 
-def saved_tensors(ctx: Any, private: int = 0) -> tuple[Any, ...]:
-    """Those of a context. A user may have freed their storages since, except those of the last `private`."""
+def saved_tensors(ctx: Any, checked: int | None = None) -> tuple[Any, ...]:
+    """Those of a context. It checks that all, or else the first `checked`, still have their memory."""
     tensors = ctx.saved_tensors
-    for x in tensors[: len(tensors) - private]:
+    for x in tensors[:checked]:
         if x is not None:
             check_before_copy("a tensor that was saved for the backward pass", x)
     return tensors
