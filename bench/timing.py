@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 import torch
 
+__all__ = ["CudaClock", "median_times"]  # for timing your own calls by the same method
+
 Call = Callable[[], object]
 
 # A graph is long enough to hide the gap between two replays, and short enough to capture quickly.

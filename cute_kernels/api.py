@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._C import _any_requires_grad, _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
-from .frontend import plan
+from .frontend import fields, plan
 from .frontend.call import Call, refuse_unknown
 from .frontend.grouped_gemm.run import run_grouped_gemm
 from .frontend.grouped_gemm.tensor import GroupedTensor
@@ -159,7 +159,12 @@ def _with_care(call: Call) -> Tensor:
         return dlpack.borrowing(call, _with_care)
     casts = call.out is None and (is_dynamo_compiling() or _is_any_autocast_enabled())  # as in torch.mm
     if casts and isinstance(call.a, Tensor) and isinstance(call.b, Tensor):
-        call = Call(ops.autocast("a", call.a), ops.autocast("b", call.b), *call[2:])
+        a, b = ops.autocast("a", call.a), ops.autocast("b", call.b)
+        if (a is not call.a or b is not call.b) and call.config is not None and fields.waits(call):
+            raise fields.copy_error(
+                "an operand", "is not of autocast's type", "turn autocast off for the call"
+            )
+        call = Call(a, b, *call[2:])
     return ops.product(call)
 
 

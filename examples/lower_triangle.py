@@ -1,5 +1,6 @@
 """A new space: only the tiles of A @ A.T that touch its lower triangle. Every scheduler works on it."""
 
+import cutlass
 import cutlass.cute as cute
 import torch
 from cutlass import Int32
@@ -29,7 +30,7 @@ class LowerTriangle(Dense):
     def width(self, row: Int32) -> Int32:
         """How many tiles it takes to reach the diagonal in the last line of a row of tiles."""
         lines = self.tiling.m.pieces(self.block.m, row)
-        return self.tiling.n.count(self.block.n._replace(end=lines.end))
+        return self.tiling.n.count(self.block.n._replace(end=cutlass.min(lines.end, self.block.n.end)))
 
 
 def main(device: str) -> None:

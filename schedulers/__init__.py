@@ -4,10 +4,13 @@ from .checker.check import check
 from .checker.plan import ContractError, Plan, plan
 from .checker.product import Product
 from .dynamic import Dynamic
+from .fields import mutable
+from .hooks import Hooks
 from .persistent import Persistent
 from .protocol import (
     TILE_CHARGE,
     Block,
+    FieldAccess,
     Group,
     Queue,
     Raster,
@@ -19,6 +22,7 @@ from .protocol import (
     Work,
     Worker,
 )
+from .spaces.builder import SpaceBuilder
 from .spaces.dense import Dense, block_of
 from .spaces.grouped import Grouped
 from .spaces.sizes import Counts, Offsets, Sizes
@@ -34,8 +38,10 @@ __all__ = [
     "Cut",
     "Dense",
     "Dynamic",
+    "FieldAccess",
     "Group",
     "Grouped",
+    "Hooks",
     "Offsets",
     "Persistent",
     "Plan",
@@ -45,6 +51,7 @@ __all__ = [
     "Scheduler",
     "Sizes",
     "Space",
+    "SpaceBuilder",
     "Span",
     "SplitK",
     "StreamK",
@@ -55,5 +62,6 @@ __all__ = [
     "Worker",
     "block_of",
     "check",
+    "mutable",
     "plan",
 ]

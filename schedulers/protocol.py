@@ -1,6 +1,7 @@
 """The contract between a space (which tiles exist), a scheduler (who computes them) and a kernel."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Literal, NamedTuple, Protocol, Self, get_args
 
@@ -9,6 +10,7 @@ from cutlass import Int32
 TILE_CHARGE = 2
 """What a tile costs beyond its depth, in K steps. So a tile with K = 0 has a place on the cost axis too."""
 
+WORK_WORDS = 16  # the integers in a `Work`
 MOST_LOOKAHEAD = 256  # each record takes 64 bytes of shared memory
 
 LoadBalancing = Literal["static", "dynamic", "stream-k"]
@@ -81,6 +83,15 @@ class Work(NamedTuple):
     def whole(tile: Tile) -> "Work":
         return Work(tile, Int32(0), tile.depth, Int32(0), Int32(0), Int32(1), Int32(0))
 
+    @staticmethod
+    def of_words(words: Sequence[Any]) -> "Work":
+        block = Block(*(Span(*words[i : i + 2]) for i in (2, 4, 6)))
+        return Work(Tile(words[0], words[1], block, words[8], words[9]), *words[10:WORK_WORDS])
+
+    def words(self) -> list[Any]:
+        position, group, (m, n, k), depth, start = self.tile
+        return [position, group, *m, *n, *k, depth, start, *self[1:]]
+
 
 @dataclass(frozen=True)
 class Raster:
@@ -99,7 +110,24 @@ class Raster:
         require_positive("band", self.band, example=8)
 
 
-class Worker(Protocol):
+class FieldWriter(Protocol):
+    """Writes to mutable fields, once for all the lanes and CTAs that run the code."""
+
+    def store(self, field: Any, index: Any, value: Any) -> None:
+        """`field[index] = value`."""
+
+    def signal(self, flags: Any, index: Any, amount: Int32 | int = 1) -> None:
+        """Add to an int32 flag. Whoever sees the sum also sees all that was stored before."""
+
+
+class FieldAccess(FieldWriter, Protocol):
+    """What a hook can do."""
+
+    def wait(self, flags: Any, index: Any, least: Int32 | int = 1, seconds: float = 10.0) -> None:
+        """Until an int32 flag is at least `least`. After `seconds`, the kernel fails an assert."""
+
+
+class Worker(FieldWriter, Protocol):
     """A cluster, as its scheduler sees it. One warp runs the scheduler; on the host it has one lane."""
 
     index: Int32
@@ -145,7 +173,10 @@ class Space(Traced, ABC):
 
 
 class Scheduler(Traced, ABC):
-    """Deals a space's tiles to the workers. Subclass it as a frozen dataclass: its fields are compiled in."""
+    """Deals a space's tiles to the workers. Subclass it as a frozen dataclass.
+
+    A field that holds a tensor is a run-time argument, and the others are compiled in.
+    """
 
     @abstractmethod
     def run(self, space: Space, worker: Worker, queue: Queue) -> None:
@@ -197,20 +228,25 @@ def checked(scheduler: object) -> Scheduler:
     if not isinstance(scheduler, Scheduler):
         raise TypeError(f"scheduler must be an instance of a Scheduler, such as StreamK(), not {scheduler!r}")
     name = f"scheduler {type(scheduler).__name__}"
-    if not getattr(getattr(scheduler, "__dataclass_params__", None), "frozen", False):
-        raise TypeError(f"{name} must be declared with @dataclass(frozen=True)")
-    require_no_tensor(name, scheduler, "pass its values as a tuple")
+    require_frozen(name, scheduler)
     require_positive(f"lookahead of {name}", scheduler.lookahead, example=4)
     if scheduler.lookahead > MOST_LOOKAHEAD:
         raise ValueError(f"lookahead of {name} is {scheduler.lookahead}, and the limit is {MOST_LOOKAHEAD}")
     require_positive(f"equal_splits of {name}", scheduler.equal_splits, example=1)
     if (given := scheduler.load_balancing) not in get_args(LoadBalancing):
         raise ValueError(f"load_balancing of {name} must be one of {get_args(LoadBalancing)}, not {given!r}")
-    try:
-        hash(scheduler)
-    except TypeError:
-        raise TypeError(f"the fields of {name} are compiled in, so they may not change: use tuples") from None
     return scheduler
+
+
+def require_frozen(name: str, part: object) -> None:
+    if not getattr(getattr(part, "__dataclass_params__", None), "frozen", False):
+        raise TypeError(f"{name} must be declared with @dataclass(frozen=True)")
+    try:
+        hash(part)
+    except TypeError:
+        raise TypeError(
+            f"the fields of {name} are compiled in, so they may not change: use tuples, or torch tensors"
+        ) from None
 
 
 def require_work(work: Any, splits: bool = True) -> None:

@@ -108,7 +108,7 @@ def test_a_source_goes_with_any_space_and_format(arch):
     dense = spec_of(arch)
     spec = changed(dense, "a", source=GatherSource(cutlass.Int32))
     assert kernel_for(spec).cannot_implement() is None
-    assert (tma_only(dense), dense.asserts, tma_only(spec), spec.asserts) == (True, False, False, True)
+    assert tma_only(dense) and not tma_only(spec)
     for operand in "ab":
         spec = changed(spec, operand, dtype=cutlass.Float8E4M3FN, format=BlockScaled())
     spec = dataclasses.replace(spec, tile=(128, 128, 128), stages=4)

@@ -81,6 +81,7 @@ class BlackwellConsumer(Traced):
         written = work_tile.steps > 0
         if written:
             self.reader.acquire()
+        self.epilogue.hooks.at("multiplied", work_tile.dealt)
         self.epilogue.run(work_tile, TmemSums(self.reader, written))
         if written:
             self.reader.release()
@@ -114,6 +115,7 @@ class ScalingConsumer(BlackwellConsumer):
         scales = ScaleStream(coords, self.epilogue.params.scales)
         for step in cutlass.range(work_tile.steps, unroll=1):
             self._add_step(coords, sums, scales.take(step))
+        self.epilogue.hooks.at("multiplied", work_tile.dealt)
         self.epilogue.run(work_tile, sums)
 
     @cute.jit

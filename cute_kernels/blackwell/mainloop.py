@@ -4,6 +4,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
+from ..device.hooks import HookCalls
 from ..device.load.loader import Loader
 from ..device.params import WorkTile
 from ..device.pipeline import PipelineState
@@ -28,8 +29,9 @@ class BlackwellMainloop(Traced):
     @cute.jit
     def run(self, queue: WorkTileQueue) -> None:
         leads = self._mma.leader == cute.arch.block_idx_in_cluster()
-        work_tile = queue.pop()
+        hooks, work_tile = HookCalls(self._mma.spec, self._loader.params), queue.pop()
         while work_tile.peers > 0:
+            hooks.at("multiply", work_tile.dealt)
             if leads & (work_tile.steps > 0):
                 self.multiply(work_tile)
             work_tile = queue.pop()

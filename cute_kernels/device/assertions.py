@@ -5,12 +5,17 @@ fault writes a report of two Int64 words to host memory, and traps. The host tur
 """
 
 import enum
+import struct
+from typing import Any
 
+import cutlass
 from cutlass import Boolean, Int32, Int64
 
+from ..schedulers import guards
 from . import ptx
 
 REPORT_WORDS = 2
+TRAP = "trap;"  # only a kernel whose PTX has it needs an address to report to
 
 GROUP_RULES = (
     "its dimensions must not be negative, and those of all groups must add up to at most the shape",
@@ -35,8 +40,11 @@ class Fault(enum.IntEnum):
     GATHER = enum.auto()
     GROUP = enum.auto()
     OVERLAP = enum.auto()
+    RULE = enum.auto()  # of the schedulers' contract
 
     def explain(self, index: int, value: int) -> str:
+        if self is Fault.RULE:
+            return guards.explain(index, *struct.unpack("<ii", struct.pack("<q", value)))
         if self is Fault.GROUP:
             number, rule = divmod((value & -value).bit_length() - 1, len(GROUP_RULES))
             return f"group {index} of {_matrix_names[number]} is not valid: {GROUP_RULES[rule]}"
@@ -55,8 +63,19 @@ _MESSAGES = {
 
 def fail_if(broken: Boolean, report: Int64, fault: Fault, index: Int32, value: Int32 | Int64) -> None:
     """One store writes the whole report, so those of several threads cannot mix."""
-    text = "@$0 st.global.v2.b64 [$1], {$2, $3}; @$0 fence.acq_rel.sys; @$0 trap;"
+    text = "@$0 st.global.v2.b64 [$1], {$2, $3}; @$0 fence.acq_rel.sys; @$0 " + TRAP
     ptx.asm(text, Boolean(broken), report, Int64(index) << 32 | int(fault), Int64(value))
+
+
+def require(holds: Boolean, report: Int64, rule: guards.Rule, value: Any = 0, limit: Any = 0) -> None:
+    """Assert a rule, whose message may show two numbers."""
+    shown = cutlass.max(cutlass.min(Int64(value), Int64(2**31 - 1)), Int64(-(2**31)))
+    fail_if(~Boolean(holds), report, Fault.RULE, Int32(rule), Int64(limit) << 32 | shown & 0xFFFFFFFF)
+
+
+def require_index(report: Int64, value: Any, limit: Any, rule: guards.Rule) -> None:
+    """With its first argument bound, a `guards.Require`."""
+    require((Int64(value) >= 0) & (Int64(value) < Int64(limit)), report, rule, value, limit)
 
 
 def read_report(head: int, value: int) -> str | None:

@@ -7,6 +7,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
+from ..schedulers.fields import TYPES, fields_of
 from .kernel import Kernel
 from .memory import Mapped, fake_tensor
 from .params import Params, Strided, Workspace
@@ -20,7 +21,8 @@ def fake_arguments(spec: Spec) -> tuple[Any, ...]:
     """Arguments to compile `launch` with. Every extent and stride is symbolic."""
     tensors = (fake_tensor(x.dtype, 2 + x.batched) for x in (spec.a, spec.b, spec.d))
     terms = tuple(term.fake for term in spec.epilogue.formula.terms) or None  # the DSL takes no empty tuple
-    extras = tuple(fake for fake in _fake_extras(spec) if fake is not None) or None
+    fields = [fake_tensor(TYPES[field.kind], field.ndim) for field in fields_of(spec.authored)]
+    extras = (*(fake for fake in _fake_extras(spec) if fake is not None), *fields) or None
     workspace = Workspace(*[Int64(0)] * len(Workspace._fields))
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)
     return *tensors, spec.space.fake, terms, extras, workspace, *[Int32(0)] * 4, stream
@@ -46,9 +48,12 @@ def launch(
     zero_ungrouped: Int32,
     stream: Any,
 ) -> None:
-    """`extras` has the arguments of A's source and format, and then B's, of those that take one."""
+    """`extras` has the arguments of A's source and format, and then B's, of those that take one.
+
+    The tensor fields of `spec.authored` follow.
+    """
     spec = kernel.spec
-    a_source, a_format, b_source, b_format = _spread(spec, extras)
+    a_source, a_format, b_source, b_format, fields = _spread(spec, extras)
     m, n = Int32(d.shape[-2]), Int32(d.shape[-1])
     params = Params(
         m=m,
@@ -63,6 +68,7 @@ def launch(
         zero_ungrouped=zero_ungrouped,
         terms=() if terms is None else terms,
         scales=tuple(x for x in (a_format, b_format) if x is not None),
+        fields=fields,
         workspace=workspace,
         workers=workers,
         quota=quota,
@@ -83,9 +89,9 @@ def gemm(kernel: cutlass.Constexpr[Kernel], params: Params) -> None:
 
 
 def _spread(spec: Spec, extras: tuple[Any, ...] | None) -> list[Any]:
-    """The `extras`, with None in the place of each source or format that takes no argument."""
+    """The `extras`, with None in the place of each source or format that has none, and then the fields."""
     given = iter(extras or ())
-    return [None if fake is None else next(given) for fake in _fake_extras(spec)]
+    return [*[None if fake is None else next(given) for fake in _fake_extras(spec)], tuple(given)]
 
 
 def _read_once(spec: Spec, across: Axis, extent: Int32, sizes: Any) -> Boolean:

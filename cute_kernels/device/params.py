@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
-from ..schedulers import Span
+from ..schedulers import Span, Work
 
 
 class Strided(NamedTuple):
@@ -37,6 +37,8 @@ class Workspace(NamedTuple):
     counters: Int64
     partials: Int64
     report: Int64  # in host memory: see `assertions`
+    slots: Int64  # not an address, but how many partial sums there is room for
+    tiles: Int64  # likewise, the most tiles that the space may have
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,17 @@ class Params:
     zero_ungrouped: Int32  # whether to zero the output that belongs to no group
     terms: tuple[Any, ...]  # the argument of each of the formula's terms
     scales: tuple[Any, ...]  # the arguments of the operands' formats, if they take any
+    fields: tuple[cute.Tensor, ...]  # of the scheduler, the space and the hooks
     workspace: Workspace
     workers: Int32
     quota: Int32  # of workers in each GPC, which are picked from CTAs that fill the chip; or zero
+
+
+class Dealt(NamedTuple):
+    """A record as the scheduler pushed it, the CTA's `turn`-th."""
+
+    turn: Int32
+    work: Work
 
 
 class WorkTile(NamedTuple):
@@ -70,3 +80,4 @@ class WorkTile(NamedTuple):
     rank: Int32
     peers: Int32  # zero in the work tile that ends the launch
     final: Int32
+    dealt: Dealt | None = None  # only where hooks ask for it

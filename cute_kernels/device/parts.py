@@ -45,6 +45,15 @@ class SpaceSpec(Part):
     even: ClassVar[bool] = False  # whether all groups have one shape
     ragged: Axis | None = None  # the axis on which a group may end before its tensors do
 
+    @property
+    def bounded(self) -> bool:
+        """Whether `most_tiles` is an author's promise, which the kernel must check."""
+        return False
+
+    def most_tiles(self, rows: int, columns: int) -> int:
+        """Of a product that has so many rows and columns of tiles."""
+        return rows * columns
+
     def typical(self, axis: Axis, extent: Int32, sizes: Any) -> Int32:
         """A group's mean extent on an axis, given the output's. Runs in the launcher."""
         return extent
@@ -74,7 +83,6 @@ class SpaceSpec(Part):
 class OperandSource(Part):
     """Says where an operand lies in global memory, and how its tiles get to shared memory."""
 
-    asserts: ClassVar[bool] = False  # whether it checks values on the device
     falls_back: bool = False  # whether groups that TMA cannot address are to come by ordinary loads
 
     def assistants(self, spec: Any) -> int:

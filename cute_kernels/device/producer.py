@@ -7,9 +7,11 @@ from cutlass.memory import SmemAllocator
 from ..schedulers import Traced
 from .l2_prefetch import L2Prefetch
 from .load.loader import Loader
+from .scheduling.audit import AuditedWorker
+from .scheduling.dealer import Dealer
 from .scheduling.gpc_remap import GpcRemap
 from .scheduling.queue import WorkTileQueue
-from .scheduling.worker import Mailbox, WarpWorker
+from .scheduling.worker import Mailbox
 
 LOAD_WARP, SCHEDULE_WARP, SPARE_WARP = 0, 1, 2
 
@@ -51,19 +53,13 @@ class Producer(Traced):
             self._prefetch.run(warp == SPARE_WARP)
 
     def _schedule(self) -> None:
-        worker = WarpWorker(self._params.workspace.tickets, self._mailbox, self._spec.ctas)
+        worker = AuditedWorker(self._params.workspace, self._mailbox, self._spec.ctas)
         if self._remap is not None:
             worker.index, worker.count = self._remap.take(self._mailbox), self._params.workers
-        self._deal(worker)
+        Dealer(self._spec, self._params, worker, self.queue).run(self._table)
         self.queue.close()
         if self._remap is not None:
             self._remap.close()
+        worker.close()
         if self._mailbox is not None:
             self._mailbox.close()
-
-    @cute.jit
-    def _deal(self, worker: WarpWorker) -> None:
-        spec = self._spec
-        if worker.index < worker.count:
-            space = spec.space.build(spec.tiling, self._params, self._table, worker)
-            spec.scheduler.run(space, worker, self.queue)

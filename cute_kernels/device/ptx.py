@@ -71,6 +71,11 @@ def pack(low: Float32, high: Float32, dtype: type[Numeric]) -> Int32:
     return asm(f"cvt.rn.{TYPE_NAMES[dtype]}x2.f32 $0, $2, $1;", low, high, returns=[Int32], pure=True)[0]
 
 
+def now() -> Int64:
+    """Nanoseconds, by a clock that all SMs share."""
+    return asm("mov.u64 $0, %globaltimer;", returns=[Int64])[0]
+
+
 def address_of(pointer: Any) -> Int32:
     """The address of a pointer into shared memory."""
     return Int32(pointer.toint())

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..schedulers import Cut, Raster, Scheduler, Tiling, Traced
+from ..schedulers import Cut, Hooks, Raster, Scheduler, Tiling, Traced
+from ..schedulers.fields import fields_of
 from .columns import IDENTITY, ColumnMap
 from .parts import Axis, EpilogueSpec, Operand, Output, SpaceSpec
 from .resources import Needs
@@ -31,6 +32,7 @@ class Spec(Traced):
     stages: int
     splits: bool  # whether the scheduler may cut a tile
     cluster_k: int = 1  # split-K slices of a cluster: they take the same tiles, and divide the K steps
+    hooks: tuple[Hooks, ...] = ()
 
     def needs(self) -> Needs:
         return self.space.needs(self) + self.a.needs(self) + self.b.needs(self) + self.epilogue.needs(self)
@@ -53,9 +55,9 @@ class Spec(Traced):
         return self.a.format.scaled or self.b.format.scaled
 
     @property
-    def asserts(self) -> bool:
-        """Whether the kernel needs an address to report wrong values to."""
-        return not self.space.even or self.a.source.asserts or self.b.source.asserts
+    def authored(self) -> tuple[Scheduler, SpaceSpec, tuple[Hooks, ...]]:
+        """The parts that may have tensor fields, in the order in which a launch passes those."""
+        return self.scheduler, self.space, self.hooks
 
     @property
     def slice_ctas(self) -> int:
@@ -125,6 +127,8 @@ class Spec(Traced):
         and the others lie in narrow bands, of which a GPC gets a square.
         """
         raster = self.scheduler.raster
+        if fields_of((self.scheduler, self.space)):  # their data may be indexed by tile
+            return raster
         small = self.tile[0] * self.tile[1] <= _SMALL_TILE and self.space.even
         if small and self.slice_ctas == 1 and raster == Raster():
             return Raster(band=4)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..heuristics.config import Config
 from ..schedulers import Scheduler
+from ..schedulers.hooks import checked_hooks
 from .description import signature_of
 
 MISTAKES = (AttributeError, TypeError, RuntimeError, IndexError)
@@ -48,7 +49,9 @@ class Call(NamedTuple):
     @property
     def authored(self) -> list[Any]:
         """The options that may be a user's code."""
-        parts = self.activation, self.scheduler, self.config and self.config.space
+        parts: list[Any] = [self.activation, self.scheduler]
+        if isinstance(self.config, Config):
+            parts += [self.config.space, *checked_hooks(self.config.hooks)]
         return [part for part in parts if part is not None and not isinstance(part, str)]
 
     def tensors(self) -> dict[str, Tensor]:

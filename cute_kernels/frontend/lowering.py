@@ -20,6 +20,10 @@ from ..runtime.executor import Executor
 from ..runtime.targets import Target
 from ..schedulers import Dense
 from ..schedulers.dsl.watch import Watch
+from ..schedulers.fields import without_shapes
+from ..schedulers.hooks import checked_hooks, defining
+from ..schedulers.spaces.builder import checked_space
+from . import fields
 from .call import Call
 from .epilogue import BoundFormula, columns_of
 from .layouts import DTYPES
@@ -44,7 +48,13 @@ class Lowered:
         (a_source, b_source), elements = _sources(call, space), _format(dtype, formula, config)
         a = Operand(**vars(matrices[0]), source=a_source, format=elements)
         b = Operand(**vars(matrices[1]), source=b_source, format=elements)
-        problem = Problem(shape, space, a, b, EpilogueSpec(formula.formula, matrices[2]), group_shapes)
+        epilogue, hooks = (
+            EpilogueSpec(formula.formula, matrices[2]),
+            without_shapes(checked_hooks(config.hooks)),
+        )
+        problem = Problem(shape, space, a, b, epilogue, group_shapes, hooks)
+        self.has_fields = bool(call.authored) and fields.check_tiling(call)
+        self.waits = bool(defining(hooks, "before_loads"))
         self.choice = choose(problem, target, config, call.scheduler)
         self._target = target
         self._authored = call.authored
@@ -54,8 +64,10 @@ class Lowered:
         """`Executor.launch`, for calls with this M. The first loads the kernel."""
         choice, choices = self.choice, self._target.choices
         if self._executor is None:
-            grid, partials = (choice.ctas, choice.workers, choice.quota), (choice.slots, choice.partial_bytes)
-            self._executor = Executor(self._target, choice.spec, self._authored, grid, *partials)
+            grid, room = (choice.ctas, choice.workers, choice.quota), (choice.slots, choice.tiles)
+            self._executor = Executor(
+                self._target, choice.spec, self._authored, grid, room, choice.partial_bytes
+            )
         if choices is None:
             return self._executor.launch
         listed = choice.at(m)
@@ -85,7 +97,7 @@ def tensor_space(tensors: Descriptions, shape: Shape, config: Config) -> SpaceSp
     """Of `gemm` and `grouped_mm`."""
     sizes = tensors.get("offs") or tensors.get("counts")
     if sizes is None:
-        return Uniform(config.space or Dense, shape.batched)
+        return Uniform(Dense if config.space is None else checked_space(config.space), shape.batched)
     if config.space is not None:
         raise ValueError("config.space is for dense and batched products: leave it out with offs or counts")
     dtype, entries = DTYPES[sizes.dtype], table_entries(shape.groups)
@@ -96,6 +108,8 @@ def table_space(call: Call, kind: type[GroupTable], groups: int, roles: tuple[Ro
     """Of `grouped_gemm`."""
     if read_config(call.config).space is not None:
         raise ValueError("config.space is for dense and batched products: leave it out of grouped_gemm")
+    if fields.waits(call):
+        raise ValueError("grouped_gemm may copy its operands at once, so it takes no hook before_loads")
     return kind(Int64, table_entries(groups), roles, columns_of(call))
 
 

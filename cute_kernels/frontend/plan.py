@@ -5,6 +5,7 @@ validation and kernel, if its M lies in the range that they hold for.
 """
 
 import bisect
+import contextlib
 from operator import attrgetter, lt
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch._C import _increment_version
 
 from ..runtime.plans import CachedPlan
 from ..runtime.targets import Target, target_of
-from . import checking, layouts, realign
+from . import checking, fields, layouts, realign
 from .call import MISTAKES, Call
 from .overlap import overwritten
 from .product import WITH_ROWS, TensorProduct
@@ -39,7 +40,17 @@ def product(call: Call) -> Tensor:
         plan = target.plans.find(signature, rooms) or _plan_in_range(signature, rooms, target)
     except MISTAKES:
         plan = None
-    return (plan or _new_plan(call, target)).run(call)
+    return (plan or _plan_by_description(call, target)).run(call)
+
+
+def _plan_by_description(call: Call, target: Target) -> "CallPlan":
+    """No signature in the table holds a tensor, so a call with one in a field has only now to look for it."""
+    plan, rooms = None, list[int]()
+    if (described := fields.described(call)) is not call:
+        with contextlib.suppress(*MISTAKES):
+            signature = described.signature(rooms)
+            plan = target.plans.find(signature, rooms) or _plan_in_range(signature, rooms, target)
+    return plan or _new_plan(described, target)
 
 
 def bare_product(a: Tensor, b: Tensor) -> Tensor:
@@ -98,13 +109,16 @@ class CallPlan(CachedPlan):
         if product.aligned_depth:
             call = realign.aligned(call, product.aligned_depth)
         terms, scales = product.formula.pack(call, product.target.address)
+        extras = scales if call.gather is None else (call.gather, *(scales or ()))
+        if product.has_fields:
+            extras = *(extras or ()), *fields.passed(call, (out,), product.target.device)
         self._launch(
             call.a if product.copy_a is None else product.copy_a(call.a),
             call.b if product.copy_b is None else product.copy_b(call.b),
             out,
             call.counts if call.offs is None else call.offs,
             terms,
-            scales if call.gather is None else (call.gather, *(scales or ())),
+            extras,
             1 if call.out is None else 0,
         )
         return out
@@ -115,6 +129,8 @@ class CallPlan(CachedPlan):
         for index in overwritten(inputs, reaches, (out,), (reaches[-1],)):
             name = list(self._product.tensors)[index]
             if not (name == "c" and layouts.same(inputs[index], out)):
+                if self._product.lowered.waits:
+                    raise fields.copy_error(name, "shares memory with out", "keep them apart")
                 call = call._replace(**{name: layouts.twin(inputs[index])})  # type: ignore[arg-type]
         return call
 

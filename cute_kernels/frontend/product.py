@@ -6,7 +6,7 @@ from operator import itemgetter
 from ..device.parts import Matrix
 from ..heuristics.problem import Shape
 from ..runtime.targets import Target
-from . import layouts, realign
+from . import fields, layouts, realign
 from .call import Call
 from .description import Description, packed_strides
 from .epilogue import columns_of, read_formula
@@ -42,6 +42,10 @@ class TensorProduct:
         space = tensor_space(tensors, shape, config)
         d = layouts.read_output(self.out, space.ragged, (a, b))
         self.lowered = Lowered(call, target, shape, space, (a, b, d), self.formula, dtype)
+        self.has_fields = self.lowered.has_fields
+        if self.lowered.waits and (self.copy_a or self.copy_b or self.aligned_depth):
+            fix = "give it a stride of 1, and align its address and its other strides to 16 bytes"
+            raise fields.copy_error("b" if self.copy_b else "a", "has a layout that TMA cannot read", fix)
         self.idle = not (self.out.numel and shape.groups)
         self.clears = self.idle or config.space is not None  # as a space may skip tiles
         self.outdated = outdating(call, dtype)

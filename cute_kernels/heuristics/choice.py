@@ -25,6 +25,7 @@ class Choice:
     spec: Spec
     workers: int
     slots: int
+    tiles: int  # the most that it may have, where the kernel needs to know
     remapped: bool  # whether the workers are numbered by where they run
     rows: range  # Ms that would get the same kernel, grid and workspace. The problem's is among them.
     limits: ranking.Limits
@@ -37,7 +38,7 @@ class Choice:
     @property
     def config(self) -> Config:
         """Complete: it alone would lead to this kernel."""
-        return completed(self.limits.config, self.spec)
+        return completed(dataclasses.replace(self.limits.config, hooks=self.spec.hooks or None), self.spec)
 
     @property
     def reason(self) -> str:
@@ -71,6 +72,8 @@ def choose(problem: Problem, target: Target, config: Config, scheduler: Schedule
     _check_scheduler(scheduler, config)
     if not target.has_chip:
         config, scheduler = FREE, None
+    elif config.hooks is not None:  # which the problem has
+        config = dataclasses.replace(config, hooks=None)
     tuned, rows = None, tuning.EVERY_M
     if scheduler is not None:
         # Splits beyond a tile's steps get no work, yet take slots. Rounding up lets many Ks share a kernel.
@@ -88,7 +91,9 @@ def choose(problem: Problem, target: Target, config: Config, scheduler: Schedule
         raise ValueError(f'tuning file {tuning.path()}: "{target.name}", "{problem.key}": {error}') from None
     size = GridSize(problem, spec, sm_count)
     rows = size.steady_within(range(max(rows.start, wins.start), min(rows.stop, wins.stop)))
-    choice = Choice(problem, spec, size.workers, size.slots, remapped, rows, limits, tuned is not None)
+    choice = Choice(
+        problem, spec, size.workers, size.slots, size.tiles, remapped, rows, limits, tuned is not None
+    )
     if choice.partial_bytes > _MAX_PARTIAL_BYTES:
         raise ValueError(
             f"scheduler {spec.scheduler} needs {choice.partial_bytes / 2**30:.1f} GiB for partial sums, and"

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..schedulers import Dense
+from ..schedulers import Dense, Hooks, SpaceBuilder
 from ..schedulers.protocol import require_positive
+from ..schedulers.spaces.builder import check_space_type
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,12 @@ class Config:
     """Put m on the MMA's N axis, which comes in steps of 16 rather than 64."""
     stages: int | None = None
     """Depth of the load pipeline."""
-    space: type[Dense] | None = None
-    """A subclass of `Dense` that says which tiles of a dense or batched product to compute."""
+    space: type[Dense] | SpaceBuilder | None = None
+    """Which tiles of a dense or batched product to compute: a subclass of `Dense`, or a `SpaceBuilder`."""
     cluster_k: int | None = None
     """CTAs along k, which share a tile's steps and add their sums in shared memory. Hopper only."""
+    hooks: Hooks | tuple[Hooks, ...] | None = None
+    """Your code around each tile's loads and stores. It leaves the choice of a kernel as it is."""
 
     def __post_init__(self) -> None:
         for name, example in (("tile", (128, 256, 64)), ("cluster", (2, 1))):
@@ -57,8 +60,10 @@ class Config:
         for name in ("batch_invariant", "fast_accum", "pingpong", "swap_ab"):
             if getattr(self, name) not in (None, False, True):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        if self.space is not None and not (isinstance(self.space, type) and issubclass(self.space, Dense)):
-            raise TypeError(f"space must be a subclass of cute_kernels.schedulers.Dense, not {self.space!r}")
+        if self.space is not None:
+            check_space_type(self.space)
+        if isinstance(self.hooks, list):
+            object.__setattr__(self, "hooks", tuple(self.hooks))
 
 
 FREE = Config()  # leaves everything to the heuristics

@@ -9,6 +9,7 @@ from ..device.parts import Axis
 from ..device.spec import Spec
 from ..schedulers import TILE_CHARGE
 from ..schedulers.checker.limits import MOST_COST
+from ..schedulers.hooks import defining
 from .cost_model import resident
 from .problem import Problem
 
@@ -22,6 +23,8 @@ class GridSize:
         shape = self._shape = problem.shape
         self._spec, self._step, self._resident = spec, problem.step, resident(spec.ctas, sm_count)
         self._cuts = {"m": spec.cut("m", spec.cluster[0]), "n": spec.cut("n", spec.cluster[1])}
+        self._batch = 1
+        self._counts_tiles = spec.space.bounded or bool(defining(spec.hooks, "after_stores"))
         if problem.group_shapes and shape.ragged is None:  # all of a list's tiles count as one row
             rows, columns = self._cuts["m"].size, self._cuts["n"].size * spec.mapping("n").inputs
             tiles = [-(-m // rows) * -(-n // columns) for m, n, _ in problem.group_shapes]
@@ -30,14 +33,15 @@ class GridSize:
         else:
             self._rows = self._count("m", shape.m)
             self._row_tiles = self._count("n", spec.mapping("n").outputs(shape.n))
-            self._row_tiles *= shape.groups if shape.batched else 1
+            self._batch = max(shape.groups, 1) if shape.batched else 1
+            self._row_tiles *= self._batch
             k = shape.k // max(shape.groups, 1) + 3 * problem.step if shape.ragged == "k" else shape.k
             self._row_cost = self._cost([self._row_tiles], [k])
         if (cost := self._rows * self._row_cost) > MOST_COST:
             raise ValueError(
                 f"the product has {cost} K steps of {spec.tile} tiles, and the limit is {MOST_COST}: split it"
             )
-        self.workers, self.slots = self._workers_and_slots(self._rows)
+        self.workers, self.slots, self.tiles = self._sized(self._rows)
 
     def steady_within(self, ms: range) -> range:
         """The Ms of `ms`, around the problem's, that have the same workers and slots, and are not too large.
@@ -52,20 +56,21 @@ class GridSize:
 
         def alike(rows: int) -> bool:
             with contextlib.suppress(Exception):  # a scheduler may refuse a size that this call does not have
-                return rows * self._row_cost <= MOST_COST and self._workers_and_slots(rows) == own
+                return rows * self._row_cost <= MOST_COST and self._sized(rows) == own
             return False
 
-        own, first = (self.workers, self.slots), self._rows // _MOST_COMPARED * _MOST_COMPARED
+        own, first = self._sized(self._rows), self._rows // _MOST_COMPARED * _MOST_COMPARED
         fewer = range(self._rows - 1, max(rows_at(ms[0]), first, 1) - 1, -1)
         more = range(self._rows + 1, min(rows_at(ms[-1]) + 1, first + _MOST_COMPARED))
         fewest = min(itertools.takewhile(alike, fewer), default=self._rows)
         most = max(itertools.takewhile(alike, more), default=self._rows)
         return ms[bisect.bisect_left(ms, fewest, key=rows_at) : bisect.bisect_right(ms, most, key=rows_at)]
 
-    def _workers_and_slots(self, rows: int) -> tuple[int, int]:
-        tiles = rows * self._row_tiles
+    def _sized(self, rows: int) -> tuple[int, int, int]:
+        """The workers, the slots, and the tiles if the kernel is to be told."""
+        tiles = self._spec.space.most_tiles(rows, self._row_tiles // self._batch) * self._batch
         workers = self._resident if self._spec.splits else max(1, min(self._resident, tiles))
-        return workers, self._spec.scheduler.slots(workers, tiles)
+        return workers, self._spec.scheduler.slots(workers, tiles), tiles * self._counts_tiles
 
     def _count(self, axis: Axis, extent: int) -> int:
         cut = self._cuts[axis]

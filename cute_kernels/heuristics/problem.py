@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ..device.epilogue import activations
 from ..device.load.gather import GatherSource
 from ..device.parts import Axis, EpilogueSpec, Operand, Output, SpaceSpec, k_step
+from ..schedulers import Hooks
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Problem:
     epilogue: EpilogueSpec
     group_shapes: tuple[tuple[int, int, int], ...] = ()
     """Each group's (m, n, k), where groups differ in all three. Only a guess if `shape` is ragged."""
+    hooks: tuple[Hooks, ...] = ()
 
     @property
     def d(self) -> Output:

@@ -12,8 +12,9 @@ import numpy as np
 
 from ..device.spec import Spec
 from ..runtime.fingerprint import describe
-from ..schedulers import Dense, Dynamic, Persistent, Scheduler, StreamK
+from ..schedulers import Dynamic, Persistent, Scheduler, StreamK
 from ..schedulers.checker.count import count_tiles
+from ..schedulers.spaces.builder import AnySpace, most_tiles
 from . import rounding
 from .candidates import LARGEST_CLUSTER, TILING, allowed_by
 from .config import Config
@@ -123,7 +124,7 @@ def _shortlist(problem: Problem, kernels: Kernels, sm_count: int) -> list[int]:
 def kernels_for(problem: Problem, limits: Limits) -> Kernels:
     """All candidates. They do not depend on the problem's shape, so they are made once."""
     arch, sm_count, config, scheduler = limits
-    parts = problem.space, problem.a, problem.b, problem.epilogue
+    parts = problem.space, problem.a, problem.b, problem.epilogue, problem.hooks
     wishes = tuple((name, getattr(config, name)) for name in (*TILING, "batch_invariant"))
     return _kernels(arch, min(sm_count, LARGEST_CLUSTER), parts, wishes, scheduler, _may_split(scheduler))
 
@@ -132,10 +133,10 @@ def kernels_for(problem: Problem, limits: Limits) -> Kernels:
 def _kernels(
     arch: str, most_ctas: int, parts: Any, wishes: Any, given: Scheduler | None, splits: bool
 ) -> Kernels:
-    (space, a, b, epilogue), specs = parts, []
+    (space, a, b, epilogue, hooks), specs = parts, []
     for config, scheduler in _freedoms(Config(**dict(wishes)), given):
         untiled = (0, 0, 0), (1, 1), False, False, 2
-        template = Spec(arch, space, scheduler, a, b, epilogue, *untiled, splits=_may_split(scheduler))
+        template = Spec(arch, space, scheduler, a, b, epilogue, *untiled, _may_split(scheduler), hooks=hooks)
         specs += allowed_by(template, config, most_ctas)
     return Kernels(specs)
 
@@ -155,10 +156,15 @@ def _freedoms(config: Config, scheduler: Scheduler | None) -> list[tuple[Config,
     return [(uncut if config.cluster else config, Persistent()), (uncut, Dynamic()), (uncut, StreamK())]
 
 
-def _kept_by(space: type[Dense], rows: Sequence[int], n: int, k: int, tiles: tuple[Any, ...]) -> np.ndarray:
+def _kept_by(space: AnySpace, rows: Sequence[int], n: int, k: int, tiles: tuple[Any, ...]) -> np.ndarray:
     """By M and tile, the part of the tiles that a space keeps. One that the host cannot count keeps all."""
     cases = np.array([(m, n, k, *tile) for m in rows for tile in tiles])
-    kept, every = np.ones(len(cases), np.float32), np.ceil(cases[:, :2] / cases[:, 3:5]).prod(axis=1)
+    grids = -(-cases[:, :2] // cases[:, 3:5])
+    kept, every = np.ones(len(cases), np.float32), grids.prod(axis=1)
     with contextlib.suppress(Exception):
-        kept[every > 0] = (count_tiles(space, cases[every > 0]) / every[every > 0]).clip(0, 1)
+        if isinstance(space, type):
+            counts = count_tiles(space, cases[every > 0])
+        else:
+            counts = np.array([most_tiles(space, *grid) for grid in grids[every > 0].tolist()])
+        kept[every > 0] = (counts / every[every > 0]).clip(0, 1)
     return kept.reshape(len(rows), -1)

@@ -158,5 +158,6 @@ def _decode_choices(gpu: str, entries: Any) -> dict[str, TunedChoice]:
             entry = json_file.convert(value, _Entry)
             kind = scheduler_class(entry.scheduler.get("name"))
             arguments = {name: x for name, x in entry.scheduler.items() if name != "name"}
-            choices[key] = json_file.build(entry.config, Config), json_file.build(arguments, kind)
+            config = json_file.build(entry.config, Config, without=("space", "hooks"))
+            choices[key] = config, json_file.build(arguments, kind)
     return choices

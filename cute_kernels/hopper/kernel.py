@@ -1,6 +1,7 @@
 """The Hopper kernel: a producer warpgroup, and one or two consumers that multiply and store."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import cutlass
@@ -121,6 +122,7 @@ class HopperConsumer(Traced):
         while work_tile.peers > 0:
             self.mainloop.sums.clear()
             self.multiply(work_tile)
+            self.epilogue.hooks.at("multiplied", work_tile.dealt)
             self.epilogue.run(work_tile, self.mainloop.sums)
             work_tile = self.next(queue)
         self.epilogue.close()
@@ -132,7 +134,18 @@ class HopperConsumer(Traced):
         return queue.pop()
 
     def multiply(self, work_tile: WorkTile) -> None:
-        self.mainloop.run(self.epilogue.coords(work_tile), issued=lambda: None)
+        self._run_mainloop(work_tile, issued=lambda: None)
+
+    def _run_mainloop(self, work_tile: WorkTile, issued: Callable[[], None]) -> None:
+        if self.epilogue.hooks.watchers:
+            self._await_operands(work_tile)
+            self.epilogue.hooks.at("multiply", work_tile.dealt)
+        self.mainloop.run(self.epilogue.coords(work_tile), issued)
+
+    @cute.jit
+    def _await_operands(self, work_tile: WorkTile) -> None:
+        if work_tile.steps > 0:
+            self.mainloop.state.wait_full()
 
 
 class PingpongConsumer(HopperConsumer):
@@ -163,7 +176,7 @@ class PingpongConsumer(HopperConsumer):
             self._turn.wait_empty()
         else:
             self._turn.wait_full()
-        self.mainloop.run(self.epilogue.coords(work_tile), issued=self._pass_turn)
+        self._run_mainloop(work_tile, issued=self._pass_turn)
 
     @cute.jit
     def _pass_turn(self) -> None:

@@ -39,6 +39,8 @@ def experts(
     Both passes are reproducible, and neither synchronises with the host.
     """
     _check(x, ids, weights, up, down, activation)
+    if config is not None and read_config(config).hooks:
+        raise ValueError("config.hooks is for one product, and the layer has several: leave it out")
     refuse_tangents(x, weights, up, down, up_bias, down_bias)
     if torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
         x, up, down = ops.autocast("x", x), ops.autocast("up", up), ops.autocast("down", down)

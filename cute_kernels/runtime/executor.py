@@ -7,7 +7,10 @@ from torch import Tensor
 
 from ..device import launcher
 from ..device.epilogue.fixup import COUNTER_BYTES
+from ..device.hooks import STORED_BYTES
 from ..device.spec import Spec
+from ..schedulers import guards
+from ..schedulers.fields import without_shapes
 from . import chips
 from .targets import Target
 
@@ -17,8 +20,8 @@ _TICKET_BYTES = 256
 class Executor:
     """`authored` are the parts of the spec that may be a user's code.
 
-    `grid` is the CTAs, the workers, and the workers that the GPC-aware remap gives each GPC, or zero. Split
-    tiles have so many `slots`, of `partial_bytes` in all.
+    `grid` is the CTAs, the workers, and the workers that the GPC-aware remap gives each GPC, or zero. `room`
+    is the `slots` and the `tiles` of a `Workspace`, and `partial_bytes` the size of all slots.
     """
 
     def __init__(
@@ -27,20 +30,25 @@ class Executor:
         spec: Spec,
         authored: list[Any],
         grid: tuple[int, ...],
-        slots: int,
+        room: tuple[int, int],
         partial_bytes: int,
     ) -> None:
+        if authored:
+            guards.register(spec.authored)
+            spec = without_shapes(spec)
         self._target = target
         self._kernel = target.kernel(launcher.launch, spec, _fake_arguments, authored)
         self._grid = _, _, quota = grid
-        self._report = target.report() if spec.asserts else 0
-        self._partials_at = _TICKET_BYTES + -(-slots * spec.ctas * COUNTER_BYTES // 256) * 256
+        self._constants = target.report() if self._kernel.asserts else 0, *room
+        slots, tiles = room
+        counters = slots * spec.ctas * COUNTER_BYTES + tiles * STORED_BYTES * bool(spec.hooks)
+        self._partials_at = _TICKET_BYTES + -(-counters // 256) * 256
         self._zero_bytes = self._partials_at + partial_bytes * spec.scheduler.atomic
-        if not (spec.splits or quota or self._kernel.draws_tickets):
+        if not (counters or spec.splits or quota or self._kernel.draws_tickets):
             self._zero_bytes = 0
         self._scratch_bytes = partial_bytes * (not spec.scheduler.atomic)
         # The last zeros' address, and their workspace. A tuple would be converted anew at each launch.
-        self._last: tuple[int, Any] = 0, tvm_ffi.Array((0, 0, 0, self._report))
+        self._last: tuple[int, Any] = 0, tvm_ffi.Array((0, 0, 0, *self._constants))
 
     def launch(
         self, a: Tensor, b: Tensor, d: Tensor, sizes: Any, terms: Any, extras: Any, zero_ungrouped: int
@@ -57,10 +65,10 @@ class Executor:
         zeros = target.zeros(self._zero_bytes)
         try:
             if scratch is not None:
-                workspace = zeros, zeros + _TICKET_BYTES, target.address(scratch), self._report
+                workspace = zeros, zeros + _TICKET_BYTES, target.address(scratch), *self._constants
             elif zeros != last_zeros:
                 workspace = tvm_ffi.Array(
-                    (zeros, zeros + _TICKET_BYTES, zeros + self._partials_at, self._report)
+                    (zeros, zeros + _TICKET_BYTES, zeros + self._partials_at, *self._constants)
                 )
                 self._last = zeros, workspace
             launch(a, b, d, sizes, terms, extras, workspace, ctas, workers, quota, zero_ungrouped)

@@ -11,6 +11,7 @@ from typing import Any
 import cutlass.cute as cute
 import torch
 
+from ..device.assertions import TRAP
 from ..device.scheduling.worker import DRAW_TICKET
 from ..schedulers.dsl.watch import Watch
 from ..schedulers.protocol import require_positive
@@ -33,6 +34,7 @@ class LoadedKernel(CachedPlan):
         self.launch_in_context = launch  # for a thread that is known to have one
         self.lacks_context = context_check() if device.type == "cuda" else bool
         self.draws_tickets = jit.may_hold(key, DRAW_TICKET)
+        self.asserts = jit.may_hold(key, TRAP)
         self.outdated = watch.changed if watch else None
         self._device = device
 

@@ -282,6 +282,7 @@ class Cta:
             "%cluster_nctarank": machine.cluster_size,
             "%dynamic_smem_size": launch.smem,
             "%smid": functools.partial(machine.sm_of, self.cluster.slot * machine.cluster_size + self.rank),
+            "%globaltimer": lambda: machine.clock,
             "%nsmid": machine.sm_count,
         }
 
@@ -327,6 +328,7 @@ _FASTEST_CHANCE = 0.9  # Of moving in a round.
 _LONGEST_TURN = 400
 # Warps that run for this many rounds and write nothing are spinning on something that will not happen.
 _IDLE_ROUNDS = 10_000
+_AGES = 10**13  # nanoseconds, that pass once before that, to end the waits that have a time limit
 
 
 class AsyncQueue:
@@ -363,6 +365,7 @@ class Machine:
         self.queues: list[AsyncQueue] = []
         self.warps: list[Warp] = []
         self.idle_rounds = 0
+        self.clock = 1  # in nanoseconds, one for each round
         self.preempt = False
         self.edited_tensor_maps: collections.Counter[int] = collections.Counter()
         corners = (range(0, n, size) for n, size in zip(launch.grid, launch.cluster, strict=True))
@@ -434,6 +437,7 @@ class Machine:
         chosen = [actor for actor in ready if self.random.random() * scale < actor.pace]
         self.random.shuffle(chosen)
         self.idle_rounds += 1
+        self.clock += _AGES if self.idle_rounds == _IDLE_ROUNDS // 2 else 1
         for actor in chosen:
             actor.advance()
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor
 
+from ..frontend import fields
 from ..frontend.call import Call
 from ..frontend.shapes import FP8
 from ..heuristics.config import Config
@@ -92,7 +93,10 @@ class Backward:
         if activation == "relu":
             return torch.ops.aten.threshold_backward(d_out, out, 0)
         c = self._call.c if isinstance(self._call.c, Tensor) else None
-        x = self._product(self._call._replace(activation=None, c=c))
+        again = self._call._replace(activation=None, c=c)
+        if fields.described(again) is not again or (again.config and again.config.hooks):
+            again = again._replace(scheduler=None, config=self._config)  # data and hooks are for one launch
+        x = self._product(again)
         if activation == "gelu":
             return torch.ops.aten.gelu_backward(d_out, x)
         if activation == "silu":

@@ -13,6 +13,7 @@ from ..frontend.call import Call
 from ..frontend.grouped_gemm import flat, lists
 from ..frontend.grouped_gemm.run import run_grouped_gemm
 from ..frontend.grouped_gemm.tensor import GroupedTensor
+from ..frontend.tracing import is_recorded
 from . import static_options
 from .operators import define
 from .ops import refuse_jit_trace
@@ -27,16 +28,19 @@ def through_operator(call: Call) -> Any:
     out = operands["out"] if "out" in operands else form.new_output(call, operands)
     if len(out):
         call, tensors = call._replace(out=out), list[Tensor]()
-        places = json.dumps({field: _place(getattr(call, field), tensors) for field in _FIELDS})
+        built_in, knobs, held = static_options.of_call(call)
+        given = {field: getattr(call, field) for field in _FIELDS} | ({"held": held} if held else {})
+        places = json.dumps({name: _place(value, tensors) for name, value in given.items()})
         written = 1 if form is flat else len(out)
-        built_in, knobs = static_options.of_call(call)
+        if is_recorded():
+            static_options.refuse_writes(call)
         _operator(tensors[:written], tensors[written:], places, built_in, call.out_dtype, knobs)
     return out
 
 
 def _run(out: list[Tensor], others: list[Tensor], places: str, built_in: Any, dtype: Any, knobs: str) -> None:
-    own, scheduler, config = static_options.named(knobs)
     given = {field: _rebuild(place, [*out, *others]) for field, place in json.loads(places).items()}
+    own, scheduler, config = static_options.named(knobs, given.pop("held", ()))
     given |= {"activation": own or built_in, "out_dtype": dtype, "scheduler": scheduler, "config": config}
     run_grouped_gemm(Call(**given, grouped=True))
 

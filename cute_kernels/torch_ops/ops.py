@@ -24,7 +24,7 @@ _GROUPING = "Tensor? offs=None, Tensor? counts=None, Tensor? gather=None, "
 _OPTIONS = (
     "Tensor? c=None, Tensor? bias=None, Tensor? scale_a=None, Tensor? scale_b=None,"
     " Tensor? device_alpha=None, Tensor? device_beta=None, float alpha=1.0, float beta=0.0,"
-    ' str? activation=None, ScalarType? out_dtype=None, str knobs=""'
+    ' str? activation=None, ScalarType? out_dtype=None, str knobs="", Tensor[]? fields=None'
 )
 
 
@@ -107,12 +107,12 @@ def _arguments(call: Call) -> list[Any]:
     """A call in the order of its operator's schema."""
     device_alpha, alpha = _coefficient(call.alpha)
     device_beta, beta = _coefficient(call.c_factor)
-    built_in, knobs = static_options.of_call(call)
+    built_in, knobs, fields = static_options.of_call(call)
     return [
         *(call.a, call.b),
         *((call.offs, call.counts, call.gather) if call.grouped else ()),
         *(call.c, call.bias, call.scale_a, call.scale_b, device_alpha, device_beta),
-        *(alpha, beta, built_in, call.out_dtype, knobs),
+        *(alpha, beta, built_in, call.out_dtype, knobs, fields or None),
     ]
 
 
@@ -136,7 +136,7 @@ class _Operator:
         pairs = zip(self._names, arguments, strict=False)  # the dispatcher drops trailing defaults
         given = {name: x for name, x in pairs if x is not None}
         given.setdefault("beta", 0.0)  # the schema's, whatever c is
-        own, scheduler, config = static_options.named(given.pop("knobs", ""))
+        own, scheduler, config = static_options.named(given.pop("knobs", ""), given.pop("fields", ()))
         for name in ("alpha", "beta"):
             if (tensor := given.pop(f"device_{name}", None)) is not None:
                 given[name] = tensor
@@ -156,6 +156,7 @@ class _Operator:
         a, b = call.a, call.b
         if _is_plain_meta(a):
             return plan.product(call)
+        static_options.refuse_writes(call)
         m = a.shape[-2] if call.gather is None else call.gather.shape[0]
         n = b.shape[-1] // 2 if call.activation == "swiglu" else b.shape[-1]
         batch = () if a.ndim != b.ndim else a.shape[:-2] if call.offs is None else call.offs.shape
@@ -164,6 +165,8 @@ class _Operator:
     def _fake_into(self, out: Tensor, *arguments: Any) -> None:
         if _is_plain_meta(out):
             self._run_into(out, *arguments)
+        else:
+            static_options.refuse_writes(self._call(arguments))
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         call = self._call(inputs)

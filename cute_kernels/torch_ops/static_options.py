@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,9 @@ import torch
 from ..frontend.call import Call
 from ..heuristics.config import Config
 from ..runtime import cache, fingerprint
-from ..schedulers import Scheduler
+from ..schedulers import Hooks, Scheduler, SpaceBuilder
+from ..schedulers.fields import fields_of, take_tensors
+from ..schedulers.protocol import require_no_tensor
 
 
 class StaticOptions(NamedTuple):
@@ -33,26 +35,48 @@ def constant_result(function: Any) -> Any:
     return function
 
 
-def name_of(activation: Callable[..., Any] | None, scheduler: Scheduler | None, config: Config | None) -> str:
-    """A name that follows from the values alone, so that torch's caches of compiled graphs may keep it."""
+def name_of(
+    activation: Callable[..., Any] | None,
+    scheduler: Scheduler | None,
+    config: Config | None,
+    tensors: list[torch.Tensor] | None = None,
+) -> str:
+    """A name that follows from the values alone, so that torch's caches of compiled graphs may keep it.
+
+    It leaves out the tensors in their fields, which it adds to `tensors`.
+    """
     if activation is None and scheduler is None and config is None:
         return ""
-    return _register(activation, _take_apart(scheduler), _take_apart(config))
+    return _register(activation, _take_apart(scheduler, tensors), _take_apart(config, tensors))
 
 
-def of_call(call: Call) -> tuple[str | None, str]:
-    """An operator's `activation` and `knobs`."""
+def of_call(call: Call) -> tuple[str | None, str, list[torch.Tensor]]:
+    """An operator's `activation`, `knobs` and `fields`."""
     own, built_in = (call.activation, None) if callable(call.activation) else (None, call.activation)
-    return built_in, name_of(own, call.scheduler, call.config)
+    tensors: list[torch.Tensor] = []
+    return built_in, name_of(own, call.scheduler, call.config, tensors), tensors
 
 
-def named(name: str) -> StaticOptions:
+def named(name: str, tensors: Sequence[torch.Tensor] = ()) -> StaticOptions:
     if name not in _named:
         raise ValueError(
             f"this process has made no call with the scheduler, config and activation named {name!r}:"
             " make one, or trace the graph again"
         )
-    return _named[name]
+    options = _named[name]
+    return (
+        StaticOptions(options[0], *(_put_together(x, tensors) for x in options[1:])) if tensors else options
+    )
+
+
+def refuse_writes(call: Call) -> None:
+    """For a call that is being traced. An operator's schema says that it only reads its fields."""
+    for field in fields_of(take_tensors((call.scheduler, call.config))[0]):
+        if field.mutable:
+            raise ValueError(
+                f"a traced graph would not know that the kernel writes to {field.name}:"
+                " make the call in a function under torch.compiler.disable"
+            )
 
 
 def pinned(value: Any) -> Any:
@@ -62,23 +86,32 @@ def pinned(value: Any) -> Any:
     return value
 
 
-def _take_apart(value: Any) -> tuple[Any, ...]:
+def _take_apart(value: Any, tensors: list[torch.Tensor] | None) -> tuple[Any, ...]:
     """A tree of constants. Reading every field is what makes torch.compile guard on it."""
     if isinstance(value, tuple):
-        return "tuple", tuple([_take_apart(item) for item in value])
-    names = _field_names(type(value)) if isinstance(value, (Scheduler, Config)) else None
+        return "tuple", tuple([_take_apart(item, tensors) for item in value])
+    if isinstance(value, torch.Tensor) and tensors is not None:
+        tensors.append(value)
+        return "tensor", len(tensors) - 1
+    names = _field_names(type(value)) if isinstance(value, (Scheduler, Config, SpaceBuilder, Hooks)) else None
     if names is None:
         return "leaf", pinned(value)
-    return "record", type(value), tuple([_take_apart(getattr(value, name)) for name in names.split()])
+    return "record", type(value), tuple([_take_apart(getattr(value, x), tensors) for x in names.split()])
 
 
-def _put_together(tree: tuple[Any, ...]) -> Any:
-    if tree[0] == "leaf":
-        return tree[1]
-    parts = tuple(map(_put_together, tree[-1]))
+def _put_together(tree: Any, tensors: Sequence[torch.Tensor] = ()) -> Any:
+    if tree[0] in ("leaf", "tensor"):
+        return tree[1] if tree[0] == "leaf" else tensors[tree[1]]
+    parts = tuple(_put_together(branch, tensors) for branch in tree[-1])
     if tree[0] == "tuple":
         return parts
     return tree[1](**dict(zip(_field_names(tree[1]).split(), parts, strict=True)))
+
+
+def _has_tensors(tree: Any) -> bool:
+    if tree[0] == "leaf":
+        require_no_tensor("a value", tree[1], "put it in a field of the scheduler, the space or the hooks")
+    return tree[0] == "tensor" or (tree[0] != "leaf" and any([_has_tensors(branch) for branch in tree[-1]]))
 
 
 @constant_result
@@ -95,7 +128,11 @@ def _register(activation: Any, scheduler: tuple[Any, ...], config: tuple[Any, ..
 
 @functools.cache
 def _register_once(activation: Any, scheduler: tuple[Any, ...], config: tuple[Any, ...]) -> str:
-    options = StaticOptions(activation, _put_together(scheduler), _put_together(config))
+    """Options with tensors stay trees, which `named` puts together for each call."""
+    trees: Any = scheduler, config
+    options = StaticOptions(
+        activation, *(trees if _has_tensors(("tuple", trees)) else map(_put_together, trees))
+    )
     name = cache.key_of(fingerprint.describe(options))
     if _named.setdefault(name, options) != options:  # other code that reads the same values, for now
         name += f"-{next(_twins[name])}"

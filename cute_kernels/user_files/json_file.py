@@ -5,10 +5,11 @@ msgspec checks the types. It is imported at the first check, so a process that r
 
 import contextlib
 import dataclasses
+import functools
 import json
 import typing
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -49,13 +50,23 @@ def convert(value: Any, kind: type[T]) -> T:
         raise ValueError(str(error)) from None
 
 
-def build(value: Any, kind: type[T]) -> T:
-    """`value` as the dataclass `kind`. An unknown key is refused, for it may be a misspelt field."""
-    known = {field.name for field in dataclasses.fields(typing.cast(Any, kind))}
+def build(value: Any, kind: type[T], without: Container[str] = ()) -> T:
+    """`value` as the dataclass `kind`. An unknown key is refused, for it may be a misspelt field.
+
+    The fields named in `without` are not stored in files, and keep their defaults.
+    """
+    stored = _stored_form(kind, without) if without else kind
+    known = {field.name for field in dataclasses.fields(typing.cast(Any, stored))}
     for key in convert(value, dict[str, Any]):
         if key not in known:
             raise ValueError(f"Object contains unknown field `{key}`")
-    return convert(value, kind)
+    return kind(**vars(convert(value, stored))) if without else convert(value, kind)
+
+
+@functools.cache
+def _stored_form(kind: Any, without: Container[str]) -> Any:
+    fields = [(x.name, x.type, x.default) for x in dataclasses.fields(kind) if x.name not in without]
+    return dataclasses.make_dataclass(kind.__name__, fields)
 
 
 @contextlib.contextmanager

@@ -3,15 +3,19 @@
 import contextlib
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+from ..fields import fields_of, take_tensors
 from ..protocol import Scheduler, require_positive
+from ..spaces.builder import AnySpace
+from ..spaces.dense import Dense
 from ..spaces.tiling import Cut, Tiling
 from .plan import ContractError, LaunchSetup, checked, plans
 from .product import Product
 from .rules import violations
+from .space_rules import space_violations
 
 Form = Literal["dense", "m", "n", "k", "counts", "shapes"]
 
@@ -35,24 +39,53 @@ class _Failure(NamedTuple):
     rule: str
 
 
-def check(scheduler: Scheduler, problems: int = 100, seed: int = 0) -> None:
+def check(
+    scheduler: Scheduler,
+    problems: int | Product = 100,
+    seed: int = 0,
+    *,
+    space: AnySpace | None = None,
+    tiling: Tiling | None = None,
+) -> None:
     """Run a scheduler on the edge cases of every geometry, and on `problems` random ones of each.
+
+    With `space`, those are dense products in that space, which is checked too. Data in a field fits one
+    `Product` and `tiling`: pass that as `problems`, and it is run on many numbers of workers.
 
     Raises `ContractError` with the broken rule, and a call to `plan` with a smallest problem that breaks one.
     """
+    raster = checked(scheduler).raster
+    if isinstance(problems, Product):
+        product = problems if space is None else replace(problems, space=space)
+        tiling = tiling or replace(_TILINGS["dense"], raster=raster)
+        _check(scheduler, (LaunchSetup(product, workers) for workers in _WORKERS), tiling, lambda launch: [])
+        return
     require_positive("problems", problems, example=100)
-    for form, cuts in _TILINGS.items():
-        tiling = replace(cuts, raster=checked(scheduler).raster)
+    if fields := fields_of(take_tensors((scheduler, space))[0]):
+        raise ValueError(
+            f"{fields[0].name} holds data: pass the Product that it fits, as check(scheduler, product)"
+        )
+    for form, cuts in list(_TILINGS.items())[: None if space is None else 1]:
         rng = random.Random(f"{form} {seed}")
         launches = itertools.chain(_edge_launches(form), (random_launch(form, rng) for _ in range(problems)))
-        if failure := _first_failure(scheduler, launches, tiling):
-            while smaller := _first_failure(scheduler, _smaller(failure.launch), tiling):
-                failure = smaller
-            product, workers = failure.launch
-            raise ContractError(
-                f"{scheduler} breaks the contract: {failure.rule}\n"
-                f"Smallest failing call: plan({scheduler}, {product}, workers={workers}, tiling={tiling})"
-            )
+        placed = (x._replace(product=replace(x.product, space=space)) if space else x for x in launches)
+        _check(scheduler, placed, tiling or replace(cuts, raster=raster), _smaller)
+
+
+def _check(
+    scheduler: Scheduler,
+    launches: Iterable[LaunchSetup],
+    tiling: Tiling,
+    smaller: Callable[[LaunchSetup], list[LaunchSetup]],
+) -> None:
+    if failure := _first_failure(scheduler, launches, tiling):
+        while simpler := _first_failure(scheduler, smaller(failure.launch), tiling):
+            failure = simpler
+        product, workers = failure.launch
+        raise ContractError(
+            f"{scheduler if product.space is Dense else 'The schedule'} breaks the contract: {failure.rule}\n"
+            f"Smallest failing call: plan({scheduler}, {product}, workers={workers}, tiling={tiling})"
+        )
 
 
 def random_launch(form: Form, rng: random.Random) -> LaunchSetup:
@@ -102,7 +135,11 @@ def _first_failure(scheduler: Scheduler, launches: Iterable[LaunchSetup], tiling
         with contextlib.closing(plans(scheduler, batch, tiling)) as results:
             for launch in batch:
                 try:
-                    rule = next(violations(next(results)), None)
+                    result = next(results)
+                    rule = next(
+                        itertools.chain(space_violations(result, launch.product, tiling), violations(result)),
+                        None,
+                    )
                 except ContractError as error:
                     rule = str(error)
                 if rule:

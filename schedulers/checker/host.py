@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,32 +11,33 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 from cutlass._mlir import ir
 
+from .. import guards
 from ..dsl import compiler
 from ..dsl.watch import Watch
-from ..protocol import Block, Group, Scheduler, Space, Span, Tile, Traced, Work, require_work
+from ..fields import TYPES, fields_of
+from ..protocol import WORK_WORDS, Scheduler, Space, Traced, Work, require_work
+from ..spaces.builder import build_space
 from ..spaces.dense import block_of
 from ..spaces.grouped import Grouped
 from ..spaces.sizes import Counts, Offsets, Sizes, Unrelated
 from ..spaces.tiling import Tiling
+from ..spaces.uneven import TABLE_ENTRIES
 from .product import Geometry
 
-RECORD_WORDS = 16
 MEASURE, LIST = -1, -2  # in place of a worker's index: only size the space, or push each of its tiles
-
-_TABLE_ENTRIES = 128
 
 
 class Word(enum.IntEnum):
     """The Int32 array through which Python and the compiled function talk."""
 
     M, N, K, GROUPS, WORKER, WORKERS, ROOM, DEALT = range(8)  # read by the function
-    TILES, COST, PUSHED, DRAWN, DRAWS, SETTLED, ASKED, LIMIT = range(8, 16)  # written by it
+    TILES, COST, DEEPEST, ALIKE, PUSHED, DRAWN, DRAWS, SETTLED = range(8, 16)  # written by it
+    RULE, ASKED, LIMIT = range(16, 19)  # and those, if it stops
 
 
-class Stop(enum.IntEnum):
-    """Why the function ended its process, as the exit status. The DSL has no other way out of a loop."""
-
-    TILE, FIND, GROUP, PUSHES, TICKETS = range(64, 69)
+STOPPED = 64  # the exit status at a broken rule. The DSL has no other way out of a loop.
+PUSHES = guards.rule("the scheduler pushes without end: over {limit} records")
+TICKETS = guards.rule("the scheduler draws more tickets than the {limit} that it announces")
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,11 @@ class _Compiled:
         self._program = program
         self._watch: Watch | None = None
 
-    def function(self) -> Callable[[int, int, int, int], None]:
+    def function(self) -> Callable[..., None]:
         if self._watch is None or self._watch.changed():
             with compiler.compiling():
                 options = "--gpu-arch sm_90a"
-                self._function = cute.compile(_run, self._program, *[Int64(0)] * 4, options=options).to(None)
+                self._function = cute.compile(_run, self._program, *[Int64(0)] * 5, options=options).to(None)
                 self._watch = Watch(self._program.scheduler, self._program.geometry)
         return self._function
 
@@ -67,15 +68,14 @@ class _Compiled:
 _compiled = functools.lru_cache(maxsize=256)(_Compiled)
 
 
-def compiled(program: Program) -> Callable[[int, int, int, int], None]:
-    """A function of four addresses: the words, the int64 sizes, one worker's tickets, and its records."""
+def compiled(program: Program) -> Callable[..., None]:
+    """A function of addresses: the words, the int64 sizes, one worker's tickets, its records, the fields."""
     return _compiled(program).function()
 
 
-def work_of(words: list[int]) -> Work:
-    """The record that `_Queue.push` flattened."""
-    block = Block(*(Span(*words[i : i + 2]) for i in (2, 4, 6)))
-    return Work(Tile(words[0], words[1], block, words[8], words[9]), *words[10:])
+def described(tensors: Sequence[Any]) -> list[int]:
+    """For each contiguous tensor of a program's fields, its address and its extents."""
+    return [word for tensor in tensors for word in (tensor.data_ptr(), *tensor.shape)]
 
 
 class _Words(Traced):
@@ -89,15 +89,19 @@ class _Words(Traced):
         self._array[int(word)] = Int32(value)
 
     @cute.jit
-    def require(self, value: Int32, limit: Int32, stop: Stop) -> None:
-        if (value < 0) | (value >= limit):
+    def require(self, value: Int32, limit: Int32, rule: guards.Rule) -> None:
+        if (Int64(value) < 0) | (Int64(value) >= Int64(limit)):
+            self.put(Word.RULE, rule)
             self.put(Word.ASKED, value)
             self.put(Word.LIMIT, limit)
-            cute.ffi(name="_exit", params_types=[Int32])(Int32(int(stop)))
+            cute.ffi(name="_exit", params_types=[Int32])(Int32(STOPPED))
 
 
 class _Worker(Traced):
-    """One lane. It replays the tickets dealt to it so far, then draws the launch's last one until it ends."""
+    """One lane. It replays the tickets dealt to it so far, then draws the launch's last one until it ends.
+
+    It checks its writes, and makes none, as no record can depend on them.
+    """
 
     lanes = 1
 
@@ -112,7 +116,7 @@ class _Worker(Traced):
     def ticket(self, draws: Int32) -> Int32:
         words = self._words
         drawn, number = words.get(Word.DRAWN), Int32(draws - 1)
-        words.require(drawn, Int32(draws), Stop.TICKETS)
+        words.require(drawn, Int32(draws), TICKETS)
         if drawn < words.get(Word.DEALT):
             number = self._tickets[drawn]
         elif drawn == words.get(Word.DEALT):
@@ -127,59 +131,61 @@ class _Worker(Traced):
     def sync(self) -> None:
         pass
 
+    def store(self, field: Any, index: Any, value: Any) -> None:
+        guards.check_access(field, index, "store")
+
+    def signal(self, flags: Any, index: Any, amount: Any = 1) -> None:
+        guards.check_access(flags, index, "signal")
+
 
 class _Queue(Traced):
     def __init__(self, words: _Words, records: Int64) -> None:
         self._words = words
-        self._records = array(Int32, records, words.get(Word.ROOM) * RECORD_WORDS)
+        self._records = array(Int32, records, words.get(Word.ROOM) * WORK_WORDS)
 
     def push(self, work: Work) -> None:
         require_work(work)
         pushed = self._words.get(Word.PUSHED)
-        self._words.require(pushed, self._words.get(Word.ROOM), Stop.PUSHES)
-        for offset, value in enumerate(_flattened(work)):
-            self._records[pushed * RECORD_WORDS + offset] = Int32(value)
+        self._words.require(pushed, self._words.get(Word.ROOM), PUSHES)
+        for offset, value in enumerate(work.words()):
+            self._records[pushed * WORK_WORDS + offset] = Int32(value)
         self._words.put(Word.PUSHED, pushed + 1)
-
-
-class _Guarded(Space):
-    """A space that stops the run at a lookup out of range."""
-
-    def __init__(self, space: Space, words: _Words) -> None:
-        self._space = space
-        self._words = words
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._space, name)
-
-    def tile(self, index: Int32) -> Tile:
-        self._words.require(Int32(index), self.tiles, Stop.TILE)
-        return self._space.tile(index)
-
-    def find(self, cost: Int32) -> Int32:
-        self._words.require(Int32(cost), self.cost, Stop.FIND)
-        return self._space.find(cost)
-
-    def group(self, index: Int32) -> Group:
-        self._words.require(Int32(index), self.groups, Stop.GROUP)
-        return self._space.group(index)
 
 
 @cute.jit
 def _run(
-    program: cutlass.Constexpr[Program], address: Int64, sizes: Int64, tickets: Int64, records: Int64
+    program: cutlass.Constexpr[Program],
+    address: Int64,
+    sizes: Int64,
+    tickets: Int64,
+    records: Int64,
+    fields: Int64,
 ) -> None:
     words = _Words(address)
+    bound = guards.guarded_fields(program, _tensors(program, fields), words.require)
     worker, queue = _Worker(words, tickets), _Queue(words, records)
-    space = _space(program, words, sizes, worker)
-    words.put(Word.TILES, space.tiles)
-    words.put(Word.COST, space.cost)
+    space = _space(bound, words, sizes, worker)
+    for word in (Word.TILES, Word.COST, Word.DEEPEST, Word.ALIKE):
+        words.put(word, getattr(space, word.name.lower()))
     if worker.index >= 0:
-        program.scheduler.run(_Guarded(space, words), worker, queue)
+        bound.scheduler.run(guards.GuardedSpace(space, words.require), worker, queue)
     elif worker.index == LIST:
         for index in cutlass.range(space.tiles, unroll=1):
             queue.push(Work.whole(space.tile(index)))
     _refuse_gpu_code()
+
+
+def _tensors(program: Program, address: Int64) -> list[cute.Tensor]:
+    """Those that are `described` at an address."""
+    fields = fields_of(program)
+    length = sum(1 + field.ndim for field in fields)
+    words, tensors = map(array(Int64, address, length or 1).__getitem__, range(length)), []
+    for field in fields:
+        start = cute.make_ptr(TYPES[field.kind], next(words), cutlass.AddressSpace.generic)
+        shape = tuple(Int32(next(words)) for _ in range(field.ndim))
+        order = tuple(reversed(range(field.ndim)))
+        tensors.append(cute.make_tensor(start, cute.make_ordered_layout(shape, order)))
+    return tensors
 
 
 def _refuse_gpu_code() -> None:
@@ -202,7 +208,8 @@ def _refuse_gpu_code() -> None:
 def _space(program: Program, words: _Words, address: Int64, worker: _Worker) -> Space:
     whole, groups = block_of(*map(words.get, (Word.M, Word.N, Word.K))), words.get(Word.GROUPS)
     if not isinstance(program.geometry, str):
-        return program.geometry(program.tiling, whole, groups)
+        table = cute.make_rmem_tensor(TABLE_ENTRIES, Int32)
+        return build_space(program.geometry, program.tiling, whole, groups, table, worker)
     sizes: Sizes
     if program.geometry == "shapes":
         extents = array(Int64, address, 3 * groups)  # each group's m, n and k in turn
@@ -211,17 +218,9 @@ def _space(program: Program, words: _Words, address: Int64, worker: _Worker) -> 
         sizes = Counts(array(Int64, address, groups), whole)
     else:
         sizes = Offsets(array(Int64, address, groups), program.geometry, whole)
-    return Grouped(program.tiling, sizes, cute.make_rmem_tensor((3, _TABLE_ENTRIES), Int32), worker)
+    return Grouped(program.tiling, sizes, cute.make_rmem_tensor((3, TABLE_ENTRIES), Int32), worker)
 
 
 def array(dtype: type[cutlass.Numeric], address: Int64, length: Int32 | int) -> cute.Tensor:
     start = cute.make_ptr(dtype, address, cutlass.AddressSpace.generic)
     return cute.make_tensor(start, cute.make_layout(length))
-
-
-def _flattened(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
-        for field in value:
-            yield from _flattened(field)
-    else:
-        yield value

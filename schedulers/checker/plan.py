@@ -8,28 +8,22 @@ import signal
 from collections import Counter
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..protocol import TILE_CHARGE, Scheduler, Tile, Work, checked, require_positive
+from .. import guards
+from ..fields import take_tensors, without_shapes
+from ..protocol import TILE_CHARGE, WORK_WORDS, Scheduler, Tile, Work, checked, require_positive
 from ..spaces.tiling import Tiling
 from . import child, host, limits
-from .host import Stop, Word
+from .host import Word
 from .product import Product
 
 _PATIENCE = 1.0  # CPU seconds for one worker, whose records take well under a microsecond each
 _FEW_TILES, _FEW_GROUPS = 1024, 256  # up to these, as in `check`, only an endless loop outlasts the patience
-_K_COUNT = host.work_of(list(range(host.RECORD_WORDS))).k_count  # its place in a flat record
-_STOPS = {
-    Stop.TILE: "asks for space.tile({asked}), and the space has {limit} tiles",
-    Stop.FIND: "asks for space.find({asked}), and the space's cost is {limit}",
-    Stop.GROUP: "asks for space.group({asked}), and the space has {limit} groups",
-    Stop.PUSHES: "pushes without end: over {limit} records",
-    Stop.TICKETS: "draws more tickets than the {limit} that it announces",
-    -signal.SIGPROF: "never ends",
-    -signal.SIGFPE: "divides by zero",
-}
+_K_COUNT = Work.of_words(range(WORK_WORDS)).k_count  # its place in a flat record
+_SIGNALS = {-signal.SIGPROF: "never ends", -signal.SIGFPE: "divides by zero"}
 
 
 class ContractError(AssertionError):
@@ -50,6 +44,9 @@ class Plan:
     work: list[list[Work]]  # of each worker, in the order pushed
     drawn: int  # tickets, by all workers
     draws: int  # as the scheduler announced them
+    cost: int  # as the space gives it, like the next two
+    deepest: int
+    alike: int
 
     @property
     def loads(self) -> list[int]:
@@ -92,13 +89,12 @@ def plans(
 ) -> Generator[Plan, None, None]:
     """`plan` for many launches, in one child process."""
     words = np.frombuffer(mmap.mmap(-1, 4 * len(Word)), np.int32)  # shared, so it outlives the child
-    programs = [host.Program(checked(scheduler), tiling, launch.product.geometry) for launch in launches]
-    runs = [_Run(program, launch, words) for program, launch in zip(programs, launches, strict=True)]
+    runs = [_Run(checked(scheduler), tiling, launch, words) for launch in launches]
     try:
         with contextlib.closing(child.in_child(run.execute() for run in runs)) as results:
-            for tiles, work, drawn, draws in results:
-                records = [list(map(host.work_of, rows.tolist())) for rows in (tiles, *work)]
-                yield Plan(scheduler, [whole.tile for whole in records[0]], records[1:], drawn, draws)
+            for tiles, work, *counts in results:
+                records = [list(map(Work.of_words, rows.tolist())) for rows in (tiles, *work)]
+                yield Plan(scheduler, [whole.tile for whole in records[0]], records[1:], *counts)
     except child.ChildEndedError as end:
         if end.status == -signal.SIGPROF and not _is_small(words):
             raise ValueError(
@@ -106,9 +102,11 @@ def plans(
                 " plan a smaller product, or look for an endless loop with check()"
             ) from None
         who = f"worker {words[Word.WORKER]}" if words[Word.WORKER] >= 0 else "the space"
-        what = _STOPS.get(end.status, f"crashes with status {end.status}")
-        details = what.format(asked=words[Word.ASKED], limit=words[Word.LIMIT])
-        raise ContractError(f"{who} {details}") from None
+        if end.status == host.STOPPED:
+            raise ContractError(f"in {who}, {guards.explain(*words[Word.RULE :].tolist())}") from None
+        raise ContractError(
+            f"{who} {_SIGNALS.get(end.status, f'crashes with status {end.status}')}"
+        ) from None
 
 
 def _is_small(words: np.ndarray) -> bool:
@@ -118,17 +116,20 @@ def _is_small(words: np.ndarray) -> bool:
 class _Run:
     """One launch. A compiled worker cannot pause for a ticket, so it runs afresh with each new one."""
 
-    def __init__(self, program: host.Program, launch: LaunchSetup, words: np.ndarray) -> None:
-        limits.require_countable(*launch, program.tiling)
+    def __init__(self, scheduler: Scheduler, tiling: Tiling, launch: LaunchSetup, words: np.ndarray) -> None:
+        limits.require_countable(*launch, tiling)
+        program, tensors = take_tensors(host.Program(scheduler, tiling, launch.product.geometry))
         self._scheduler = program.scheduler
-        self._function = host.compiled(program)
+        self._function = host.compiled(without_shapes(program))
+        self._tensors = [tensor.detach().cpu().contiguous() for tensor in tensors]
+        self._fields = np.array(host.described(self._tensors), np.int64)
         self._product, self._workers = launch
         self._words = words
         self._sizes = np.array(self._product.sizes or (), np.int64)
-        self._records = np.empty((0, host.RECORD_WORDS), np.int32)
+        self._records = np.empty((0, WORK_WORDS), np.int32)
 
-    def execute(self) -> tuple[np.ndarray, list[np.ndarray], int, int]:
-        """The flat records of the space's tiles and of each worker, and the tickets drawn and announced."""
+    def execute(self) -> tuple[Any, ...]:
+        """The flat records of the space's tiles and of each worker, and then the counts of a `Plan`."""
         product, words = self._product, self._words
         words[:] = 0
         words[: Word.WORKER] = product.m, product.n, product.k, product.groups
@@ -137,11 +138,11 @@ class _Run:
         count = int(words[Word.TILES])
         limits.require_room(count, self._scheduler.slots(self._workers, count))
         room = min(2 * int(words[Word.COST]) + 64, limits.MOST_RECORDS)  # a record holds a step or a tile
-        self._records = np.empty((room, host.RECORD_WORDS), np.int32)
+        self._records = np.empty((room, WORK_WORDS), np.int32)
         tiles = self._call(host.LIST).copy()
         work, drawn = self._deal()
         child.allow(0)
-        return tiles, work, drawn, int(words[Word.DRAWS])
+        return tiles, work, drawn, int(words[Word.DRAWS]), *words[Word.COST : Word.PUSHED].tolist()
 
     def _deal(self) -> tuple[list[np.ndarray], int]:
         words, drawn, pushed = self._words, 0, 0
@@ -152,7 +153,7 @@ class _Run:
             load, _, worker = heapq.heappop(waiting)
             if load >= 0:
                 if drawn == words[Word.DRAWS]:
-                    raise ContractError(f"worker {worker} " + _STOPS[Stop.TICKETS].format(limit=drawn))
+                    raise ContractError(f"in worker {worker}, {guards.explain(host.TICKETS, drawn, drawn)}")
                 tickets[worker].append(drawn)
                 drawn += 1
             records = self._call(worker, tickets[worker])
@@ -173,5 +174,7 @@ class _Run:
         words[Word.PUSHED] = words[Word.DRAWN] = 0
         if worker == host.MEASURE or _is_small(words):
             child.allow(_PATIENCE + 2e-6 * len(self._records))
-        self._function(*(array.ctypes.data for array in (words, self._sizes, dealt, self._records)))
+        self._function(
+            *(array.ctypes.data for array in (words, self._sizes, dealt, self._records, self._fields))
+        )
         return self._records[: words[Word.PUSHED]]

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ..spaces.builder import AnySpace, checked_space
 from ..spaces.dense import Dense
 
-Geometry = type[Dense] | Literal["m", "n", "k", "counts", "shapes"]
+Geometry = AnySpace | Literal["m", "n", "k", "counts", "shapes"]
 
 MOST_GROUPS = 2**20
 MOST_EXTENT = 2**31 - 2**16  # coordinates are Int32, and a tile may reach past the end
@@ -22,7 +23,7 @@ class Product:
     n: int = 0
     k: int = 0
     batch: int = 1
-    space: type[Dense] = Dense
+    space: AnySpace = Dense
     offs: Sequence[int] | None = None  # the ends of groups that cut `axis`
     axis: Literal["m", "n", "k"] = "m"
     counts: Sequence[int] | None = None  # the live rows of each product in a batch
@@ -37,6 +38,7 @@ class Product:
             raise ValueError(f"the number of groups, or a batch's length, must be from 0 to {MOST_GROUPS}")
         if self.axis not in ("m", "n", "k"):
             raise ValueError(f"axis must be 'm', 'n' or 'k', not {self.axis!r}")
+        checked_space(self.space)
         grouped = sum(sizes is not None for sizes in (self.offs, self.counts, self.shapes))
         if grouped + (self.batch != 1 or self.space is not Dense) > 1:
             raise ValueError("offs, counts and shapes go with neither each other, nor batch, nor space")

@@ -11,7 +11,10 @@ def block_of(m: Int32 | int, n: Int32 | int, k: Int32 | int) -> Block:
 
 
 class Dense(Space):
-    """`groups` products of the same shape. Override `count` and `place` to compute only some of the tiles."""
+    """`groups` products of the same shape.
+
+    Override `count` and `place` to compute only some of the tiles, and `k_steps` for only some of their K.
+    """
 
     def __init__(self, tiling: Tiling, block: Block, groups: Int32 | int = 1) -> None:
         self.tiling = tiling
@@ -31,6 +34,10 @@ class Dense(Space):
     def place(self, index: Int32) -> tuple[Int32, Int32]:
         """The row and column, in tiles, of one product's `index`-th tile."""
         return self.tiling.place(self.block, index)
+
+    def k_steps(self, tile: Tile) -> tuple[Int32 | int, Int32 | int]:
+        """The first K step that a tile sums, and the one after its last. Both are clamped to K."""
+        return 0, tile.depth
 
     def tile(self, index: Int32) -> Tile:
         index = Int32(index)

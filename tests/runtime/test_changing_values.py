@@ -21,7 +21,7 @@ from support import Case, Size, assert_exact, reference
 
 import cute_kernels as ck
 from cute_kernels.runtime.fingerprint import describe
-from cute_kernels.schedulers import Persistent, Product, Work, check, plan
+from cute_kernels.schedulers import Persistent, Product, Work, plan
 from cute_kernels.schedulers.dsl.watch import Watch
 from cute_kernels.torch_ops import static_options
 
@@ -40,11 +40,6 @@ class From(Persistent):
     def run(self, space, worker, queue):
         for index in cutlass.range(worker.index + FIRST, space.tiles, worker.count):
             queue.push(Work.whole(space.tile(index)))
-
-
-@dataclasses.dataclass(frozen=True)
-class Holding(Persistent):
-    held: object = None
 
 
 @cute.kernel
@@ -204,20 +199,6 @@ def test_what_the_code_does_not_mention_may_change(monkeypatch):
 
 def test_the_library_s_own_parts_need_no_watch():
     assert not Watch("gelu", Persistent(), None)
-
-
-@pytest.mark.parametrize("held", [torch.ones(2), (1, (np.ones(2),)), Holding(held=torch.ones(2))], ids=str)
-def test_a_tensor_in_a_scheduler_s_field_is_refused(simulated, held):
-    a, scheduler = simulated.ones(16, 16), Holding(held=held)
-    for call in (
-        lambda: ck.gemm(a, a, scheduler=scheduler),
-        lambda: ck.gemm(a.clone().requires_grad_(), a, scheduler=scheduler),
-        lambda: ck.grouped_gemm([a], [a], scheduler=scheduler),
-        lambda: ck.launch(launcher, a, scheduler),
-        lambda: check(scheduler),
-    ):
-        with pytest.raises(TypeError, match=r"field 'held' .* cannot hold a tensor"):
-            call()
 
 
 def test_a_large_package_is_not_searched_through():

@@ -5,8 +5,9 @@ from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
 
 from ...schedulers import Traced
+from ..hooks import HookCalls
 from ..params import WorkTile
-from .fixup import EVERYTHING, AtomicFixup, Fixup
+from .fixup import COUNTER_BYTES, EVERYTHING, AtomicFixup, Fixup
 from .layout import Accumulator, OutputCoords, Subtile
 from .store import Store
 from .terms import Step
@@ -20,6 +21,9 @@ class Epilogue(Traced):
         self._store = store
         fixup = AtomicFixup if spec.scheduler.atomic else Fixup
         self._fixup = fixup(smem, store.warpgroup, store.params.workspace) if spec.splits else None
+        self.hooks = HookCalls(
+            spec, self.params, bool(spec.hooks) and (self._warpgroup.warp == 0) & (self._warpgroup.part == 0)
+        )
 
     def coords(self, work_tile: WorkTile) -> OutputCoords:
         columns = self._spec.space.columns(self.params, work_tile)
@@ -28,15 +32,30 @@ class Epilogue(Traced):
     def run(self, work_tile: WorkTile, accumulator: Accumulator) -> None:
         coords = self.coords(work_tile)
         if self._fixup is None:
+            self.hooks.at("joined", work_tile.dealt)
             self._finish(coords, accumulator, Int32(EVERYTHING))
         else:
             to_finish = self._fixup.arrive(coords, accumulator)
             counter = self._fixup.leave(coords)
+            self.hooks.at("joined", work_tile.dealt)
             self._finish(coords, accumulator, to_finish)
             self._fixup.tidy(coords, counter)
+        self.hooks.at("stored", work_tile.dealt)
+        if self.hooks.announces:
+            self._announce(work_tile)
 
     def close(self) -> None:
         self._store.close()
+
+    @cute.jit
+    def _announce(self, work_tile: WorkTile) -> None:
+        """The tiles' counters follow those of the fixup."""
+        workspace, shape = self.params.workspace, self._warpgroup.shape
+        self._store.flush()
+        self._warpgroup.sync()  # so that one thread's release covers everyone's stores
+        if self._warpgroup.warp == 0:
+            counters = workspace.counters + workspace.slots * (self._spec.ctas * COUNTER_BYTES)
+            self.hooks.after_stores(work_tile, counters, self._spec.mma_tile[0] // shape.rows)
 
     @cute.jit
     def _finish(self, coords: OutputCoords, accumulator: Accumulator, to_finish: Int32) -> None:

@@ -92,6 +92,9 @@ class Store(Traced):
     def drain(self, coords: OutputCoords, subtile: Subtile, buffer: Int32) -> None:
         raise NotImplementedError
 
+    def flush(self) -> None:
+        """Wait until this thread's part is in global memory, as if it had stored it itself."""
+
     def close(self) -> None:
         """Wait until the buffers are no longer being read."""
 
@@ -107,6 +110,10 @@ class TmaStore(Store):
         self.warpgroup.sync()
         if self.warpgroup.warp == 0:
             self._issue(coords, subtile, buffer)
+
+    def flush(self) -> None:
+        cute.arch.cp_async_bulk_wait_group(0)
+        ptx.asm("fence.proxy.async;")
 
     def close(self) -> None:
         cute.arch.cp_async_bulk_wait_group(0, read=True)

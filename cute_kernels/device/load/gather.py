@@ -38,7 +38,6 @@ class Rows(NamedTuple):
 class GatherSource(OperandSource):
     """`a[indices]`. At launch it takes the indices."""
 
-    asserts = True
     index_dtype: type[Numeric]
 
     @property

@@ -11,6 +11,7 @@ from cutlass.memory import SmemAllocator
 from ...schedulers import Traced
 from ...schedulers.spaces.tiling import choose
 from .. import ptx
+from ..hooks import HookCalls
 from ..params import Params, WorkTile
 from ..parts import Axis
 from ..pipeline import Pipeline, PipelineState
@@ -115,9 +116,10 @@ class Loader(Traced):
         with cute.arch.elect_one():
             for tma_copy in self.tma_copies:
                 tma_copy.mapped.prefetch()
-        work_tile = queue.pop()
+        hooks, work_tile = HookCalls(self.spec, self.params), queue.pop()
         cute.arch.griddepcontrol_wait()
         while work_tile.peers > 0:
+            hooks.at("load", work_tile.dealt)
             self._begin(work_tile)
             self.side_load.begin(work_tile)
             origin = self.spec.cut("k").origin(work_tile.k)
@@ -126,6 +128,7 @@ class Loader(Traced):
                 self.side_load.load(work_tile, self.state)
                 self.fill(work_tile, origin + step * self.spec.tile[2])
                 self.state.advance()
+            hooks.at("loaded", work_tile.dealt)
             work_tile = queue.pop()
 
     def _begin(self, work_tile: WorkTile) -> None:

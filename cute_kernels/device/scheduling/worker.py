@@ -5,18 +5,19 @@ import operator
 from typing import Literal
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64
+from cutlass import Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from ...schedulers import Traced
 from ...schedulers.spaces.tiling import choose, div, most
 from .. import ptx
 from ..pipeline import ClusterPipelineState, Pipeline
+from .field_access import WarpWriter
 
 DRAW_TICKET = "atom.relaxed.gpu.global.inc.u32"  # only a kernel whose PTX has it needs the counter
 
 
-class WarpWorker(Traced):
+class WarpWorker(WarpWriter):
     """`schedulers.Worker` for one warp of each CTA, in a one-dimensional grid of clusters of `ctas`.
 
     `tickets` is the address of an Int32 that is zero before the launch, and will be after it.
@@ -31,6 +32,7 @@ class WarpWorker(Traced):
         self._tickets = tickets
         self._mailbox = mailbox
         self._ctas = ctas
+        super().__init__((self.lane == 0) & (cute.arch.block_idx_in_cluster() == 0 if ctas > 1 else True))
 
     def scan(self, value: Int32, op: Literal["sum", "max"]) -> tuple[Int32, Int32]:
         """In two rounds of shuffles that do not wait for each other: over four lanes, and over the fours."""
@@ -52,14 +54,13 @@ class WarpWorker(Traced):
                 " give WarpWorker a mailbox, or use clusters of one CTA"
             )
         cute.arch.griddepcontrol_wait()  # the launch before this one may still be drawing
-        draws_here = self.lane == 0
-        if self._mailbox is not None:
-            draws_here &= cute.arch.block_idx_in_cluster() == 0
-        # The last draw wraps the counter to zero.
-        text = f"mov.b32 $0, 0; @$3 {DRAW_TICKET} $0, [$1], $2;"
-        (number,) = ptx.asm(text, self._tickets, Int32(draws - 1), Boolean(draws_here), returns=[Int32])
-        number = cute.arch.shuffle_sync(number, 0)
+        number = cute.arch.shuffle_sync(self._draw(Int32(draws)), 0)
         return number if self._mailbox is None else self._mailbox.broadcast(number)
+
+    def _draw(self, draws: Int32) -> Int32:
+        """The last draw wraps the counter to zero."""
+        text = f"mov.b32 $0, 0; @$3 {DRAW_TICKET} $0, [$1], $2;"
+        return ptx.asm(text, self._tickets, draws - 1, self.leads, returns=[Int32])[0]
 
     def _from_below(self, value: Int32, distance: int) -> Int32:
         if distance == 0:

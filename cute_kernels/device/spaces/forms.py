@@ -1,5 +1,6 @@
 """The spaces of `gemm` and `grouped_mm`. Each also checks its sizes, and knows what output is in no group."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,12 @@ from cutlass import Int32, Int64, Numeric
 from cutlass.memory import SmemAllocator
 
 from ...schedulers import Counts, Dense, Grouped, Offsets, Sizes, Space, Tiling, Worker, block_of
+from ...schedulers.guards import GuardedSpace, rule
+from ...schedulers.spaces.builder import AnySpace, build_space, most_tiles, needs_table
 from ...schedulers.spaces.tiling import div, least, most
+from ...schedulers.spaces.uneven import TABLE_ENTRIES
 from .. import ptx
-from ..assertions import Fault, fail_if
+from ..assertions import Fault, fail_if, require, require_index
 from ..memory import fake_tensor
 from ..params import Params
 from ..parts import Axis, SpaceSpec
@@ -20,17 +24,40 @@ from ..resources import Needs
 from ..spec import Spec
 from .zero_fill import zero_runs
 
+_BOUND = rule("the space has {value} tiles, and its bound() allows {limit}")
+
 
 @dataclass(frozen=True)
 class Uniform(SpaceSpec):
     """One product, or a batch."""
 
     even = True
-    kind: type[Dense] = Dense
+    kind: AnySpace = Dense
     batched: bool = False
 
+    @property
+    def bounded(self) -> bool:
+        return not isinstance(self.kind, type)
+
+    def most_tiles(self, rows: int, columns: int) -> int:
+        return most_tiles(self.kind, rows, columns)
+
+    def needs(self, spec: Spec) -> Needs:
+        return Needs(smem=4 * TABLE_ENTRIES * needs_table(self.kind))
+
+    def allocate(self, smem: SmemAllocator) -> cute.Tensor | None:
+        return (
+            smem.allocate_tensor(Int32, cute.make_layout(TABLE_ENTRIES)) if needs_table(self.kind) else None
+        )
+
     def build(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
-        return self.kind(tiling, block_of(params.m, params.n, params.k), params.groups if self.batched else 1)
+        whole, groups = block_of(params.m, params.n, params.k), params.groups if self.batched else 1
+        space = build_space(self.kind, tiling, whole, groups, table, worker)
+        if not self.bounded:
+            return space
+        report = params.workspace.report
+        require(space.tiles <= params.workspace.tiles, report, _BOUND, space.tiles, params.workspace.tiles)
+        return GuardedSpace(space, functools.partial(require_index, report), whole)
 
 
 def table_entries(groups: int) -> int:

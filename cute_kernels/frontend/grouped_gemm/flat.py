@@ -108,7 +108,7 @@ class FlatPlan(CachedPlan):
         increment_version(operands["out"].data)  # so that autograd notices if it had saved the old values
         for x in operands.values():
             target.address(x.data)  # the product reaches them through the table
-        self._product.launch(call, target.address(table))
+        self._product.launch(call, target.address(table), [operands["out"].data])
         return operands["out"]
 
     def _keep_apart(self, call: Call, operands: Operands) -> Call:

@@ -100,7 +100,7 @@ class ListPlan(CachedPlan):
                 for index, copy in copies.items():
                     lists[name][index] = copy(lists[name][index])
             with self._target.constant(self._table(lists)) as table:
-                product.launch(call, table)
+                product.launch(call, table, lists["out"])
         return lists["out"]
 
     def _table(self, lists: Lists) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ...runtime import targets
+from .. import fields
 from ..call import MISTAKES, Call
 from ..description import signature_of
 from . import flat, lists
@@ -19,14 +20,15 @@ def run_grouped_gemm(call: Call) -> Any:
     if not (is_flat or operands["a"]):
         return []
     target = targets.target_of(call.a.data if is_flat else call.a[0])
+    described = call if call.scheduler is call.config is None else fields.described(call)
     rooms: list[int] = []
     plan, layouts = None, {}
     with contextlib.suppress(*MISTAKES):
         layouts = {name: _signature(x, rooms) for name, x in operands.items()}
-        others = call._replace(**dict.fromkeys(operands)).signature(rooms)  # type: ignore[arg-type]
+        others = described._replace(**dict.fromkeys(operands)).signature(rooms)  # type: ignore[arg-type]
         plan = target.plans.find(signature := (others, *layouts.items()), rooms)
     if plan is None:
-        given = call, operands, target
+        given = described, operands, target
         plan = flat.FlatPlan(*given) if is_flat else lists.ListPlan(*given, layouts, rooms)
         target.plans.add(signature, plan)
     return plan.run(call, operands)

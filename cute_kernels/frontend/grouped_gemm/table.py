@@ -12,7 +12,7 @@ from ...device.parts import Axis, Matrix, Output
 from ...device.spaces.group_table import GroupTable, Role
 from ...heuristics.problem import Shape
 from ...runtime.targets import Target
-from .. import layouts
+from .. import fields, layouts
 from ..call import Call
 from ..epilogue import read_formula
 from ..inputs import Varies, in_table, read_inputs
@@ -91,6 +91,7 @@ class TableProduct:
             call, target, self._shape, self.space, matrices, self.formula, self._dtypes["a"], group_shapes
         )
         self._target = target
+        self._has_fields = lowered.has_fields
         self._launch = lowered.launcher(self._shape.m)
         tma_copies = 2 * lowered.choice.ctas
         self._descriptor_bytes = (tma_copies * descriptor_slots(lowered.choice.spec) + 1) * DESCRIPTOR_BYTES
@@ -106,10 +107,12 @@ class TableProduct:
         found = overwritten(tensors, self.reaches, outputs, written)
         return call._replace(**{names[i]: layouts.twin(tensors[i]) for i in found})  # type: ignore[arg-type]
 
-    def launch(self, call: Call, table: int) -> None:
+    def launch(self, call: Call, table: int, outputs: Sequence[Tensor]) -> None:
         """Multiply the groups of the table at this address."""
         target = self._target
         scratch = target.scratch(self._descriptor_bytes)
         descriptors = (target.address(scratch) + DESCRIPTOR_BYTES - 1) & -DESCRIPTOR_BYTES
-        arguments = self.formula.pack(call, target.address, table)
-        self._launch(*self._templates, (table, self._shape.groups, descriptors), *arguments, 0)
+        terms, extras = self.formula.pack(call, target.address, table)
+        if self._has_fields:
+            extras = *(extras or ()), *fields.passed(call, outputs, target.device)
+        self._launch(*self._templates, (table, self._shape.groups, descriptors), terms, extras, 0)

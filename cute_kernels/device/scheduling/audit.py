@@ -1,0 +1,77 @@
+"""Holds a scheduler to the rules whose breach would give a wrong result, or spoil a later launch."""
+
+import cutlass.cute as cute
+from cutlass import Int32, Int64
+
+from ...schedulers import Work
+from ...schedulers.guards import rule
+from ...schedulers.protocol import require_work
+from ...schedulers.spaces.tiling import choose
+from .. import ptx
+from ..assertions import require
+from ..params import Workspace
+from .worker import Mailbox, WarpWorker
+
+_SPLITS = rule(
+    "the scheduler cuts a tile into {value} splits, but its slots() is 0, so nothing would add them up:"
+    " override slots(workers, tiles)"
+)
+_SLOTS = rule("a tile's splits need {value} slots, and the scheduler's slots() gives {limit}")
+_STEPS = rule(
+    "a record of {value} K steps does not fit its tile of {limit}: a tile's splits must partition its steps,"
+    " with ranks from 0 to peers - 1"
+)
+_EXCESS = rule("the workers draw more tickets than the {limit} that they announce as `draws`")
+_SHORTFALL = rule("the workers draw only {value} tickets, and announce more as `draws`")
+
+_HAD_LAST = 1 << 16  # in the count of the workers that have ended, if one of them drew the last ticket
+
+
+def audit_record(work: Work, splits: bool, workspace: Workspace) -> None:
+    """`Work.whole` is right as it stands, and costs nothing."""
+    require_work(work, splits)
+    tile, begin, count, slot, rank, peers, _ = work
+    if count is tile.depth and [getattr(x, "value", x) for x in (begin, rank, peers)] == [0, 0, 1]:
+        return
+    report = workspace.report
+    if splits:
+        fits = (peers == 1) | ((slot >= 0) & (Int64(slot) + peers <= workspace.slots))
+        require(fits, report, _SLOTS, slot + peers, workspace.slots)
+    else:
+        require(peers == 1, report, _SPLITS, peers)
+    inside = (begin >= 0) & (begin + count <= tile.depth) & (rank >= 0) & (rank < peers)
+    require(inside & (count >= choose(peers == 1, tile.depth, 1)), report, _STEPS, count, tile.depth)
+
+
+class AuditedWorker(WarpWorker):
+    """Its counter never wraps. The last worker to end checks it, and zeroes it for the next launch."""
+
+    def __init__(self, workspace: Workspace, mailbox: Mailbox | None, ctas: int) -> None:
+        super().__init__(workspace.tickets, mailbox, ctas)
+        self._report = workspace.report
+        self._ended = workspace.tickets + 4
+        self._draws = False  # whether the code that has been traced does
+        self._share = cute.make_rmem_tensor(1, Int32)
+        self._share[0] = Int32(1)
+
+    def close(self) -> None:
+        if self._draws:
+            self._count_out()
+
+    def _draw(self, draws: Int32) -> Int32:
+        self._draws = True
+        number = super()._draw(Int32(0))
+        require(~self.leads | (number < draws), self._report, _EXCESS, limit=draws)
+        self._share[0] |= choose(number == draws - 1, _HAD_LAST, 0)
+        return number
+
+    @cute.jit
+    def _count_out(self) -> None:
+        cute.arch.griddepcontrol_wait()  # as for a draw, which this worker may not have made
+        if self.leads & (self.index < self.count):
+            text = "atom.acq_rel.gpu.global.add.u32 $0, [$1], $2;"
+            ended = ptx.asm(text, self._ended, self._share[0], returns=[Int32])[0] + self._share[0]
+            if (ended & (_HAD_LAST - 1)) == self.count:
+                reset = "atom.relaxed.gpu.global.exch.b32 $0, [$1], 0; st.relaxed.gpu.global.b32 [$2], 0;"
+                (drawn,) = ptx.asm(reset, self._tickets, self._ended, returns=[Int32])
+                require((drawn == 0) | (ended >= _HAD_LAST), self._report, _SHORTFALL, drawn)
