@@ -15,6 +15,8 @@ from cute_kernels.bench.render.display import complain
 # The first line of its docstring is its help.
 COMMANDS = {
     "run": "benchmark",
+    "profile": "profile",
+    "launch": "launch",
     "report": "report",
     "plan": "plan",
     "crowded": "crowded",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cute_kernels.bench import timing
-from cute_kernels.bench.operands import TOLERANCE, Operands, Output, Reference, make_input_sets
+from cute_kernels.bench.operands import Operands, Output, Reference, make_input_sets
 from cute_kernels.bench.render.text import explain
 from cute_kernels.bench.results import Outcome
 from cute_kernels.bench.suites.cases import Case
@@ -70,8 +70,8 @@ class WrongResult(Exception):
 
 def check(reference: Reference, output: Output) -> None:
     error = reference.consume(output)
-    if error > TOLERANCE:
-        raise WrongResult(f"relative error {error:.3g}, where {TOLERANCE} is allowed")
+    if error > reference.tolerance:
+        raise WrongResult(f"relative error {error:.3g}, where {reference.tolerance} is allowed")
 
 
 def _outcome(contender: Contender, rounds: dict[str, list[float]], rejected: dict[str, str]) -> Outcome:

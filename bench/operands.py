@@ -1,13 +1,15 @@
 """The tensors of a case, our call on them, and the fp32 product that every result is held to."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import cute_kernels as ck
 from cute_kernels.bench.suites.cases import Case
@@ -18,13 +20,24 @@ MAX_SETS = 256
 
 # Rounding to bf16 costs up to 0.004 on this scale. One K step of 64 lost from 65,536 costs about 0.1.
 TOLERANCE = 0.02
+# A peer that rounds before a gate multiplies that error by the other half, which costs up to about 0.03.
+GATED_TOLERANCE = 0.06
+
+TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": torch.relu_,
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+    "swiglu": lambda x: functional.silu(x[..., : x.shape[-1] // 2]).mul_(x[..., x.shape[-1] // 2 :]),
+}
 
 Output = Tensor | list[Tensor]
 
 
 @dataclass(frozen=True)
 class Operands:
-    """One input set, in the orientation of `a @ b`. In a list case, `a` and `b` are lists."""
+    """One input set, in the orientation of `a @ b`. In a list case, `a`, `b`, `bias` and `c` are lists."""
 
     a: Any
     b: Any
@@ -32,18 +45,31 @@ class Operands:
     bounds: Tensor | None = None  # the same after a leading zero
     scale_a: Tensor | None = None
     scale_b: Tensor | None = None
+    bias: Any = None  # a row for each group
+    c: Any = None
 
 
 def make_operands(case: Case, device: str, seed: int = 0) -> Operands:
-    """Row-major random normal operands, with weights stored (N, K). The device may be "meta"."""
+    """Random normal operands, in the case's form. The device may be "meta"."""
     # Not the default generator, which a contender that fails in mid-capture leaves unusable.
     generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
+    x = _usual_operands(case, device, generator)
+    if "a_layout" in case.unusual:
+        x = replace(x, a=_each(lambda a: _laid_out(a, case.a_layout), x.a))
+    if "b_layout" in case.unusual:
+        x = replace(x, b=_each(lambda b: _laid_out(b, case.b_layout), x.b))
+    return _with_epilogue(case, x, generator) if case.has_epilogue else x
+
+
+def _usual_operands(case: Case, device: str, generator: torch.Generator | None) -> Operands:
+    """Row-major, with weights stored (N, K)."""
 
     def uniform(*shape: int) -> Tensor:
         return torch.empty(shape, device=device).uniform_(0.5, 1.5, generator=generator)
 
     def normal(*shape: int) -> Tensor:
-        values = torch.randn(shape, dtype=output_dtype(case), device=device, generator=generator)
+        dtype = torch.bfloat16 if case.is_fp8 else TYPES[case.dtype]
+        values = torch.randn(shape, dtype=dtype, device=device, generator=generator)
         return values.to(torch.float8_e4m3fn) if case.is_fp8 else values
 
     if case.op == "list":
@@ -63,6 +89,30 @@ def make_operands(case: Case, device: str, seed: int = 0) -> Operands:
     return Operands(a, b, bounds[1:].clone(), bounds, *_scales(case, uniform))
 
 
+def _with_epilogue(case: Case, x: Operands, generator: torch.Generator | None) -> Operands:
+    """Sums are scaled to about 1. Large ones would hide a lost bias or a wrong activation from the check."""
+
+    def bias(b: Tensor) -> Tensor:
+        groups = (len(case.sizes),) if case.sizes else ()
+        return b.new_empty((*groups, b.shape[-1]), dtype=TYPES[case.out_dtype]).normal_(generator=generator)
+
+    depth = max(k for _, _, k in case.products)
+    _each(lambda part: part.mul_(depth**-0.5), x.scale_a if case.is_fp8 else x.a)
+    c = _each(lambda part: part.normal_(generator=generator), empty_product(case, x)) if case.c else None
+    return replace(x, bias=_each(bias, x.b) if case.bias else None, c=c)
+
+
+def _each(function: Callable[..., Tensor], first: Any, *others: Any) -> Output:
+    """Apply a function to tensors, or to each group of a list case. An absent argument stays None."""
+    if isinstance(first, Tensor):
+        return function(first, *others)
+    return list(map(function, first, *(itertools.repeat(None) if x is None else x for x in others)))
+
+
+def _laid_out(x: Tensor, layout: str) -> Tensor:
+    return x.contiguous() if layout == "row" else x.mT.contiguous().mT
+
+
 def make_input_sets(case: Case, device: str) -> list[Operands]:
     """Enough sets that, taken in turn, none is still in the L2 when its turn comes again."""
     count = min(int(ROTATED_BYTES // case.input_bytes) + 1, MAX_SETS)
@@ -73,6 +123,13 @@ def call_library(case: Case, operands: Operands, **options: Any) -> Output:
     """The public call that computes `case`."""
     if case.is_fp8:
         options.update(scale_a=operands.scale_a, scale_b=operands.scale_b)
+    if case.has_epilogue:
+        activation = None if case.activation == "none" else case.activation
+        options.update(bias=operands.bias, c=operands.c, activation=activation)
+    if case.d_layout == "column":
+        options.update(out=empty_output(case, operands))
+    elif case.out_dtype != ("bf16" if case.is_fp8 else case.dtype):
+        options.update(out_dtype=TYPES[case.out_dtype])
     if case.op == "dense":
         return ck.gemm(operands.a, operands.b, **options)
     if case.op == "list":
@@ -80,16 +137,37 @@ def call_library(case: Case, operands: Operands, **options: Any) -> Output:
     return ck.grouped_mm(operands.a, operands.b, offs=operands.offs, **options)
 
 
-def output_dtype(case: Case) -> torch.dtype:
-    return torch.float16 if case.dtype == "fp16" else torch.bfloat16
+def empty_product(case: Case, operands: Operands, dtype: torch.dtype | None = None) -> Output:
+    """Room for the sums before the activation, in D's layout."""
+    return _each(functools.partial(_empty, case, dtype, 1), operands.a, operands.b)
 
 
-def empty_output(case: Case, operands: Operands, dtype: torch.dtype | None = None) -> Output:
-    def empty(a: Tensor, b: Tensor) -> Tensor:
-        groups = (len(case.sizes),) if case.op == "wgrad" else ()
-        return a.new_empty((*groups, a.shape[0], b.shape[-1]), dtype=dtype or output_dtype(case))
+def empty_output(case: Case, operands: Operands) -> Output:
+    paired = 2 if case.activation == "swiglu" else 1
+    return _each(functools.partial(_empty, case, None, paired), operands.a, operands.b)
 
-    return list(map(empty, operands.a, operands.b)) if case.op == "list" else empty(operands.a, operands.b)
+
+def _empty(case: Case, dtype: torch.dtype | None, paired: int, a: Tensor, b: Tensor) -> Tensor:
+    groups = (len(case.sizes),) if case.op == "wgrad" else ()
+    m, n, dtype = a.shape[0], b.shape[-1] // paired, dtype or TYPES[case.out_dtype]
+    if case.d_layout == "column":
+        return a.new_empty((*groups, n, m), dtype=dtype).mT
+    return a.new_empty((*groups, m, n), dtype=dtype)
+
+
+def apply_epilogue(case: Case, operands: Operands, product: Output) -> Output:
+    """Add the C and the bias that `operands` have, and activate, with a torch call for each step."""
+
+    def finish(sums: Tensor, c: Tensor | None, bias: Tensor | None) -> Tensor:
+        if c is not None:
+            sums.add_(c)
+        if bias is not None and operands.bounds is not None and case.op != "wgrad":
+            sums.add_(bias.repeat_interleave(operands.bounds.diff(), dim=0, output_size=len(sums)))
+        elif bias is not None:
+            sums.add_(bias.unsqueeze(-2))
+        return ACTIVATIONS[case.activation](sums)
+
+    return _each(finish, product, operands.c, operands.bias)
 
 
 def split_products(case: Case, a: Any, b: Any, out: Any) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -104,7 +182,7 @@ def split_products(case: Case, a: Any, b: Any, out: Any) -> Iterator[tuple[Tenso
 
 
 class Reference:
-    """The product of one input set, summed in fp32."""
+    """The result for one input set, computed in fp32."""
 
     def __init__(self, case: Case, operands: Operands) -> None:
         a, b = operands.a, operands.b
@@ -112,10 +190,11 @@ class Reference:
             block = BLOCK if case.dtype == "fp8-block" else None
             a = _dequantise(a, operands.scale_a, 1, block or case.k)
             b = _dequantise(b, operands.scale_b, block or case.k, block or 1)
-        product = empty_output(case, operands, torch.float32)
+        product = empty_product(case, operands, torch.float32)
         for left, right, out in split_products(case, a, b, product):
             torch.mm(left.float(), right.float(), out=out)
-        self.parts = _parts(product)
+        self.parts = _parts(apply_epilogue(case, operands, product))
+        self.tolerance = GATED_TOLERANCE if case.activation == "swiglu" else TOLERANCE
 
     def error(self, output: Output) -> float:
         """The largest |got - want| / (|want| + the matrix's RMS). Infinite for a NaN or a wrong shape."""

@@ -83,11 +83,11 @@ def precompile(requests: Sequence[Request], jobs: int, with_quack: bool = False)
 
 def _sort_out(requests: Sequence[Request]) -> tuple[list[Request], list[Request], dict[Request, str]]:
     """Requests with a kernel of their own, those that likely share one of these, and those refused."""
-    first: dict[tuple[str, ...], Request] = {}
+    first: dict[tuple[Any, ...], Request] = {}
     repeats, refused = [], {}
     for request in requests:
         try:
-            kernel = (request.case.op, request.case.dtype, request.describe())
+            kernel = (request.case.kind, request.describe())
         except Exception as error:
             refused[request] = explain(error)
             continue
@@ -102,7 +102,7 @@ def _quack_kernels(requests: Sequence[Request]) -> list[tuple[Case, quack_peer.S
     for request in requests:
         with contextlib.suppress(Unsupported):
             for setting in quack_peer.settings(request.case, request.target):
-                kernels[request.case.op, request.case.dtype, setting] = (request.case, setting)
+                kernels[request.case.kind, setting] = (request.case, setting)
     return list(kernels.values())
 
 

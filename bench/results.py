@@ -37,6 +37,7 @@ class _Setup:
 class _Document:
     setup: _Setup
     results: list[Any]
+    refused: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -55,10 +56,16 @@ class Outcome:
     rounds: list[float] = field(default_factory=list)
     reason: str | None = None
     rejected: dict[str, str] = field(default_factory=dict)  # variants that raised or were wrong
+    asked: dict[str, str] = field(default_factory=dict)  # by `profile`: a scheduler and fields of a config
+    refused: bool = False  # it cannot work, which is no fault of the kernel's
 
     def __post_init__(self) -> None:
         if self.us is not None and not 0 < self.us < math.inf:
             raise ValueError(f'"us" must be a positive number, got {self.us!r}')
+
+    @property
+    def status(self) -> str:
+        return "ok" if self.us else "refused" if self.refused else "failed"
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in dataclasses.asdict(self).items() if value}
@@ -67,7 +74,7 @@ class Outcome:
 @dataclass(frozen=True)
 class CaseResult:
     case: Case
-    ours: dict[str, Outcome]  # by scheduler
+    ours: dict[str, Outcome]  # by scheduler, and by config where several were tried
     peers: dict[str, Outcome]
 
     @property
@@ -116,6 +123,13 @@ class FamilyScore:
 class Run:
     setup: dict[str, Any]  # the GPU, versions, command and method
     results: list[CaseResult] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)  # why a combination of flags is no case
+
+    @property
+    def asked(self) -> list[str]:
+        """The options of the kernel that a profile set."""
+        outcomes = (outcome for result in self.results for outcome in result.ours.values())
+        return list(dict.fromkeys(key for outcome in outcomes for key in outcome.asked))
 
     @property
     def schedulers(self) -> list[str]:
@@ -128,7 +142,7 @@ class Run:
     @property
     def failed(self) -> bool:
         """Whether a call of ours raised or gave a wrong result."""
-        return any(outcome.us is None for result in self.results for outcome in result.ours.values())
+        return any(x.status == "failed" for result in self.results for x in result.ours.values())
 
     def scores(self) -> list[FamilyScore]:
         speedups: dict[tuple[str, str], list[float]] = {}
@@ -140,18 +154,20 @@ class Run:
 
     def save(self, file: Path) -> None:
         lines = ",\n".join(json.dumps(result.to_json()) for result in self.results)
-        text = f'{{"version": {VERSION},\n"setup": {json.dumps(self.setup)},\n"results": [\n{lines}\n]}}\n'
-        files.write(file, text)
+        head = f'"version": {VERSION},\n"setup": {json.dumps(self.setup)},\n'
+        head += f'"refused": {json.dumps(self.refused)},\n' if self.refused else ""
+        files.write(file, f'{{{head}"results": [\n{lines}\n]}}\n')
 
     @classmethod
     def load(cls, file: Path) -> "Run":
         results = []
         with json_file.at(str(file)):
             document = json_file.read_versioned(file, VERSION)
-            for number, entry in enumerate(json_file.convert(document, _Document).results, start=1):
+            checked = json_file.convert(document, _Document)
+            for number, entry in enumerate(checked.results, start=1):
                 with json_file.at(f"result {number}"):
                     results.append(CaseResult.from_json(entry))
-        return cls(document["setup"], results)
+        return cls(document["setup"], results, checked.refused)
 
 
 def describe_setup(argv: Sequence[str], target: CompileTarget, method: Method) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from cute_kernels.bench import timing
-from cute_kernels.bench.commands import options, without_gpu
+from cute_kernels.bench.commands import options, outputs, without_gpu
 from cute_kernels.bench.contender import Race
 from cute_kernels.bench.peers.libraries import PEERS, peer
 from cute_kernels.bench.precompile import Request, precompile
@@ -39,19 +39,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", type=Path, metavar="FILE", help="write the results here after every case")
     output.add_argument("--list", action="store_true", help="show the selected cases and stop")
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="write the results here for a spreadsheet")
 
 
 def run(args: argparse.Namespace) -> int:
     cases = options.selected_cases(args, default=SHORT_SELECTION)
     config = options.selected_config(args)
     if args.list:
+        if args.csv:
+            raise ValueError("--list times nothing, so it takes no --csv")
         tables.suite_table(cases).show()
         return 0
     if not has_gpu():
-        if options.names_cases(args) or args.json or args.sustain:
+        if options.names_cases(args) or args.json or args.csv or args.sustain:
             raise ValueError(
                 "timing cases needs a GPU, and torch finds none. To check a small product in the simulator,"
-                " leave out the cases, --json and --sustain"
+                " leave out the cases, --json, --csv and --sustain"
             )
         return without_gpu.check(options.selected_schedulers(args, without_gpu.SCHEDULERS), config)
 
@@ -71,8 +74,7 @@ def run(args: argparse.Namespace) -> int:
         sides = ({each.name: outcomes[each.name] for each in side} for side in (ours, peers))
         record.results.append(CaseResult(case, *sides))
         torch.cuda.empty_cache()
-        if args.json:
-            record.save(args.json)
+        outputs.save(record, args)
         say(_summary(record.results[-1]))
     tables.case_table(record).show()
     if record.scores():

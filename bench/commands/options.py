@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from cute_kernels.bench.scheduler_specs import AUTO, parse_scheduler
-from cute_kernels.bench.suites.cases import DTYPES, Case, load_suite
+from cute_kernels.bench.suites.cases import DTYPES, FORM_CHOICES, Case, load_suite
 from cute_kernels.bench.suites.draw import draw_cases
 from cute_kernels.bench.target import TYPICAL_SM_COUNTS, CompileTarget
 from cute_kernels.frontend.shapes import MOST_EXTENT, MOST_GROUPS
@@ -21,10 +21,28 @@ from cute_kernels.schedulers.checker.limits import MOST_WORKERS
 
 MOST_DRAWN = 1000  # cases from each family
 MOST_JOBS = 256
+MOST_ROUNDS = 1000
 _MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+_SWITCH = {"action": argparse.BooleanOptionalAction}
+FORM_FLAGS = {
+    "a_layout": "of A (M, K)",
+    "b_layout": "of B (K, N)",
+    "d_layout": "of D (M, N), and of C",
+    "out_dtype": "of D, C and the bias",
+    "bias": "add a bias",
+    "c": "add a matrix C",
+    "activation": "after C and the bias",
+}
+
+# Declares a flag that a sweep can vary, given its group and the arguments of `add_argument`.
+Declare = Callable[..., object]
 
 
-def add_selection(parser: argparse.ArgumentParser) -> None:
+def _single(group: Any, flag: str, **form: Any) -> None:
+    group.add_argument(flag, **form)
+
+
+def add_selection(parser: argparse.ArgumentParser, declare: Declare = _single) -> None:
     group = parser.add_argument_group("cases")
     group.add_argument("--all", action="store_true", help="every case of the suite")
     group.add_argument("--family", **_MANY, help="families of the suite, such as moe-train")
@@ -34,43 +52,56 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=int, default=0, help="for --random (default: 0)")
     group.add_argument("--shape", **_MANY, type=extents, metavar="MxNxK", help="shapes of your own")
     ragged = group.add_mutually_exclusive_group()
-    ragged.add_argument("--groups", type=up_to(MOST_GROUPS), metavar="G", help="cut a shape's M rows evenly")
+    declare(ragged, "--groups", type=up_to(MOST_GROUPS), metavar="G", help="cut a shape's M rows evenly")
     ragged.add_argument("--sizes", type=extents, metavar="A,B,...", help="or into groups of these sizes")
-    group.add_argument("--op", choices=("forward", "dgrad", "wgrad"), help="of a grouped shape (forward)")
-    group.add_argument("--dtype", choices=DTYPES, help="of a shape (default: bf16)")
+    declare(group, "--op", choices=("forward", "dgrad", "wgrad"), help="of a grouped shape (forward)")
+    declare(group, "--dtype", choices=DTYPES, help="of a shape (default: bf16)")
+    group = parser.add_argument_group("layouts and epilogue, for every selected case")
+    for name, meaning in FORM_FLAGS.items():
+        form = {"choices": FORM_CHOICES[name]} if name in FORM_CHOICES else _SWITCH
+        declare(group, f"--{name.replace('_', '-')}", help=meaning, **form)
 
 
 def selected_cases(args: argparse.Namespace, default: Sequence[str] = ()) -> list[Case]:
     """The cases that the options name. If they name none: the suite's cases called `default`."""
+    cases = [*(shape_case(shape, args) for shape in args.shape), *named_cases(args)]
+    if not cases and not default:
+        raise ValueError("name some cases, with --shape, --family, --case, --suite or --all")
+    cases = cases or _matching(load_suite(), [], default)
+    return list(dict.fromkeys(case.with_form(**selected_form(args)) for case in cases))
+
+
+def named_cases(args: argparse.Namespace) -> list[Case]:
+    """The selected cases that are not given by `--shape`, each in its own form."""
     if not args.shape and (args.groups or args.sizes or args.op or args.dtype):
         raise ValueError("--groups, --sizes, --op and --dtype describe a --shape, and there is none")
-    cases = [_shape_case(shape, args) for shape in args.shape]
     suite = load_suite(args.suite)
     if args.random:
         if args.suite or args.case:
             raise ValueError("--random draws from the built-in families: it takes no --suite or --case")
-        cases += draw_cases(args.family, args.random, args.seed)
-    elif args.family or args.case:
-        cases += _matching(suite, args.family, args.case)
-    elif args.all or args.suite:
-        cases += suite
-    if not cases and not default:
-        raise ValueError("name some cases, with --shape, --family, --case, --suite or --all")
-    return list(dict.fromkeys(cases)) or _matching(suite, [], default)
+        return draw_cases(args.family, args.random, args.seed)
+    if args.family or args.case:
+        return _matching(suite, args.family, args.case)
+    return suite if args.all or args.suite else []
+
+
+def selected_form(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in FORM_FLAGS if (value := getattr(args, name)) is not None}
 
 
 def names_cases(args: argparse.Namespace) -> bool:
-    return bool(args.all or args.family or args.case or args.suite or args.random or args.shape)
+    names = "all", "family", "case", "suite", "random", "shape", *FORM_FLAGS
+    return any(getattr(args, name) for name in names)
 
 
-def add_kernel(parser: argparse.ArgumentParser) -> None:
+def add_kernel(parser: argparse.ArgumentParser, declare: Declare = _single) -> None:
     """`--scheduler`, and a flag for each field of Config that can be typed on a command line."""
     forms = f"{AUTO}, StreamK, 'SplitK(4)' or file.py:Class; several are taken side by side"
     parser.add_argument("--scheduler", **_MANY, metavar="SPEC", help=forms)
     group = parser.add_argument_group("fields of ck.Config")
     for name, hint in typing.get_type_hints(Config).items():
         if form := _flag_form(hint):
-            group.add_argument(f"--{name.replace('_', '-')}", dest=f"config_{name}", default=None, **form)
+            declare(group, f"--{name.replace('_', '-')}", dest=f"config_{name}", **form)
 
 
 def selected_schedulers(args: argparse.Namespace, default: Sequence[str] = (AUTO,)) -> dict[str, Any]:
@@ -107,6 +138,12 @@ def add_jobs(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_rounds(parser: argparse.ArgumentParser, usual: int) -> None:
+    parser.add_argument(
+        "--rounds", type=up_to(MOST_ROUNDS), default=usual, help=f"of timing (default: {usual})"
+    )
+
+
 def up_to(limit: int) -> Callable[[str], int]:
     """The type of a flag that takes an integer from 1 to `limit`."""
 
@@ -140,7 +177,7 @@ def _flag_form(hint: Any) -> dict[str, Any] | None:
     if typing.get_origin(kind) is tuple:
         return {"type": extents, "metavar": "x".join("MNK"[: len(typing.get_args(kind))])}
     if kind is bool:
-        return {"action": argparse.BooleanOptionalAction}
+        return _SWITCH
     return {"type": positive if kind is int else kind, "metavar": "N"} if kind in (int, float) else None
 
 
@@ -159,7 +196,7 @@ def _matching(suite: list[Case], families: Sequence[str], patterns: Sequence[str
     return [case for case in suite if case.family in families or case.name in names]
 
 
-def _shape_case(shape: tuple[int, ...], args: argparse.Namespace) -> Case:
+def shape_case(shape: tuple[int, ...], args: argparse.Namespace) -> Case:
     text = "x".join(map(str, shape))
     if len(shape) != 3 or not all(shape):
         raise ValueError(f"--shape {text} must be three positive integers, as in 4096x4096x1024")

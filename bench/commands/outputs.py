@@ -1,16 +1,18 @@
-"""Refuses, before a command starts, an output that it could not write or that would destroy something."""
+"""Writes results, and first refuses an output that cannot be written or that would destroy something."""
 
 import argparse
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from cute_kernels.bench.render import spreadsheet
+from cute_kernels.bench.results import Run
 from cute_kernels.bench.scheduler_specs import parse_scheduler, scheduler_file
 from cute_kernels.bench.suites.cases import SUITE
 from cute_kernels.heuristics import tuning
 from cute_kernels.user_files import files
 
-OUTPUTS = ("json", "svg")  # no command has both
+OUTPUTS = ("json", "svg", "csv")
 INPUTS = {"suite": "the suite", "results": "the results file"}
 
 
@@ -19,12 +21,23 @@ def check(args: argparse.Namespace) -> None:
     for name, file in given.items():
         files.require_writable(file)
         if file.exists() and not file.is_file():  # a device or a pipe, which holds nothing to lose
-            if name == "json":
-                raise ValueError(f"--json {file} must be a regular file, for it is rewritten after each case")
+            if name == "json" or (name == "csv" and hasattr(args, "json")):
+                raise ValueError(
+                    f"--{name} {file} must be a regular file, for it is rewritten during the run"
+                )
             continue
-        for role, other in _in_use(args):
+        others = [(f"the output of --{flag}", other) for flag, other in given.items() if flag != name]
+        for role, other in [*others, *_in_use(args)]:
             if _collide(file, other):
                 raise ValueError(f"--{name} {file} would overwrite {role}, {other}: name another file")
+
+
+def save(record: Run, args: argparse.Namespace) -> None:
+    """Rewrite the files of `--json` and `--csv`."""
+    if args.json:
+        record.save(args.json)
+    if args.csv:
+        files.write(args.csv, spreadsheet.as_csv(record))
 
 
 def _in_use(args: argparse.Namespace) -> Iterator[tuple[str, Path]]:

@@ -17,14 +17,12 @@ from cute_kernels.bench.suites.cases import Case
 from cute_kernels.bench.target import CompileTarget
 from cute_kernels.heuristics import choice, tuning
 
-MOST_ROUNDS = 1000
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_selection(parser)
     options.add_jobs(parser)
     parser.add_argument("--candidates", type=options.positive, default=12, help="a case (default: 12)")
-    parser.add_argument("--rounds", type=options.up_to(MOST_ROUNDS), default=5, help="of timing (default: 5)")
+    options.add_rounds(parser, 5)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every candidate's time here")
     parser.add_argument("--no-store", action="store_true", help="leave the tuning file as it is")
 

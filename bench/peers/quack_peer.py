@@ -15,6 +15,7 @@ from cute_kernels.bench.suites.cases import Case
 from cute_kernels.bench.target import CompileTarget
 
 TILE_K = 64
+ACTIVATIONS = {"relu": "relu", "gelu": "gelu_tanh_approx", "silu": "silu", "swiglu": "swiglu"}  # its names
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ def settings(case: Case, target: CompileTarget) -> list[Setting]:
         raise Unsupported("quack has no product of lists")
     if case.is_fp8:
         raise Unsupported("quack has no row or 128-block scales on Hopper")
+    if case.activation != "none" and case.op == "wgrad":
+        raise Unsupported("quack has no activation where groups cut K")
+    if case.activation == "swiglu" and (case.c or case.b_layout == "row" or case.d_layout == "column"):
+        raise Unsupported("quack's gate over two halves needs a column-major B, a row-major D and no C")
     return [replace(each, split_k=splits) for each in SETTINGS for splits in _splits(case, each, target)]
 
 
@@ -74,7 +79,7 @@ def compile_only(case: Case, setting: Setting) -> None:
 def _splits(case: Case, setting: Setting, target: CompileTarget) -> list[int]:
     """The factors that quack's own tuner would try: only for a dense product that leaves SMs idle."""
     tiles = math.ceil(case.m / setting.tile[0]) * math.ceil(case.n / setting.tile[1])
-    if case.op != "dense" or tiles >= target.sm_count:
+    if case.op != "dense" or case.activation != "none" or tiles >= target.sm_count:
         return [1]
     most = min(4 * target.sm_count / tiles, math.ceil(case.k / TILE_K) / 2)
     return [1, *(splits for splits in (2, 4, 8, 16) if splits <= most)]
@@ -82,7 +87,7 @@ def _splits(case: Case, setting: Setting, target: CompileTarget) -> list[int]:
 
 def _call(case: Case, setting: Setting, x: Operands) -> Output:
     from quack.gemm_config import GemmConfig
-    from quack.gemm_interface import gemm_tuned
+    from quack.gemm_interface import gemm_act, gemm_tuned
 
     config = GemmConfig(
         tile_m=setting.tile[0],
@@ -94,5 +99,11 @@ def _call(case: Case, setting: Setting, x: Operands) -> Output:
     )
     ragged = {"cu_seqlens_k" if case.op == "wgrad" else "cu_seqlens_m": x.bounds}
     out = empty_output(case, x)
-    gemm_tuned.fn(x.a, x.b, out, config=config, split_k=setting.split_k, **ragged)  # .fn skips the tuner
+    shared = {"C": x.c, "bias": x.bias, "config": config}
+    if case.activation == "none":
+        gemm_tuned.fn(x.a, x.b, out, split_k=setting.split_k, **shared, **ragged)  # .fn skips the tuner
+        return out
+    halves = ("B", "bias")[: 1 + case.bias] if case.activation == "swiglu" else None
+    fused = {"activation": ACTIVATIONS[case.activation], "concat_layout": halves}
+    gemm_act(x.a, x.b, postact_out=out, store_preact=False, tuned=False, **fused, **shared, **ragged)
     return out

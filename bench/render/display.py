@@ -21,9 +21,10 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     text_columns: int = 1  # these lead and align left; the figures after them align right
+    ends_in_text: bool = False
 
     def markdown(self) -> str:
-        rule = ["---" if column < self.text_columns else "--:" for column in range(len(self.header))]
+        rule = ["---" if self._is_text(column) else "--:" for column in range(len(self.header))]
         header, *rows = self._cells(text.markdown)
         return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
 
@@ -34,11 +35,16 @@ class Table:
         table = rich.table.Table(box=box, show_edge=False, pad_edge=False, padding=(0, 1 if box else 2, 0, 0))
         header, *rows = self._cells(text.printable)
         for column, title in enumerate(header):
-            table.add_column(title, justify="left" if column < self.text_columns else "right", no_wrap=True)
+            table.add_column(title, justify="left" if self._is_text(column) else "right", no_wrap=True)
         for row in rows:
             table.add_row(*row)
         console.line()
-        console.print(table)
+        with console.capture() as capture:
+            console.print(table)
+        print(*map(str.rstrip, capture.get().splitlines()), sep="\n", flush=True)  # rich pads the last column
+
+    def _is_text(self, column: int) -> bool:
+        return column < self.text_columns or (self.ends_in_text and column == len(self.header) - 1)
 
     def _cells(self, escape: Callable[[str], str]) -> list[list[str]]:
         return [list(map(escape, row)) for row in [self.header, *self.rows]]

@@ -19,6 +19,20 @@ def case_table(run: Run) -> Table:
     return _with_optional_scheduler(run, header, rows)
 
 
+def profile_table(run: Run) -> Table:
+    """A row for each combination. It ends in the kernel that ran, or in the reason that none did."""
+    figures = ["us", "TFLOP/s", "GB/s", "floor us", *(f"{peer} us" for peer in run.peers), "speed-up"]
+    rows, keys, peers = [], run.asked, run.peers
+    for result in run.results:
+        for name, outcome in result.ours.items():
+            asked = [outcome.asked.get(key, AUTO) for key in keys]
+            remark = outcome.variant or outcome.reason or ""
+            rows.append([result.case.name, *asked, *_case_row(result, name, peers)[2:], remark])
+    for name, reason in run.refused.items():
+        rows.append([name, *["-"] * len(keys), "refused", *["-"] * (len(figures) - 1), reason])
+    return Table(["case", *keys, *figures, "kernel or reason"], rows, 1 + len(keys), ends_in_text=True)
+
+
 def family_table(run: Run) -> Table:
     """The geometric mean of each family's speed-ups, and their range."""
     rows = [
@@ -29,12 +43,12 @@ def family_table(run: Run) -> Table:
     return _with_optional_scheduler(run, ["family", "scheduler", "cases", "speed-up", "worst", "best"], rows)
 
 
-def notes(run: Run) -> list[str]:
+def notes(run: Run, peers_only: bool = False) -> list[str]:
     """Why each missing time is missing, and which variants were thrown out."""
     cases: dict[str, list[str]] = {}
     for result in run.results:
         ours = {f"ours ({scheduler})": outcome for scheduler, outcome in result.ours.items()}
-        for name, outcome in (ours | result.peers).items():
+        for name, outcome in (result.peers if peers_only else ours | result.peers).items():
             for reason in {outcome.reason, *outcome.rejected.values()} - {None}:
                 subject = name if outcome.us is None else f"a config of {name}"
                 cases.setdefault(f"No time for {subject}: {reason}", []).append(result.case.name)
@@ -50,7 +64,7 @@ def _case_row(result: CaseResult, scheduler: str, peers: list[str]) -> list[str]
     return [
         case.name,
         scheduler,
-        *(ours or ["FAILED", "-", "-"]),
+        *(ours or ["refused" if result.ours[scheduler].refused else "FAILED", "-", "-"]),
         figure(case.floor_us),
         *(figure(result.peers.get(peer, Outcome()).us) for peer in peers),
         figure(result.speedup(scheduler), 2),

@@ -1,4 +1,4 @@
-"""Keeps a user's text, such as a case's name, as text on a terminal, in Markdown and in XML."""
+"""Keeps a user's text, such as a case's name, as text on a terminal, in Markdown, in XML and in CSV."""
 
 import html
 import re
@@ -6,6 +6,9 @@ import re
 # Controls, line breaks, changes of direction, and what UTF-8 or XML cannot hold.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # _ means nothing inside a word
+_MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+_STARTS_AS_TEXT = re.compile(r"[^\W\d_]|\d+x")  # a letter, or a shape such as 128x256
+_VALUE = re.compile(rf"(true|false)\s*|({_MONTHS})[a-z]*[\s./-]*\d[\d\s,./-]*", re.IGNORECASE)
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -27,6 +30,13 @@ def markdown_code(words: str) -> str:
 
 def xml(words: str) -> str:
     return html.escape(printable(words))
+
+
+def cell(words: str) -> str:
+    """With an apostrophe before anything that a spreadsheet might take for a formula, a number or a date."""
+    words = printable(words)
+    is_text = not words or (_STARTS_AS_TEXT.match(words) and not _VALUE.fullmatch(words))
+    return words if is_text else f"'{words}"
 
 
 def explain(error: BaseException) -> str:

@@ -1,6 +1,6 @@
 """Benchmark cases: what one is, what it costs at best, and the files that list them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,22 @@ SHAPE_FIELDS = {
     "wgrad": ("n", "k", "sizes"),
     "list": ("problems",),
 }
+LAYOUTS = ("row", "column")  # of A (M, K), B (K, N) and D (M, N): which of them are contiguous
+FORM_CHOICES = {
+    "a_layout": LAYOUTS,
+    "b_layout": LAYOUTS,
+    "d_layout": LAYOUTS,
+    "out_dtype": ("bf16", "fp16", "fp32"),
+    "activation": ("none", "relu", "gelu", "silu", "swiglu"),
+}
 
 
 @dataclass(frozen=True)
 class Case:
-    """One product. The ragged ops are those of a layer with weights (G, n, k) and `sizes` rows a group."""
+    """One product. The ragged ops are those of a layer with weights (G, n, k) and `sizes` rows a group.
+
+    The fields after `problems` are its *form*. Those left empty become what is usual for the op and dtype.
+    """
 
     name: str
     family: str = "custom"
@@ -38,13 +49,54 @@ class Case:
     k: int = 0
     sizes: tuple[int, ...] = ()
     problems: tuple[tuple[int, int, int], ...] = ()
+    a_layout: str = ""
+    b_layout: str = ""
+    d_layout: str = ""  # and C's
+    out_dtype: str = ""  # and that of C and the bias
+    bias: bool = False
+    c: bool = False
+    activation: str = ""
 
     def __post_init__(self) -> None:
+        for key, usual in self._usual_form.items():
+            object.__setattr__(self, key, getattr(self, key) or usual)
         object.__setattr__(self, "sizes", tuple(self.sizes))
         object.__setattr__(self, "problems", tuple(map(tuple, self.problems)))
         _check_labels(self)
         _check_shape(self)
         _check_limits(self)
+
+    @property
+    def _usual_form(self) -> dict[str, Any]:
+        """That of a linear layer: row-major tensors, with weights stored (N, K), and no epilogue."""
+        return {
+            "a_layout": "column" if self.op == "wgrad" else "row",
+            "b_layout": "row" if self.op in ("dgrad", "wgrad") else "column",
+            "d_layout": "row",
+            "out_dtype": "fp16" if self.dtype == "fp16" else "bf16",
+            "bias": False,
+            "c": False,
+            "activation": "none",
+        }
+
+    @property
+    def unusual(self) -> dict[str, Any]:
+        """The fields of its form that differ from the usual."""
+        return {key: getattr(self, key) for key, x in self._usual_form.items() if getattr(self, key) != x}
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """All but its names and sizes. Cases of one kind can share a kernel."""
+        return self.op, self.dtype, *self.unusual.items()
+
+    def with_form(self, **form: Any) -> "Case":
+        """The same sizes in another form, under a name that tells what changed."""
+        changes = {key: value for key, value in form.items() if value != getattr(self, key)}
+        return replace(self, name="-".join([self.name, *map(_tag, changes, changes.values())]), **changes)
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.bias or self.c or self.activation != "none"
 
     @property
     def is_fp8(self) -> bool:
@@ -71,17 +123,28 @@ class Case:
     @property
     def input_bytes(self) -> int:
         """What must be read, which leaves out the weights of a group with no rows."""
-        return sum((m + n) * k for m, n, k in self.products if m) * (1 if self.is_fp8 else 2)
+        operands = sum((m + n) * k for m, n, k in self.products if m) * (1 if self.is_fp8 else 2)
+        return operands + self._addend_bytes
 
     @property
     def bytes(self) -> int:
-        return self.input_bytes + sum(2 * m * n for m, n, _ in self.products)
+        written = sum(m * n for m, n, _ in self.products) * self._out_size
+        return self.input_bytes + written // (2 if self.activation == "swiglu" else 1)
 
     @property
     def memory(self) -> int:
         """The bytes that a check needs at least: the operands, the output and its fp32 reference."""
-        size = 1 if self.is_fp8 else 2
-        return sum((m + n) * k * size + 6 * m * n for m, n, k in self.products)
+        size, results = 1 if self.is_fp8 else 2, self._out_size + 4
+        return sum((m + n) * k * size + results * m * n for m, n, k in self.products) + self._addend_bytes
+
+    @property
+    def _out_size(self) -> int:
+        return 4 if self.out_dtype == "fp32" else 2
+
+    @property
+    def _addend_bytes(self) -> int:
+        """Of C and the bias."""
+        return sum((m * self.c + self.bias) * n for m, n, _ in self.products if m) * self._out_size
 
     @property
     def floor_us(self) -> float:
@@ -89,7 +152,8 @@ class Case:
         return 1e6 * max(self.flops / peak_flops, self.bytes / PEAK_BYTES)
 
     def to_json(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("name", "family", "op", "dtype", *SHAPE_FIELDS[self.op])}
+        keys = "name", "family", "op", "dtype", *SHAPE_FIELDS[self.op]
+        return {key: getattr(self, key) for key in keys} | self.unusual
 
 
 def load_suite(file: Path | None = None) -> list[Case]:
@@ -108,10 +172,17 @@ def load_suite(file: Path | None = None) -> list[Case]:
     return list(cases.values())
 
 
+def _tag(key: str, value: str | bool) -> str:
+    """As in "a-column", "out-fp32", "bias" and "gelu"."""
+    if isinstance(value, bool) or value == "none":
+        return key if value is True else f"no-{key}"
+    return value if key == "activation" else f"{key.partition('_')[0]}-{value}"
+
+
 def _check_labels(case: Case) -> None:
     if not case.name or not case.family:
         raise ValueError('"name" and "family" must not be empty')
-    for key, allowed in (("op", SHAPE_FIELDS), ("dtype", DTYPES)):
+    for key, allowed in (("op", SHAPE_FIELDS), ("dtype", DTYPES), *FORM_CHOICES.items()):
         if getattr(case, key) not in allowed:
             raise ValueError(f'"{key}" must be one of {", ".join(allowed)}, got {getattr(case, key)!r}')
     if case.is_fp8 and case.op not in ("dense", "forward"):
@@ -130,6 +201,8 @@ def _check_shape(case: Case) -> None:
         raise ValueError('"sizes" must list the rows of each group: none negative, and not all zero')
     if "problems" in wanted and min(map(min, case.problems), default=0) < 1:
         raise ValueError('"problems" must list one or more [m, n, k], in positive integers')
+    if case.activation == "swiglu" and any(n % 2 for _, n, _ in case.products):
+        raise ValueError(f"swiglu pairs the product's columns, and {case.name} has an odd number of them")
 
 
 def _check_limits(case: Case) -> None:

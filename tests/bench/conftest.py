@@ -3,7 +3,7 @@ import types
 import pytest
 
 from cute_kernels.bench import contender, operands, timing
-from cute_kernels.bench.commands import benchmark, crowded, tune  # noqa: F401  (it subclasses the real clock)
+from cute_kernels.bench.commands import benchmark, crowded, profile, tune  # noqa: F401  (it subclasses the clock)
 from cute_kernels.bench.results import CaseResult, Outcome, Run
 from cute_kernels.bench.suites.cases import Case
 from cute_kernels.bench.target import CompileTarget
@@ -90,7 +90,7 @@ def fake_gpu(monkeypatch, clock, two_input_sets):
     monkeypatch.setattr(CompileTarget, "present", lambda: CompileTarget("sm_90a", 132, "Test GPU"))
     monkeypatch.setattr(timing, "CudaClock", lambda: clock)
     monkeypatch.setattr(benchmark, "has_gpu", lambda: True)
-    for command in (benchmark, tune):
+    for command in (benchmark, profile, tune):
         monkeypatch.setattr(command, "precompile", lambda *args: {})
         monkeypatch.setattr(command, "Race", lambda case, clock: contender.Race(case, clock, "cpu"))
     return gpu

@@ -55,7 +55,10 @@ def no_work(monkeypatch):
     [
         ("report run.json --svg", "run.json"),
         ("report run.json --svg", "config/tuning.json"),
+        ("report run.json --csv", "run.json"),
         ("run --suite suite.json --json", "suite.json"),
+        ("profile --suite suite.json --csv", "suite.json"),
+        (f"profile --m 8 --n 8 --k 8 {OWN} --csv", "mine.py"),
         (f"{RUN} --json", "config/tuning.json"),
         (f"{RUN} {OWN} --json", "mine.py"),
         (f"{RUN} {OWN} --json", "helper.py"),
