@@ -31,10 +31,22 @@ class BlackwellMainloop(Traced):
         leads = self._mma.leader == cute.arch.block_idx_in_cluster()
         hooks, work_tile = HookCalls(self._mma.spec, self._loader.params), queue.pop()
         while work_tile.peers > 0:
-            hooks.at("multiply", work_tile.dealt)
+            self._mark(hooks, work_tile, leads)
             if leads & (work_tile.steps > 0):
                 self.multiply(work_tile)
             work_tile = queue.pop()
+
+    def _mark(self, hooks: HookCalls, work_tile: WorkTile, leads: Boolean) -> None:
+        """Only a pair's leader hears when the MMAs can start."""
+        if hooks.watchers:
+            self._await_start(leads & (work_tile.steps > 0))
+            hooks.at("multiply", work_tile.dealt)
+
+    @cute.jit
+    def _await_start(self, multiplies: Boolean) -> None:
+        if multiplies:
+            self._buffer.wait_empty()
+            self._stage.wait_full()
 
     @cute.jit
     def multiply(self, work_tile: WorkTile) -> None:
