@@ -3,7 +3,7 @@
 from .runtime import library_source
 
 # isort: split
-from . import integrations, moe, schedulers, sim
+from . import integrations, moe, schedulers, sim, tracing
 from .api import gemm, grouped_gemm, grouped_mm
 from .frontend.grouped_gemm.tensor import GroupedTensor
 from .frontend.launching import launch
@@ -30,4 +30,5 @@ __all__ = [
     "quantize_tensor",
     "schedulers",
     "sim",
+    "tracing",
 ]

@@ -18,7 +18,7 @@ LAYERS = [
     ("__init__",),
     ("integrations",),
     ("moe",),
-    ("api", "quantized"),
+    ("api", "quantized", "tracing"),
     ("torch_ops",),
     ("frontend",),
     ("sim",),

@@ -108,6 +108,27 @@ def test_asserts_leave_the_mmas_in_flight_and_the_sm_is_read_once(case, tmp_path
     assert sass.count("HGMMA.") == 4 * sass.count("WARPGROUP.ARRIVE")
 
 
+@pytest.mark.parametrize(
+    ("case", "fields"),
+    [
+        (Case("ragged-k", scheduler="stream-k", out=None), {"tile": (128, 256, 64), "cluster": (2, 1)}),
+        (Case("ragged-m", out=None), {"tile": (128, 208, 64), "cluster": (1, 1), "pingpong": True}),
+    ],
+    ids=["stream-k", "pingpong"],
+)
+@pytest.mark.slow
+def test_tracing_spills_nothing_and_leaves_the_mmas_in_flight(case, fields, tmp_path):
+    def sass(hooks):
+        config = ck.Config(**fields, swap_ab=False, hooks=hooks)
+        assert complaints(case, "sm_90a", {"config": config}, tmp_path / "cubin") == []
+        return run_tool("nvdisasm", "-c", tmp_path / "cubin")
+
+    plain, traced = sass(None), sass(ck.tracing.Recorder.on("meta"))
+    assert "GLOBALTIMER" not in plain and traced.count("GLOBALTIMER") >= 7
+    for instruction in ("HGMMA.", "WARPGROUP.ARRIVE", "WARPGROUP.DEPBAR"):
+        assert traced.count(instruction) == plain.count(instruction)
+
+
 @pytest.mark.parametrize("cuda", [12, 13])
 @pytest.mark.slow
 def test_a_new_descriptor_is_flushed_and_waited_for_by_either_compiler(cuda, tmp_path):

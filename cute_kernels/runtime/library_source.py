@@ -12,6 +12,7 @@ _PATTERNS = (
     "blackwell/**/*.py",
     "moe/kernels.py",
     "runtime/jit.py",
+    "tracing/recorder.py",
 )
 
 
