@@ -19,6 +19,7 @@ COMMANDS = {
     "launch": "launch",
     "report": "report",
     "plan": "plan",
+    "trace": "trace",
     "crowded": "crowded",
     "host": "host_time",
     "moe": "moe",

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         try:
             for spec in specs:
                 with blaming(spec):
-                    panels.append(_panel(Request(case, target, spec, config)))
+                    panels.append(panel_of(Request(case, target, spec, config)))
         except ContractError as error:
             complain(f"the scheduler breaks its contract: {error}")
             return 1
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _panel(request: Request) -> Panel:
+def panel_of(request: Request) -> Panel:
     """Say what the library chooses for a request, and plan it."""
     choice, *others = request.launches()
     if others:
