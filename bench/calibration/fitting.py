@@ -1,7 +1,9 @@
 """Fits the cost model's rates to measured times, by robust least squares on their logarithms."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +12,15 @@ from cute_kernels.bench.calibration.rated_case import RatedCase
 from cute_kernels.bench.calibration.sweep_file import Sweep
 from cute_kernels.heuristics.cost_model.rates import Rates, Thresholds
 
+DATA = Path(__file__).parent / "data"
 FITTED = [field.name for field in dataclasses.fields(Rates)[len(dataclasses.fields(Thresholds)) :]]
 
 _LEVEL_WEIGHT = 0.3  # of an error that all of a case's kernels share, which changes no choice
-_PRIOR_WEIGHT = 0.02  # of a rate's distance from its start, which keeps one that the times say nothing of
+_PRIOR_WEIGHT = 0.2  # of a rate's distance from its guess, which keeps one that the times say nothing of
+_REGRET_WEIGHT = 30  # of the time that a case loses by the kernel which the rates would choose
+_DOUBT = 0.01  # predictions within about this part of the best share that choice, which makes it smooth
 _NOISE = 0.03  # an error beyond this counts in proportion, and no longer by its square
-_REACH = np.log(4)  # how far one fit may move a rate
+_REACH = np.log(4)  # how far the fit may move a rate
 _STEP = 0.01  # of the central differences: far above float32's rounding
 _MOST_EVALUATIONS = 40
 
@@ -32,10 +37,15 @@ class Sample(NamedTuple):
         return np.log(self.rated.predicted(rates).clip(1e-3) / self.us)
 
     def residuals(self, rates: Rates) -> np.ndarray:
-        """Each kernel's error beyond the case's, weighted towards the fastest ones, and then the case's."""
+        """Each kernel's error beyond the case's, weighted towards the fastest; the case's; and its regret."""
         errors, weights = self.errors(rates), (self.us.min() / self.us) ** 2
         level = np.average(errors, axis=1, weights=weights)[:, None]
-        return np.hstack([weights * (errors - level), _LEVEL_WEIGHT * np.sqrt(len(self.us)) * level])
+        losses = np.log(self.us / self.us.min())
+        predicted = errors + losses
+        chances = np.exp((predicted.min(axis=1, keepdims=True) - predicted) / _DOUBT)
+        regret = (chances @ losses / chances.sum(axis=1))[:, None]
+        shared = _LEVEL_WEIGHT * np.sqrt(len(self.us)) * level
+        return np.hstack([weights * (errors - level), shared, _REGRET_WEIGHT * regret])
 
 
 def samples_of(sweep: Sweep) -> list[Sample]:
@@ -49,12 +59,26 @@ def samples_of(sweep: Sweep) -> list[Sample]:
     return samples
 
 
-def fit(samples: Sequence[Sample], start: Rates) -> Rates:
-    """To three digits. Its unknowns are the logarithms of each rate over its start."""
+def guesses() -> Rates:
+    """Round estimates, from which every fit starts."""
+    return Rates(**json.loads((DATA / "guesses.json").read_text()))
+
+
+def misfit(samples: Sequence[Sample], rates: Rates) -> float:
+    """What the fit minimises."""
+    start = guesses()
+    distances = np.log([getattr(rates, name) / getattr(start, name) for name in FITTED])
+    residuals = np.hstack([*(sample.residuals(rates)[0] for sample in samples), _PRIOR_WEIGHT * distances])
+    return float((np.sqrt(1 + (residuals / _NOISE) ** 2) - 1).sum())
+
+
+def fit(samples: Sequence[Sample]) -> Rates:
+    """To three digits. Its unknowns are the logarithms of each rate over its guess."""
     try:
         from scipy.optimize import least_squares
     except ImportError:
         raise ValueError("the fit needs scipy: pip install 'cute-kernels[fit]'") from None
+    start = guesses()
     origin = np.array([getattr(start, name) for name in FITTED], float)
 
     def residuals(points: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cute_kernels.bench.calibration.fitting import FITTED, Sample, fit, samples_of
+from cute_kernels.bench.calibration.fitting import FITTED, Sample, fit, guesses, samples_of
 from cute_kernels.bench.calibration.sweep_file import Sweep
 from cute_kernels.bench.render.display import Table, figure, say
 from cute_kernels.heuristics.cost_model import H100, Rates, rates
@@ -18,26 +18,27 @@ HELD_OUT = 4  # one case in so many of each family
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sweep", type=Path, metavar="FILE", help="what `cute-bench sweep` wrote")
+    parser.add_argument("sweeps", type=Path, nargs="+", metavar="FILE", help="what `cute-bench sweep` wrote")
     parser.add_argument("--rates", type=Path, metavar="FILE", help="write rates.py, with the new rates, here")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.rates:
         files.require_writable(args.rates)
-        if files.same(args.rates, args.sweep):
+        if any(files.same(args.rates, file) for file in args.sweeps):
             raise ValueError(f"--rates {args.rates} would overwrite the sweep: name another file")
-    sweep = Sweep.load(args.sweep)
-    samples = samples_of(sweep)
+    sweeps = [Sweep.load(file) for file in args.sweeps]
+    samples = [sample for sweep in sweeps for sample in samples_of(sweep)]
     training, held_out = _split(samples)
     if not held_out:
-        raise ValueError(f"{args.sweep} has too few times: a fit needs {HELD_OUT} cases of one family")
-    used, recorded = sum(len(x.us) for x in samples), sum(map(len, sweep.times.values()))
+        raise ValueError(f"there are too few times: a fit needs {HELD_OUT} cases of one family")
+    used = sum(len(sample.us) for sample in samples)
+    recorded = sum(len(us) for sweep in sweeps for us in sweep.times.values())
     say(f"Fitting {len(FITTED)} rates to {used} of the {recorded} times, from {len(samples)} cases.")
-    fitted = fit(samples, H100)
+    fitted = fit(samples)
     rows = [
-        ["present", "held out", *_scores(held_out, H100)],
-        ["fitted to the rest", "held out", *_scores(held_out, fit(training, H100))],
+        ["guessed", "held out", *_scores(held_out, guesses())],
+        ["fitted to the rest", "held out", *_scores(held_out, fit(training))],
         ["present", "all", *_scores(samples, H100)],
         ["fitted to all", "all", *_scores(samples, fitted)],
     ]

@@ -17,7 +17,7 @@ from cute_kernels.bench.contender import Race
 from cute_kernels.bench.precompile import Request, describe, precompile
 from cute_kernels.bench.render.display import say
 from cute_kernels.bench.results import describe_setup
-from cute_kernels.bench.suites.cases import Case
+from cute_kernels.bench.suites.cases import Case, load_suite
 from cute_kernels.bench.suites.draw import FAMILIES, draw_cases
 from cute_kernels.bench.target import CompileTarget
 from cute_kernels.device.spec import Spec
@@ -41,12 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seconds", type=options.up_to(MOST_SECONDS), default=300, help="with the compiles (default: 300)"
     )
     parser.add_argument("--seed", type=int, default=0, help="of the cases and their kernels (default: 0)")
+    parser.add_argument("--all", action="store_true", help="time the suite's cases, not drawn ones")
     options.add_jobs(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     start, target = monotonic(), CompileTarget.present()
-    wishes = _wishes(_cases(-(-args.seconds // SECONDS_A_CASE), args.seed, target), target, args.seed)
+    cases = load_suite() if args.all else _drawn(-(-args.seconds // SECONDS_A_CASE), args.seed)
+    fitting = [case for case in cases if not target.memory or 2 * case.memory < target.memory]
+    wishes = _wishes(fitting, target, args.seed)
     ready, failures = _compile(wishes, target, args.jobs, start + COMPILING * args.seconds)
     sweep, clock = Sweep(describe_setup(args.argv, target, METHOD)), timing.CudaClock()
     say(f"Timing up to {len(wishes)} cases, which share {len(ready)} kernels.")
@@ -68,10 +71,10 @@ def run(args: argparse.Namespace) -> int:
     return int(bool(failures))
 
 
-def _cases(count: int, seed: int, target: CompileTarget) -> list[Case]:
+def _drawn(count: int, seed: int) -> list[Case]:
     """The families take turns, so a sweep that is cut short has them all."""
     turns = zip(*(draw_cases([family], count, seed) for family in FAMILIES), strict=True)
-    return [case for turn in turns for case in turn if not target.memory or 2 * case.memory < target.memory]
+    return [case for turn in turns for case in turn]
 
 
 def _wishes(cases: Iterable[Case], target: CompileTarget, seed: int) -> Wishes:

@@ -9,7 +9,7 @@ import functools
 import json
 import typing
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,12 +50,12 @@ def convert(value: Any, kind: type[T]) -> T:
         raise ValueError(str(error)) from None
 
 
-def build(value: Any, kind: type[T], without: Container[str] = ()) -> T:
+def build(value: Any, kind: type[T], without: tuple[str, ...] = ()) -> T:
     """`value` as the dataclass `kind`. An unknown key is refused, for it may be a misspelt field.
 
     The fields named in `without` are not stored in files, and keep their defaults.
     """
-    stored = _stored_form(kind, without) if without else kind
+    stored = _stored_form(typing.cast(Any, kind), without) if without else kind
     known = {field.name for field in dataclasses.fields(typing.cast(Any, stored))}
     for key in convert(value, dict[str, Any]):
         if key not in known:
@@ -64,7 +64,7 @@ def build(value: Any, kind: type[T], without: Container[str] = ()) -> T:
 
 
 @functools.cache
-def _stored_form(kind: Any, without: Container[str]) -> Any:
+def _stored_form(kind: Any, without: tuple[str, ...]) -> Any:
     fields = [(x.name, x.type, x.default) for x in dataclasses.fields(kind) if x.name not in without]
     return dataclasses.make_dataclass(kind.__name__, fields)
 

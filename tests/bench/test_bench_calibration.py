@@ -64,6 +64,12 @@ def test_a_sweep_times_compiled_kernels_and_shares_them(small_sweep, fake_gpu):
         assert us == {name: pytest.approx(int(name.split("x")[0]) / 4) for name in us}
 
 
+def test_a_sweep_can_take_the_suite_s_cases(small_sweep, monkeypatch):
+    monkeypatch.setattr(sweep, "load_suite", lambda: [Case("listed", m=8, n=64, k=128)])
+    assert main(["sweep", "--all", f"--json={small_sweep.file}", "--seconds=20", "--jobs=1"]) == 0
+    assert [case.name for case in Sweep.load(small_sweep.file).times] == ["listed"]
+
+
 def test_a_sweep_keeps_to_its_budget(small_sweep):
     small_sweep.seconds_a_case = 0.5
     assert small_sweep.run(seconds=2) == 0
@@ -98,11 +104,11 @@ def synthetic(cases, seed=0):
 def test_a_fit_recovers_the_ranking_of_cases_that_it_has_not_seen():
     samples = fitting.samples_of(synthetic(draw_cases([], 8, seed=0)))
     seen, unseen = samples[::2], samples[1::2]
-    fitted = fitting.fit(seen, H100)
-    before, after = (np.mean([x.regret(rates) for x in unseen]) for rates in (H100, fitted))
+    start, fitted = fitting.guesses(), fitting.fit(seen)
+    before, after = (np.mean([x.regret(rates) for x in unseen]) for rates in (start, fitted))
     assert after < 0.01 < before and after < before / 3
     assert np.abs(np.hstack([x.errors(fitted) for x in unseen])).mean() < 0.03
-    assert (fitted.gather, fitted.activation, fitted.full) == (H100.gather, H100.activation, H100.full)
+    assert (fitted.gather, fitted.activation, fitted.full) == (start.gather, start.activation, start.full)
 
 
 def test_fit_reports_and_writes_the_same_rates_each_time(tmp_path, capsys):
@@ -115,7 +121,20 @@ def test_fit_reports_and_writes_the_same_rates_each_time(tmp_path, capsys):
     assert "64 of the 65 times" in out and "held out" in out
     assert (tmp_path / "a.py").read_text() == (tmp_path / "b.py").read_text()
     written = runpy.run_path(str(tmp_path / "a.py"))["H100"]
-    assert vars(written) == vars(fitting.fit(fitting.samples_of(made), H100)) != vars(H100)
+    assert vars(written) == vars(fitting.fit(fitting.samples_of(made))) != vars(H100)
+
+
+@pytest.mark.slow
+def test_the_committed_rates_are_the_fit_of_the_recorded_sweeps():
+    """Another CPU rounds otherwise, and the fit may then end a little way off, at as good a point."""
+    sweeps = [Sweep.load(file) for file in sorted(fitting.DATA.glob("h100-*.json"), reverse=True)]
+    samples = [sample for each in sweeps for sample in fitting.samples_of(each)]
+    recorded = sum(len(us) for each in sweeps for us in each.times.values())
+    assert sum(len(sample.us) for sample in samples) == recorded > 3000
+    fitted = fitting.fit(samples)
+    assert fitting.misfit(samples, H100) == pytest.approx(fitting.misfit(samples, fitted), rel=0.02)
+    distances = np.abs(np.log([getattr(H100, name) / getattr(fitted, name) for name in fitting.FITTED]))
+    assert np.median(distances) < 0.02 and distances.max() < 0.3
 
 
 def test_the_present_rates_are_written_as_they_stand():

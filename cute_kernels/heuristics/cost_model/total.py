@@ -17,7 +17,6 @@ from .workload import Workload, workload
 class _Limits(NamedTuple):
     """The time that each of the card's resources alone would take."""
 
-    power: Array
     l2: Array
     memory: Array
 
@@ -33,7 +32,7 @@ class Estimate(NamedTuple):
     def explain(self, workers: int) -> str:
         """For an estimate of one kernel at one M."""
         busiest, fixup = (self.spread.body + self.spread.tail).mean(), self.fixup.item()
-        names = "its busiest SM", "power", "L2 traffic", "memory"
+        names = "its busiest SM", "L2 traffic", "memory"
         limit = names[np.argmax([busiest, *(x.item() for x in self.limits)])]
         joining = f", and {fixup:.1f} us to join split tiles" if fixup else ""
         waves = self.load.tiles.sum() / workers
@@ -50,8 +49,7 @@ def estimate(
 
     def phase(busiest: Array, work: Array) -> Array:
         """The time for a part of the work, of which the busiest SM's share takes `busiest`."""
-        flow = soft_maximum(rates.sharpness, busiest, work * traffic)
-        return soft_maximum(rates.power_sharpness, flow, work * limits.power)
+        return soft_maximum(rates.sharpness, busiest, work * traffic)
 
     # One at a time, which keeps the temporaries in the CPU's cache.
     ways = [
@@ -64,7 +62,7 @@ def estimate(
     last = kernels.hidden * _largest(load.store)  # which nothing hides
     fixup = _fixup(kernels, spread, rates)
     time = sum(ways[1:], ways[0]) * ((1 + rates.oversize * oversize) / len(ways)) + shown + last + fixup
-    time = time + _start(problem, kernels, rates) + rates.remap * load.remapped
+    time = time + _start(problem, kernels, rates)
     return Estimate(time[0], load.remapped[0], load, spread, limits, fixup)
 
 
@@ -79,9 +77,7 @@ def _limits(kernels: Kernels, load: Workload, spread: Balance, sm_count: int, ra
     memory = rates.dram * (load.bytes + rates.reread * spread.reread) * (1 + rates.crowded * crowding)
     memory = memory + rates.grain * _largest(load.time) / spread.peers
     steps = load.tiles * (load.depth * kernels.ctas / sm_count)  # of an average SM
-    fetched, multiplied = (over_kinds(np.add, steps * x) for x in (load.fetched, load.area))
-    power = rates.power_mma * multiplied + rates.power_l2 * fetched + rates.power_dram * memory
-    return _Limits(power, rates.l2 * fetched, memory)
+    return _Limits(rates.l2 * over_kinds(np.add, steps * load.fetched), memory)
 
 
 def _fixup(kernels: Kernels, spread: Balance, rates: Rates) -> Array:

@@ -52,7 +52,7 @@ def workload(problem: Problem, groups: Groups, kernels: Kernels, sm_count: int, 
     area = m.computed * n.computed
     shared = sharing(problem, kernels, groups, {"m": m.tiles, "n": n.tiles}, sm_count, rates)
     asked, fetched = _traffic(problem, kernels, groups, (m, n), shared, rates)
-    loop = depth * _step_time(problem, kernels, m, n, asked, rates) + rates.group * bool(problem.group_shapes)
+    loop = depth * _step_time(problem, kernels, m, n, asked, rates)
     store = _epilogue(problem, kernels, area, rates)
     time = np.where(kernels.hidden, np.maximum(loop, store), loop + store + rates.tile)
     doubt = np.sqrt(groups.number) * (m.doubt * n.tiles + n.doubt * m.tiles) if problem.uneven else m.doubt
@@ -131,12 +131,10 @@ def _multiply_time(
     rows = np.where(kernels.swap_ab, kernels.tile["n"], kernels.tile["m"])  # the MMA's, which never narrow
     columns = np.where(kernels.swap_ab, m.computed, n.computed)
     moved = rows + rows / _MMA_ROWS * columns + loaded  # each instruction reads all the columns again
-    factor = np.where(rows == _MMA_ROWS, rates.lone, np.where(rows == 4 * _MMA_ROWS, rates.tall, 1))
-    factor = factor * np.where(kernels.pingpong, rates.turns, 1)
+    factor = np.where(rows == 4 * _MMA_ROWS, rates.tall, 1) * np.where(kernels.pingpong, rates.turns, 1)
     if problem.a.format.promoted:
         factor = factor * rates.promotion * np.where(kernels.hidden, rates.hidden_promotion, 1)
     if problem.a.format.scaled:
-        factor = factor * rates.scaling ** np.ceil(rows / (2 * _MMA_ROWS))
         factor = factor * np.where(kernels.swap_ab, rates.swapped_scales, 1)
         aligned = columns.astype(np.int32) | BLOCK
         runs = columns / floats(aligned & -aligned)  # of columns, each with a scale of its own
@@ -153,4 +151,4 @@ def _epilogue(problem: Problem, kernels: Kernels, area: Array, rates: Rates) -> 
     effort = 1 + terms + kernels.narrow * (rates.narrow + rates.thin * ~kernels.transposed)
     store = rates.store * effort * (problem.d.size / 2) / kernels.k_slices
     exchange = rates.exchange_element * (1 - 1 / kernels.k_slices)
-    return area * (store + exchange) + rates.exchange * (kernels.k_slices > 1)
+    return area * (store + exchange)
