@@ -5,15 +5,12 @@ An assert ends a process's use of its GPU, so on a GPU each mistake runs this fi
 
 import dataclasses
 import functools
-import os
-import re
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from support import DEEP, Case, Chip, Size, multiply, streams
+from support import DEEP, Case, Size, multiply, streams
+from support.fatal import assert_fails_on_the_gpu, call_on_the_gpu
 from support.groups import PLAIN, flat_product
 from support.tampering import Tampered
 
@@ -88,17 +85,7 @@ def test_the_simulator_raises(simulated, name):
 
 @pytest.mark.parametrize(("name", "how"), [*((name, "call") for name in ON_A_GPU), ("past M", "replay")])
 def test_a_gpu_fails_and_says_why(gpu, name, how):
-    path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    done = subprocess.run(
-        [sys.executable, __file__, name, how],
-        capture_output=True,
-        text=True,
-        env=os.environ | {"PYTHONPATH": path},
-    )
-    assert (done.stdout, done.returncode != 0) == ("returned\n", True), done.stderr
-    assert len(re.findall(f"device-side assert on cuda:0: {MISTAKES[name][1]}", done.stderr)) == 1, (
-        done.stderr
-    )
+    assert_fails_on_the_gpu(__file__, [name, how], MISTAKES[name][1])
 
 
 @pytest.mark.parametrize("name", MISTAKES)
@@ -153,11 +140,9 @@ def test_the_simulator_works_on_after_an_assert(simulated):
 
 
 if __name__ == "__main__":
-    card = torch.cuda.get_device_properties()
-    _, run = MISTAKES[sys.argv[1]][0](
-        Chip("cuda", f"sm_{card.major}{card.minor}a", card.multi_processor_count)
-    )
-    (streams.capture(run).replay if sys.argv[2] == "replay" else run)()
-    print("returned")
-    torch.cuda.synchronize()
-    print("went on")
+
+    def call(chip):
+        _, run = MISTAKES[sys.argv[1]][0](chip)
+        (streams.capture(run).replay if sys.argv[2] == "replay" else run)()
+
+    call_on_the_gpu(call)

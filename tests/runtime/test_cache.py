@@ -3,7 +3,6 @@
 import concurrent.futures
 import errno
 import importlib.util
-import logging
 import multiprocessing
 import os
 import signal
@@ -13,6 +12,7 @@ import tempfile
 import pytest
 from support import ARCHES, Case, Chip, Size, multiply
 from support.candidates import meta_arguments
+from support.compiles import Compiles
 
 import cute_kernels as ck
 from cute_kernels.runtime import cache, jit
@@ -40,26 +40,6 @@ class Mine(Scheduler):
         for index in cutlass.range(worker.index, space.tiles, worker.count, unroll=self.unroll):
             queue.push(Work.whole(space.tile({index})))
 """
-
-
-class Compiles(logging.Handler):
-    """Counts the kernels that are compiled inside it."""
-
-    count = 0
-
-    def __enter__(self):
-        self._log = logging.getLogger("cute_kernels")
-        self._level = self._log.level
-        self._log.setLevel(logging.INFO)
-        self._log.addHandler(self)
-        return self
-
-    def __exit__(self, *error):
-        self._log.removeHandler(self)
-        self._log.setLevel(self._level)
-
-    def emit(self, record):
-        self.count += record.getMessage().startswith("compiled")
 
 
 def check_a_product(out_dtype="bf16", **changes):

@@ -14,7 +14,14 @@ import torch
 import cute_kernels as ck
 
 ROOT = Path(__file__).parents[2]
-EXACT_RESULTS = {"deepest_first": (1, 2), "lower_triangle": (2, 2), "own_kernel": (4, 4)}  # GPU, simulator
+EXACT_RESULTS = {  # on a GPU, and in the simulator
+    "arriving_rows": (1, 2),
+    "block_sparse": (2, 4),
+    "deepest_first": (1, 2),
+    "lower_triangle": (2, 2),
+    "own_kernel": (4, 4),
+    "triangular": (2, 4),
+}
 
 
 def tree_of(name):
@@ -45,6 +52,11 @@ def test_it_imports_only_public_names(name):
     assert ours
     for node in ours:
         assert {alias.name for alias in node.names} <= set(importlib.import_module(node.module).__all__)
+
+
+@pytest.mark.parametrize("name", EXACT_RESULTS)
+def test_it_takes_under_a_hundred_lines(name):
+    assert tree_of(name).body[-1].end_lineno < 100
 
 
 def test_the_new_scheduler_takes_at_most_thirty_lines():

@@ -40,7 +40,7 @@ def audit_record(work: Work, splits: bool, workspace: Workspace) -> None:
     else:
         require(peers == 1, report, _SPLITS, peers)
     inside = (begin >= 0) & (begin + count <= tile.depth) & (rank >= 0) & (rank < peers)
-    require(inside & (count >= choose(peers == 1, tile.depth, 1)), report, _STEPS, count, tile.depth)
+    require(inside & (count >= choose(Int32(peers) == 1, tile.depth, 1)), report, _STEPS, count, tile.depth)
 
 
 class AuditedWorker(WarpWorker):

@@ -87,7 +87,8 @@ def _streamed(
     team = team_size(problem, kernels, rest, count, sm_count)
     teams, turns, remains = np.floor(workers / team), rest / team, rest > 0
     share = (turns * cost / teams).clip(LEAST_SHARE, np.inf)
-    cuts = remains & ((share + LEAST_SHARE <= cost) | lopsided)
+    slack = 2 * load.doubt * cost / workers  # where the device may find fewer tiles, count on cuts
+    cuts = remains & ((np.maximum(share - slack, LEAST_SHARE) + LEAST_SHARE <= cost) | lopsided)
     spanned = cost / share * skew * (1 - 1e-6)  # rounding must not lift a whole number of shares
     peers = 1 + cuts * np.minimum((spanned - 1).clip(1, np.inf), teams)
 
