@@ -51,10 +51,12 @@ def copy_error(name: str, cause: str, fix: str) -> ValueError:
 def passed(call: Call, outputs: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """The tensors for a launch that writes `outputs`."""
     parts, tensors = take_tensors(_parts(call))
+    if device.type == "meta":  # nothing is launched
+        return tensors
     fields, written = fields_of(parts), []
     for field, tensor in zip(fields, tensors, strict=True):
         check_memory(field.name, tensor)
-        if tensor.device != device and device.type != "meta":
+        if tensor.device != device:
             raise ValueError(f"{field.name} is on {tensor.device}, and must be on {device}, as a is")
         written += [tensor] * field.mutable
     for index in _overlapping(tensors, outputs):

@@ -24,7 +24,8 @@ _STEPS = rule(
 _EXCESS = rule("the workers draw more tickets than the {limit} that they announce as `draws`")
 _SHORTFALL = rule("the workers draw only {value} tickets, and announce more as `draws`")
 
-_HAD_LAST = 1 << 16  # in the count of the workers that have ended, if one of them drew the last ticket
+# The word after the tickets counts the workers that have ended. The draw of the last ticket adds this.
+_HAD_LAST = 1 << 16
 
 
 def audit_record(work: Work, splits: bool, workspace: Workspace) -> None:
@@ -49,10 +50,7 @@ class AuditedWorker(WarpWorker):
     def __init__(self, workspace: Workspace, mailbox: Mailbox | None, ctas: int) -> None:
         super().__init__(workspace.tickets, mailbox, ctas)
         self._report = workspace.report
-        self._ended = workspace.tickets + 4
         self._draws = False  # whether the code that has been traced does
-        self._share = cute.make_rmem_tensor(1, Int32)
-        self._share[0] = Int32(1)
 
     def close(self) -> None:
         if self._draws:
@@ -62,16 +60,17 @@ class AuditedWorker(WarpWorker):
         self._draws = True
         number = super()._draw(Int32(0))
         require(~self.leads | (number < draws), self._report, _EXCESS, limit=draws)
-        self._share[0] |= choose(number == draws - 1, _HAD_LAST, 0)
+        last = self.leads & (number == draws - 1)
+        ptx.asm(f"@$1 red.relaxed.gpu.global.add.u32 [$0+4], {_HAD_LAST};", self._tickets, last)
         return number
 
     @cute.jit
     def _count_out(self) -> None:
         cute.arch.griddepcontrol_wait()  # as for a draw, which this worker may not have made
         if self.leads & (self.index < self.count):
-            text = "atom.acq_rel.gpu.global.add.u32 $0, [$1], $2;"
-            ended = ptx.asm(text, self._ended, self._share[0], returns=[Int32])[0] + self._share[0]
+            text = "atom.acq_rel.gpu.global.add.u32 $0, [$1+4], 1;"
+            ended = ptx.asm(text, self._tickets, returns=[Int32])[0] + 1
             if (ended & (_HAD_LAST - 1)) == self.count:
-                reset = "atom.relaxed.gpu.global.exch.b32 $0, [$1], 0; st.relaxed.gpu.global.b32 [$2], 0;"
-                (drawn,) = ptx.asm(reset, self._tickets, self._ended, returns=[Int32])
+                reset = "atom.relaxed.gpu.global.exch.b32 $0, [$1], 0; st.relaxed.gpu.global.b32 [$1+4], 0;"
+                (drawn,) = ptx.asm(reset, self._tickets, returns=[Int32])
                 require((drawn == 0) | (ended >= _HAD_LAST), self._report, _SHORTFALL, drawn)
