@@ -1,5 +1,6 @@
-"""Device code that both chips share. `WarpWorker` also lets an author's own kernel run a scheduler."""
+"""Device code that both chips share. The names here let an author's own kernel run a scheduler."""
 
-from .scheduling.worker import WarpWorker
+from .pipeline import publish_barriers
+from .scheduling.worker import Mailbox, WarpWorker
 
-__all__ = ["WarpWorker"]
+__all__ = ["Mailbox", "WarpWorker", "publish_barriers"]

@@ -1,9 +1,11 @@
 """Compiles a kernel once, and finds it again: in this process, or on disk."""
 
+import copy
 import logging
 import platform
 import tempfile
 import time
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -68,7 +70,19 @@ def _compile(arch: str, function: Callable[..., None], arguments: tuple[Any, ...
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         options = f"--enable-tvm-ffi --gpu-arch {arch} --keep-ptx --keep-cubin --dump-dir {folder}"
+        traced = _expendable(function)
         with unseen_inputs.refused():
-            compiled = cute.compile(function, *arguments, options=options, no_jit_engine=True)
+            compiled = cute.compile(traced, *arguments, options=options, no_jit_engine=True)
         compiled.export_to_c(str(folder / "launcher.o"), SYMBOL)
         return Binary(*(next(folder.glob(pattern)).read_bytes() for pattern in ("*.o", "*.ptx", "*.cubin")))
+
+
+def _expendable(launcher: Callable[..., None]) -> Callable[..., None]:
+    """A function itself, or a method of a copy of its object.
+
+    NVIDIA's examples store traced values in their attributes. Those die with the compile, and would change
+    the object's key.
+    """
+    if isinstance(launcher, types.MethodType):
+        return types.MethodType(launcher.__func__, copy.copy(launcher.__self__))
+    return launcher

@@ -51,7 +51,7 @@ class WarpWorker(WarpWriter):
         if self._ctas > 1 and self._mailbox is None:
             raise ValueError(
                 f"all {self._ctas} CTAs of a cluster must get the same ticket, and each would draw its own:"
-                " give WarpWorker a mailbox, or use clusters of one CTA"
+                " give WarpWorker a Mailbox, or use clusters of one CTA"
             )
         cute.arch.griddepcontrol_wait()  # the launch before this one may still be drawing
         number = cute.arch.shuffle_sync(self._draw(Int32(draws)), 0)
@@ -69,7 +69,11 @@ class WarpWorker(WarpWriter):
 
 
 class Mailbox(Traced):
-    """Carries a number from a cluster's first CTA to one warp of each."""
+    """Carries a number from a cluster's first CTA to one warp of each.
+
+    Every thread of the cluster constructs it, and then calls `publish_barriers`. The warps that used it call
+    `close` before they leave.
+    """
 
     def __init__(self, smem: SmemAllocator, ctas: int) -> None:
         self._ctas = ctas
