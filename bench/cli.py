@@ -20,6 +20,7 @@ COMMANDS = {
     "report": "report",
     "plan": "plan",
     "trace": "trace",
+    "inspect": "inspection",
     "crowded": "crowded",
     "host": "host_time",
     "moe": "moe",

@@ -1,9 +1,7 @@
 """The kernels that the library can choose use the tensor cores and TMA, and spill no registers."""
 
-import importlib.metadata
 import itertools
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +12,7 @@ from support import ARCHES, Case, multiply
 from support.candidates import CANDIDATE_CASES, candidates_of, meta_arguments, share_of_candidates
 
 import cute_kernels as ck
-from cute_kernels.runtime import targets
+from cute_kernels.runtime.inspection import disassemble
 
 MMA = {"sm_90a": r"\b[HQ]GMMA\.", "sm_100a": r"\bUTC[HQ]MMA", "sm_103a": r"\bUTC[HQ]MMA"}
 # The DSL picks its compiler by the driver's version.
@@ -32,53 +30,33 @@ assert cutlass.CUDA_VERSION.major == int(cuda)
 import torch, cute_kernels as ck
 a = torch.empty(64, 64, dtype=torch.bfloat16, device="meta")
 for arch in arches:
-    with ck.dry_run(arch):
+    with ck.dry_run(arch) as choices:
         ck.grouped_gemm([a], [a])
-    pathlib.Path(folder, arch).write_bytes(ck.runtime.jit._binaries.popitem()[1].cubin)
+    pathlib.Path(folder, arch).write_bytes(choices[0].kernel.cubin)
 """
 
 
-class Compiler(targets.Dry):
-    """Keeps the binary of the last kernel that a call needed."""
-
-    def _load(self, build):
-        self.binary = build()
-        return lambda *arguments: None
-
-
-def run_tool(name, *arguments):
-    """One of NVIDIA's binary utilities, from its wheel or else from the path."""
-    try:
-        files = importlib.metadata.files(f"nvidia-cuda-{name}")
-        tool = next(file.locate() for file in files if file.name == name)
-    except importlib.metadata.PackageNotFoundError:
-        tool = shutil.which(name) or pytest.skip(f"needs {name}, which the test extra installs")
-    return subprocess.run([tool, *arguments], capture_output=True, text=True, check=True).stdout
-
-
-def complaints(case, arch, options, cubin):
-    compiler = Compiler(arch, 132, compile=True)
-    with targets.use(compiler):
+def choice_of(case, arch, options):
+    with ck.dry_run(arch, compile=False) as choices:
         multiply(**meta_arguments(case, arch) | options)
-    cubin.write_bytes(compiler.binary.cubin)
-    sass, usage = run_tool("nvdisasm", "-c", cubin), run_tool("cuobjdump", "-res-usage", cubin)
-    needs = {"MMA": MMA[arch], "TMA load": r"\bUTMALDG"}
-    if compiler.choices[0].spec.d.tma:
+    return choices[0]
+
+
+def complaints(choice):
+    spec, sass = choice.spec, choice.kernel.sass
+    needs = {"MMA": MMA[spec.arch], "TMA load": r"\bUTMALDG"}
+    if spec.d.tma:
         needs["TMA store"] = r"\bUTMASTG"
     found = [f"no {name}" for name, pattern in needs.items() if not re.search(pattern, sass)]
-    if stack := int(re.search(r"STACK:(\d+)", usage)[1]):
-        found.append(f"spills {stack} bytes")
-    spec = compiler.choices[0].spec
-    kernel = f"{spec.tile} x {spec.cluster}, {spec.pingpong=}, {spec.swap_ab=}, {spec.scheduler}"
-    return [f"{complaint}: {kernel}" for complaint in found]
+    if choice.kernel.spills:
+        found.append(f"spills {choice.kernel.spills} bytes")
+    return [f"{complaint}: {choice.kernel.name}" for complaint in found]
 
 
 @pytest.mark.parametrize("case", CANDIDATE_CASES, ids=str)
 @pytest.mark.parametrize("arch", ARCHES)
-def test_each_tile_and_form_among_the_candidates(arch, case, tmp_path):
-    found = [
-        complaints(case, arch, options, tmp_path / "cubin") for options in share_of_candidates(case, arch)
-    ]
+def test_each_tile_and_form_among_the_candidates(arch, case):
+    found = [complaints(choice_of(case, arch, options)) for options in share_of_candidates(case, arch)]
     assert not any(found), "\n".join(itertools.chain(*found))
 
 
@@ -86,24 +64,26 @@ def test_each_tile_and_form_among_the_candidates(arch, case, tmp_path):
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("case", CANDIDATE_CASES, ids=str)
 @pytest.mark.parametrize("arch", ARCHES)
-def test_every_candidate(arch, case, tmp_path):
-    found = [complaints(case, arch, options, tmp_path / "cubin") for options in candidates_of(case, arch)]
+def test_every_candidate(arch, case):
+    found = [complaints(choice_of(case, arch, options)) for options in candidates_of(case, arch)]
     assert not any(found), "\n".join(itertools.chain(*found))
 
 
 @pytest.mark.slow
-def test_accumulators_are_cleared_once_however_many_widths_a_tile_has(tmp_path):
+def test_accumulators_are_cleared_once_however_many_widths_a_tile_has():
     config = ck.Config(tile=(192, 128, 64), swap_ab=True, pingpong=True)
-    assert complaints(Case("ragged-m"), "sm_90a", {"config": config}, tmp_path / "cubin") == []
-    sass = run_tool("nvdisasm", "-c", tmp_path / "cubin")
+    choice = choice_of(Case("ragged-m"), "sm_90a", {"config": config})
+    assert complaints(choice) == []
+    sass = choice.kernel.sass
     assert 192 // 2 <= len(re.findall(r"\bCS2R R\d+, SRZ", sass)) < 192  # each clears two registers
 
 
 @pytest.mark.parametrize("case", [Case("ragged-m"), Case("ragged-m", gather=True)], ids=str)
 @pytest.mark.slow
-def test_asserts_leave_the_mmas_in_flight_and_the_sm_is_read_once(case, tmp_path):
-    assert complaints(case, "sm_90a", {}, tmp_path / "cubin") == []
-    sass = run_tool("nvdisasm", "-c", tmp_path / "cubin")
+def test_asserts_leave_the_mmas_in_flight_and_the_sm_is_read_once(case):
+    choice = choice_of(case, "sm_90a", {})
+    assert complaints(choice) == []
+    sass = choice.kernel.sass
     assert "BPT.TRAP" in sass and sass.count("SR_VIRTUALSMID") == 1
     assert sass.count("HGMMA.") == 4 * sass.count("WARPGROUP.ARRIVE")
 
@@ -117,11 +97,12 @@ def test_asserts_leave_the_mmas_in_flight_and_the_sm_is_read_once(case, tmp_path
     ids=["stream-k", "pingpong"],
 )
 @pytest.mark.slow
-def test_tracing_spills_nothing_and_leaves_the_mmas_in_flight(case, fields, tmp_path):
+def test_tracing_spills_nothing_and_leaves_the_mmas_in_flight(case, fields):
     def sass(hooks):
         config = ck.Config(**fields, swap_ab=False, hooks=hooks)
-        assert complaints(case, "sm_90a", {"config": config}, tmp_path / "cubin") == []
-        return run_tool("nvdisasm", "-c", tmp_path / "cubin")
+        choice = choice_of(case, "sm_90a", {"config": config})
+        assert complaints(choice) == []
+        return choice.kernel.sass
 
     plain, traced = sass(None), sass(ck.tracing.Recorder.on("meta"))
     assert "GLOBALTIMER" not in plain and traced.count("GLOBALTIMER") >= 7
@@ -137,14 +118,13 @@ def test_a_new_descriptor_is_flushed_and_waited_for_by_either_compiler(cuda, tmp
     script = [sys.executable, "-c", COMPILE_LISTS, str(cuda), str(tmp_path), *ARCHES]
     subprocess.run(script, check=True, cwd=Path(ck.__file__).parents[1])
     for arch in ARCHES:
-        steps = re.findall(
-            r"UTMACCTL\.IV|UTMACMDFLUSH|DEPBAR\.LE SB|UTMALDG", run_tool("nvdisasm", "-c", tmp_path / arch)
-        )
+        sass = disassemble((tmp_path / arch).read_bytes())
+        steps = re.findall(r"UTMACCTL\.IV|UTMACMDFLUSH|DEPBAR\.LE SB|UTMALDG", sass)
         waited = re.findall(r"UTMACCTL\.IV (?:UTMACMDFLUSH )+DEPBAR", " ".join(steps))
         assert len(waited) == steps.count("UTMACCTL.IV") == 2
 
 
 @pytest.mark.slow
-def test_blackwell_ultra(tmp_path):
+def test_blackwell_ultra():
     case = Case("ragged-m", scheduler="stream-k", form="pair-m")
-    assert complaints(case, "sm_103a", {}, tmp_path / "cubin") == []
+    assert complaints(choice_of(case, "sm_103a", {})) == []

@@ -10,6 +10,7 @@ from cutlass.cute.runtime import make_fake_stream
 from ..schedulers.fields import TYPES, fields_of
 from .kernel import Kernel
 from .memory import Mapped, fake_tensor
+from .naming import named, words_of
 from .params import Params, Strided, Workspace
 from .parts import Axis
 from .spec import Spec
@@ -73,7 +74,7 @@ def launch(
         workers=workers,
         quota=quota,
     )
-    gemm(kernel, params).launch(
+    named(gemm, *words_of(spec))(kernel, params).launch(
         grid=(ctas, 1, 1),
         block=(kernel.threads, 1, 1),
         cluster=(spec.ctas, 1, 1) if spec.ctas > 1 else None,

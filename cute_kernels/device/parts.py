@@ -46,6 +46,11 @@ class SpaceSpec(Part):
     ragged: Axis | None = None  # the axis on which a group may end before its tensors do
 
     @property
+    def form(self) -> str:
+        """Its word in a kernel's name."""
+        return type(self).__name__.lower()
+
+    @property
     def bounded(self) -> bool:
         """Whether `most_tiles` is an author's promise, which the kernel must check."""
         return False

@@ -2,9 +2,12 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import cached_property
 
 from ..device.scheduling.gpc_remap import REMAP_SMS
 from ..device.spec import Spec
+from ..runtime.executor import compiled
+from ..runtime.inspection import CompiledKernel
 from ..runtime.targets import Target
 from ..schedulers import Scheduler
 from ..schedulers.checker.limits import MOST_BAND
@@ -39,6 +42,11 @@ class Choice:
     def config(self) -> Config:
         """Complete: it alone would lead to this kernel."""
         return completed(dataclasses.replace(self.limits.config, hooks=self.spec.hooks or None), self.spec)
+
+    @cached_property
+    def kernel(self) -> CompiledKernel:
+        """Its name, code and resources. Asking compiles it, if nothing has."""
+        return compiled(self.spec)
 
     @property
     def reason(self) -> str:

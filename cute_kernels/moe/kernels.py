@@ -13,6 +13,8 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32, select_
 from cutlass.memory import SmemAllocator
 
+from ..device.naming import named
+
 _WARP = 32
 _TOKEN_THREADS = 256  # a CTA for each token
 _ROW_WARPS = 4  # a warp for each row
@@ -64,14 +66,15 @@ def _follow_previous_launch() -> None:
 def per_token(kernel: Constexpr, top_k: Constexpr[int], width: Constexpr[int], *arguments: Any) -> None:
     """Launch a CTA for each token. The kernel's second tensor is `rows`, and the stream comes last."""
     grid, block = (arguments[1].shape[0], 1, 1), (_TOKEN_THREADS, 1, 1)
-    kernel(top_k, width, *arguments[:-1]).launch(grid=grid, block=block, use_pdl=True, stream=arguments[-1])
+    call = named(kernel)(top_k, width, *arguments[:-1])
+    call.launch(grid=grid, block=block, use_pdl=True, stream=arguments[-1])
 
 
 @cute.jit
 def per_row(kernel: Constexpr, width: Constexpr[int], *arguments: Any) -> None:
     """Launch a warp for each row of the kernel's first tensor. The stream comes last."""
     grid, block = (cute.ceil_div(arguments[0].shape[0], _ROW_WARPS), 1, 1), (_ROW_WARPS * _WARP, 1, 1)
-    kernel(width, *arguments[:-1]).launch(grid=grid, block=block, use_pdl=True, stream=arguments[-1])
+    named(kernel)(width, *arguments[:-1]).launch(grid=grid, block=block, use_pdl=True, stream=arguments[-1])
 
 
 @cute.jit
@@ -86,7 +89,7 @@ def sort(
 ) -> None:
     """A stable counting sort in one launch. Each expert's CTA reads all ids, so none waits for another."""
     warps = cutlass.min(cute.ceil_div(pairs.shape[0], _WARP * _BATCH), _WARP)
-    kernel = sort_by_expert(top_k, _by_pair(ids), offs, tokens, pairs, _by_pair(rows))
+    kernel = named(sort_by_expert)(top_k, _by_pair(ids), offs, tokens, pairs, _by_pair(rows))
     kernel.launch(
         grid=(offs.shape[0] + 1, 1, 1),  # the last takes the foreign ids
         block=(warps * _WARP, 1, 1),

@@ -24,6 +24,7 @@ class Binary(NamedTuple):
     launcher: bytes  # an object file with the TVM-FFI entry point and the cubin inside
     ptx: bytes
     cubin: bytes
+    dynamic_smem: bytes = b""  # of the first launch, in decimal digits. Empty if it is not a constant
 
 
 def directory() -> Path:

@@ -11,7 +11,8 @@ from ..device.hooks import STORED_BYTES
 from ..device.spec import Spec
 from ..schedulers import guards
 from ..schedulers.fields import without_shapes
-from . import chips
+from . import chips, jit
+from .inspection import CompiledKernel
 from .targets import Target
 
 _TICKET_BYTES = 256
@@ -74,6 +75,13 @@ class Executor:
             launch(a, b, d, sizes, terms, extras, workspace, ctas, workers, quota, zero_ungrouped)
         finally:
             target.launched(zeros)
+
+
+def compiled(spec: Spec) -> CompiledKernel:
+    """The kernel that an `Executor` of this spec launches. It is compiled now, if no cache has it."""
+    spec = without_shapes(spec)
+    key = jit.key_of(spec.arch, launcher.launch, spec)
+    return CompiledKernel(jit.build(key, spec.arch, launcher.launch, lambda: _fake_arguments(spec)))
 
 
 def _fake_arguments(spec: Spec) -> tuple[Any, ...]:

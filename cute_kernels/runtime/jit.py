@@ -3,6 +3,7 @@
 import copy
 import logging
 import platform
+import re
 import tempfile
 import time
 import types
@@ -14,11 +15,14 @@ import cutlass
 import cutlass.cute as cute
 import tvm_ffi
 
+from ..device import naming
 from ..schedulers.dsl import compiler
 from . import cache, fingerprint, library_source, unseen_inputs
 from .cache import Binary
 
 SYMBOL = "launch"
+# The third field of a cudaLaunchConfig_t, after the grid and the block.
+_STORES_SMEM = r"\[0, 2\] : .*struct<\(array<3 x i32>, array<3 x i32>, i64.*\s+llvm\.store (%\w+),"
 
 _log = logging.getLogger("cute_kernels")
 _binaries: dict[str, Binary] = {}
@@ -59,7 +63,7 @@ def _compile_once(
         binary = _binaries.get(key) or cache.read(key)
         if binary is None:
             started = time.perf_counter()
-            with compiler.compiling():
+            with compiler.compiling(), naming.keyed(key):
                 binary = _binaries[key] = _compile(arch, function, arguments())
                 _log.info("compiled %s for %s in %.1f s", key, arch, time.perf_counter() - started)
                 cache.write(key, binary)
@@ -74,7 +78,8 @@ def _compile(arch: str, function: Callable[..., None], arguments: tuple[Any, ...
         with unseen_inputs.refused():
             compiled = cute.compile(traced, *arguments, options=options, no_jit_engine=True)
         compiled.export_to_c(str(folder / "launcher.o"), SYMBOL)
-        return Binary(*(next(folder.glob(pattern)).read_bytes() for pattern in ("*.o", "*.ptx", "*.cubin")))
+        launcher, ptx, cubin = (next(folder.glob(x)).read_bytes() for x in ("*.o", "*.ptx", "*.cubin"))
+        return Binary(launcher, ptx, cubin, _dynamic_smem(str(compiled.ir_module)).encode())
 
 
 def _expendable(launcher: Callable[..., None]) -> Callable[..., None]:
@@ -86,3 +91,13 @@ def _expendable(launcher: Callable[..., None]) -> Callable[..., None]:
     if isinstance(launcher, types.MethodType):
         return types.MethodType(launcher.__func__, copy.copy(launcher.__self__))
     return launcher
+
+
+def _dynamic_smem(host_code: str) -> str:
+    """The DSL works the size out as it lowers a launcher, and shows it only in that launcher's LLVM IR."""
+    store = re.search(_STORES_SMEM, host_code)
+    if store is None:
+        return ""
+    function = host_code[host_code.rfind("llvm.func", 0, store.start()) : store.start()]
+    constant = re.search(rf"{store[1]} = llvm\.mlir\.constant\((\d+) ", function)
+    return constant[1] if constant else ""

@@ -78,6 +78,7 @@ class Statement:
 class PtxKernel:
     """One `.entry` of a module."""
 
+    name: str
     target: str
     parameters: list[Variable]
     variables: list[Variable]
@@ -98,6 +99,7 @@ def parse(ptx: str) -> dict[str, PtxKernel]:
     for entry in entries:
         block = re.search(r"\.reqntid\s+([\d, ]+)", entry[3])
         kernel = kernels[entry[1]] = PtxKernel(
+            name=entry[1],
             target=target[1],
             parameters=_variables(entry[2] or ""),
             variables=_variables(";".join(declarations)),

@@ -36,6 +36,10 @@ class Uniform(SpaceSpec):
     batched: bool = False
 
     @property
+    def form(self) -> str:
+        return "batched" if self.batched else "dense"
+
+    @property
     def bounded(self) -> bool:
         return not isinstance(self.kind, type)
 
@@ -98,6 +102,10 @@ class Ragged(Scanned):
     """Groups that cut one axis at offsets."""
 
     ragged: Axis = "m"
+
+    @property
+    def form(self) -> str:
+        return f"ragged_{self.ragged}"
 
     def typical(self, axis: Axis, extent: Int32, sizes: Any) -> Int32:
         return div(extent, most(Int32(cute.size(sizes)), 1)) if axis == self.ragged else extent

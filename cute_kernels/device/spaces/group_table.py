@@ -57,6 +57,7 @@ class GroupTable(Scanned):
     """Groups whose table the host wrote. It goes with `TableSource` and `TableStore`."""
 
     key = "members"
+    form = "list"
     fake = TableArgument(Int64(0), Int32(0), Int64(0))
     roles: tuple[Role, ...]
     mapping: ColumnMap
@@ -111,6 +112,7 @@ class DeviceGroupTable(GroupTable):
     """Groups whose table a kernel wrote, so the host cannot vouch for them."""
 
     key = "devicemembers"
+    form = "table"
 
     def build(self, tiling: Tiling, params: Params, table: cute.Tensor | None, worker: Worker) -> Space:
         cute.arch.griddepcontrol_wait()

@@ -19,6 +19,7 @@ from ...schedulers import Traced
 from ...schedulers.spaces.tiling import choose64, clamp
 from .. import ptx
 from ..assertions import GROUP_RULES
+from ..naming import named
 from ..spec import BLOCK
 from .group_table import UNORDERED, GroupTable, Role, extents
 
@@ -155,7 +156,7 @@ def _fault(role: Role, matrix: GroupMatrix, wanted: dict[str, Int64]) -> Int64:
 def write_table(
     writer: cutlass.Constexpr[TableWriter], table: cute.Tensor, groups: Int32, buffers: tuple, stream: Any
 ) -> None:
-    kernel = write_group_table(writer, Int64(table.iterator.toint()), groups, buffers)
+    kernel = named(write_group_table)(writer, Int64(table.iterator.toint()), groups, buffers)
     kernel.launch(grid=(1, 1, 1), block=(32, 1, 1), stream=stream)
 
 
