@@ -179,5 +179,5 @@ def _profile(workload: LayerPass) -> Table:
     for before, kernel in list(itertools.pairwise(kernels))[-(len(kernels) // 3) :]:
         start = max(kernel.time_range.start, before.time_range.end)
         busy, idle = kernel.time_range.end - start, start - before.time_range.end
-        rows.append([kernel.name[:80], figure(busy), figure(idle)])
+        rows.append([kernel.name.removesuffix("_cutlass_0")[:80], figure(busy), figure(idle)])
     return Table([workload.name, "us", "idle before, us"], rows)

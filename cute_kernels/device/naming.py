@@ -26,11 +26,12 @@ def keyed(key: str) -> Iterator[None]:
 def named(kernel: Any, *words: str) -> Any:
     """A `@cute.kernel` function, for its next launch. The words follow its own name.
 
-    The DSL appends the number of the launch within its launcher.
+    The DSL appends `cutlass`, and the number of the launch within its launcher. That word must stay: without
+    it ptxas makes other machine code from the same PTX.
     """
     name = "_".join(filter(None, ("ck", kernel.__name__, *words, _key.get()[:_DIGITS])))
     symbol = re.sub(r"\W", "", name, flags=re.ASCII)  # a scheduler's class may have any letters
-    kernel.set_name_prefix(symbol, remove_cutlass_symbol=True, keep_mangled_name=False)
+    kernel.set_name_prefix(symbol, keep_mangled_name=False)
     return kernel
 
 

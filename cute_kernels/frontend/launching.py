@@ -35,9 +35,9 @@ def launch(launcher: Callable[..., None], *arguments: Any) -> None:
     `Float32`, unless their parameter is a `Constexpr`. All else, such as a scheduler, needs such a parameter,
     and is compiled in. The stream follows the arguments.
     """
+    target = _target_of([x for x in arguments if isinstance(x, Tensor)])
     if not isinstance(launcher, types.FunctionType | types.MethodType):
         launcher = _bound_call(launcher)
-    target = _target_of([x for x in arguments if isinstance(x, Tensor)])
     fixed = _constexpr_places(launcher)
     kinds = tuple(_kind(x, place in fixed) for place, x in enumerate(arguments))
     constants = [kind.value for kind in kinds if isinstance(kind, _Constant)]

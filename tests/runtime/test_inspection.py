@@ -40,7 +40,7 @@ def test_digits_tell_apart_what_the_words_do_not():
     names = {kernel_of().name, kernel_of(activation="relu").name}
     assert len(names) == 2
     for name in names:
-        assert re.fullmatch(r"ck_gemm_dense_bf16_128x64x64_c1x1_Persistent_[0-9a-f]{6}_0", name)
+        assert re.fullmatch(r"ck_gemm_dense_bf16_128x64x64_c1x1_Persistent_[0-9a-f]{6}_cutlass_0", name)
 
 
 def test_a_name_holds_only_what_ptx_allows():
@@ -65,7 +65,9 @@ def test_a_choice_shows_the_kernel_that_is_launched(simulated):
 
 def test_the_small_kernels_of_the_experts_layer_have_short_names(simulated):
     ck.moe.launchers.sort(simulated.indices([[1], [0]]), 2)
-    assert re.fullmatch(r"ck_sort_by_expert_[0-9a-f]{6}_0", simulated.simulator.launches[-1].kernel.name)
+    assert re.fullmatch(
+        r"ck_sort_by_expert_[0-9a-f]{6}_cutlass_0", simulated.simulator.launches[-1].kernel.name
+    )
 
 
 def hungry(x):
