@@ -13,7 +13,7 @@ from ..device.epilogue.epilogue import Epilogue
 from ..device.epilogue.layout import THREADS, AccumulatorShape
 from ..device.epilogue.store import Staging
 from ..device.kernel import Kernel
-from ..device.load.loader import Loader, SideLoad
+from ..device.load.loader import Loader, SideLoad, assistants
 from ..device.params import Params, WorkTile
 from ..device.pipeline import Pipeline, PipelineState, publish_barriers
 from ..device.producer import SCHEDULE_WARP, Producer
@@ -49,6 +49,8 @@ class Hopper(Kernel):
     def register_split(self) -> tuple[int, int] | None:
         if self.consumers == 1 or self.needs.registers <= 64:
             return None
+        if assistants(self.spec) and self.needs.registers <= 128 and not self.spec.splits:
+            return 56, 224  # a gathering warp is short of registers, and these consumers are not
         return (24, 240) if self.needs.registers > 192 else (40, 232)
 
     @property

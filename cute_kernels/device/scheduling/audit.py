@@ -56,21 +56,20 @@ class AuditedWorker(WarpWorker):
         if self._draws:
             self._count_out()
 
-    def _draw(self, draws: Int32) -> Int32:
-        self._draws = True
-        number = super()._draw(Int32(0))
-        require(~self.leads | (number < draws), self._report, _EXCESS, limit=draws)
+    def ticket(self, draws: Int32) -> Int32:
+        number, self._draws = super().ticket(Int32(2**31 - 1)), True
+        require(number < draws, self._report, _EXCESS, limit=draws)
         last = self.leads & (number == draws - 1)
         ptx.asm(f"@$1 red.relaxed.gpu.global.add.u32 [$0+4], {_HAD_LAST};", self._tickets, last)
         return number
 
-    @cute.jit
     def _count_out(self) -> None:
         cute.arch.griddepcontrol_wait()  # as for a draw, which this worker may not have made
-        if self.leads & (self.index < self.count):
-            text = "atom.acq_rel.gpu.global.add.u32 $0, [$1+4], 1;"
-            ended = ptx.asm(text, self._tickets, returns=[Int32])[0] + 1
-            if (ended & (_HAD_LAST - 1)) == self.count:
-                reset = "atom.relaxed.gpu.global.exch.b32 $0, [$1], 0; st.relaxed.gpu.global.b32 [$1+4], 0;"
-                (drawn,) = ptx.asm(reset, self._tickets, returns=[Int32])
-                require((drawn == 0) | (ended >= _HAD_LAST), self._report, _SHORTFALL, drawn)
+        text = "mov.b32 $0, -1; @$2 atom.acq_rel.gpu.global.add.u32 $0, [$1+4], 1;"
+        ended = ptx.asm(text, self._tickets, self.leads & (self.index < self.count), returns=[Int32])[0] + 1
+        text = "mov.b32 $0, 0; @$2 atom.relaxed.gpu.global.exch.b32 $0, [$1], 0;"
+        text += "@$2 st.relaxed.gpu.global.b32 [$1+4], 0;"
+        (drawn,) = ptx.asm(text, self._tickets, (ended & (_HAD_LAST - 1)) == self.count, returns=[Int32])
+        # All lanes fail or none: a trap that may split this warp costs the others their uniform registers.
+        short = cute.arch.shuffle_sync(choose(ended < _HAD_LAST, drawn, 0), 0)
+        require(short == 0, self._report, _SHORTFALL, short)

@@ -54,13 +54,10 @@ class WarpWorker(WarpWriter):
                 " give WarpWorker a Mailbox, or use clusters of one CTA"
             )
         cute.arch.griddepcontrol_wait()  # the launch before this one may still be drawing
-        number = cute.arch.shuffle_sync(self._draw(Int32(draws)), 0)
+        text = f"mov.b32 $0, 0; @$3 {DRAW_TICKET} $0, [$1], $2;"  # the last draw wraps the counter to zero
+        (number,) = ptx.asm(text, self._tickets, Int32(draws - 1), self.leads, returns=[Int32])
+        number = cute.arch.shuffle_sync(number, 0)
         return number if self._mailbox is None else self._mailbox.broadcast(number)
-
-    def _draw(self, draws: Int32) -> Int32:
-        """The last draw wraps the counter to zero."""
-        text = f"mov.b32 $0, 0; @$3 {DRAW_TICKET} $0, [$1], $2;"
-        return ptx.asm(text, self._tickets, draws - 1, self.leads, returns=[Int32])[0]
 
     def _from_below(self, value: Int32, distance: int) -> Int32:
         if distance == 0:
