@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -103,8 +104,9 @@ def _has_shortlist(problem: Problem) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _shortlist(problem: Problem, kernels: Kernels, sm_count: int) -> list[int]:
     """The few kernels that together serve every M best, so that a changing batch soon stops compiling."""
-    shape = problem.shape
-    sizes = [2, 8, *(max(1, m * shape.groups // 4) for m in _USUAL_ROWS)] if shape.ragged else _USUAL_ROWS
+    sizes = _USUAL_ROWS
+    if problem.shape.ragged:  # where only the device knows the sizes, no M is a sharp edge, and fewer will do
+        sizes = [2, 8, *(max(1, 2 ** round(math.log2(m)) * problem.shape.groups // 4) for m in _USUAL_ROWS)]
     usage = collections.Counter(sizes)
     times = estimate(problem, groups_of(problem, Config(), list(usage)), kernels, sm_count).time
     losses = np.log(times / times.min(axis=1, keepdims=True)) ** 2  # one large loss is worse than two small

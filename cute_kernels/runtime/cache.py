@@ -64,7 +64,7 @@ def read(key: str) -> Binary | None:
 def write(key: str, binary: Binary) -> None:
     """Readers see the whole entry or none."""
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile(buffer, "w") as archive:  # not compressed: inflating would slow each load by a third
         archive.comment = key.encode()
         for name, data in binary._asdict().items():
             archive.writestr(name, data)
