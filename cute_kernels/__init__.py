@@ -3,7 +3,7 @@
 from .runtime import library_source
 
 # isort: split
-from . import integrations, moe, schedulers, sim, tracing
+from . import epilogues, integrations, moe, schedulers, sim, tracing
 from .api import gemm, grouped_gemm, grouped_mm
 from .frontend.grouped_gemm.tensor import GroupedTensor
 from .frontend.launching import launch
@@ -18,6 +18,7 @@ __all__ = [
     "Config",
     "GroupedTensor",
     "dry_run",
+    "epilogues",
     "gemm",
     "grouped_gemm",
     "grouped_mm",

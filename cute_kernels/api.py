@@ -10,7 +10,7 @@ from torch._C import _any_requires_grad, _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from .frontend import fields, plan
-from .frontend.call import Call, refuse_unknown
+from .frontend.call import Call, Epilogues, refuse_unknown
 from .frontend.grouped_gemm.run import run_grouped_gemm
 from .frontend.grouped_gemm.tensor import GroupedTensor
 from .frontend.storage import needs_dispatcher
@@ -36,6 +36,7 @@ class GemmOptions(TypedDict, total=False):
     out_dtype: torch.dtype | None
     scheduler: Scheduler | None
     config: Config | None
+    epilogue: Epilogues | None
 
 
 def _showing(options: type) -> Callable[[Function], Function]:
@@ -72,6 +73,8 @@ def gemm(a: Tensor, b: Tensor, **options: Unpack[GemmOptions]) -> Tensor:
         out_dtype: bf16, fp16 or fp32. By default that of `out` or `a`, and bf16 for FP8.
         scheduler: Deals the tiles to the SMs. By default the cost model picks one.
         config: A `Config`, which fixes any part of the kernel's choice.
+        epilogue: In place of `activation`, a function of `cute_kernels.epilogues` with its tensors, or a list
+            of them to apply in turn. If the last has `result=False`, the call returns None.
     """
     if is_dynamo_compiling():
         options = ops.with_literal_defaults(options)
@@ -155,6 +158,8 @@ def _product(call: Call, given: tuple[Any, ...]) -> Tensor:
 
 
 def _with_care(call: Call) -> Tensor:
+    if call.epilogue is not None and is_dynamo_compiling():  # no operator takes one, so the graph breaks here
+        return torch.compiler.disable(_with_care)(call)
     if not is_dynamo_compiling() and any([x is not None and dlpack.is_foreign(x) for x in call]):
         return dlpack.borrowing(call, _with_care)
     casts = call.out is None and (is_dynamo_compiling() or _is_any_autocast_enabled())  # as in torch.mm
@@ -200,7 +205,7 @@ def grouped_gemm(a: Any, b: Any, **options: Any) -> Any:
     """`a[i] @ b[i]` for groups whose M, N and K may all differ, with no host synchronisation.
 
     `a` and `b` are two lists of matrices, which give a list, or two `GroupedTensor`s, which give a third.
-    The options are those of `gemm`. There is no gradient.
+    The options are those of `gemm`, but for `epilogue`. There is no gradient.
     """
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(grouped_gemm)(a, b, **options)

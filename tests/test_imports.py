@@ -21,7 +21,7 @@ LAYERS = [
     ("api", "quantized", "tracing"),
     ("torch_ops",),
     ("frontend",),
-    ("sim",),
+    ("sim", "epilogues"),
     ("heuristics",),
     ("runtime",),
     ("hopper", "blackwell"),

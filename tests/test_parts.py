@@ -9,14 +9,14 @@ from support import ARCHES
 
 import cute_kernels as ck
 from cute_kernels.device import kernel
-from cute_kernels.device.columns import IDENTITY, Halves
-from cute_kernels.device.epilogue.terms import Coefficient, Scale
+from cute_kernels.device.columns import IDENTITY, Adjacent, Halves
+from cute_kernels.device.epilogue.reads import Scalar
 from cute_kernels.device.formats import BlockScaled
 from cute_kernels.device.launcher import fake_arguments
 from cute_kernels.device.load.gather import GatherSource
 from cute_kernels.device.load.loader import tma_only
 from cute_kernels.device.load.table import TableSource
-from cute_kernels.device.parts import k_step
+from cute_kernels.device.parts import Link, k_step
 from cute_kernels.device.resources import MOST_REGISTERS, SMEM_BYTES, Budget, Needs
 from cute_kernels.device.spaces.forms import Ragged
 from cute_kernels.runtime.chips import kernel_for
@@ -38,11 +38,11 @@ def changed(spec, part, **fields):
 
 
 def with_term(spec, needs):
-    class Needy(Scale):
+    class Needy(Scalar):
         def needs(self, spec):
             return needs
 
-    formula = dataclasses.replace(spec.epilogue.formula, terms=(Needy(Coefficient("never")),))
+    formula = dataclasses.replace(spec.epilogue.formula, links=(Link("needy", abs, (Needy(name="by"),)),))
     return changed(spec, "epilogue", formula=formula)
 
 
@@ -89,7 +89,7 @@ def test_a_k_step_counts_elements_and_each_operand_has_its_own_bytes():
     assert kernel_for(narrow).budget.most_stages > spec.stages
 
 
-@pytest.mark.parametrize("mapping", [IDENTITY, Halves("gate")])
+@pytest.mark.parametrize("mapping", [IDENTITY, Halves(), Adjacent()])
 def test_a_column_mapping_uses_each_column_of_b_once(mapping):
     columns = mapping.outputs(96)
     sources = [mapping.source(which, j, columns) for which in range(mapping.inputs) for j in range(columns)]
@@ -99,7 +99,7 @@ def test_a_column_mapping_uses_each_column_of_b_once(mapping):
 def test_a_column_mapping_narrows_the_tiles_and_brings_its_own_rule():
     spec = spec_of("sm_90a", activation="swiglu")
     assert (spec.cut("m").size, spec.cut("n").size) == (128, 64)
-    assert "without swap_ab" in kernel_for(dataclasses.replace(spec, swap_ab=True)).cannot_implement()
+    assert "multiple of 32" in kernel_for(dataclasses.replace(spec, tile=(128, 48, 64))).cannot_implement()
 
 
 @pytest.mark.parametrize("arch", ARCHES)

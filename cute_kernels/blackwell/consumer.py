@@ -6,13 +6,12 @@ from cutlass import Boolean, Float32
 
 from ..device.epilogue.epilogue import Epilogue
 from ..device.epilogue.layout import EpilogueWarpgroup, OutputCoords, Subtile
-from ..device.epilogue.terms import Values
 from ..device.params import WorkTile
 from ..device.pipeline import PipelineState
 from ..device.scheduling.queue import WorkTileQueue
 from ..schedulers import Traced
 from . import tcgen05
-from .scales import ScaleStream
+from .scales import Factors, ScaleStream
 from .tmem import LANE, Tmem
 
 
@@ -72,6 +71,7 @@ class BlackwellConsumer(Traced):
         cute.arch.griddepcontrol_wait()
         work_tile = queue.pop()
         while work_tile.peers > 0:
+            self.epilogue.prefetch(work_tile)
             self.consume(work_tile)
             work_tile = queue.pop()
         self.epilogue.close()
@@ -119,7 +119,7 @@ class ScalingConsumer(BlackwellConsumer):
         self.epilogue.run(work_tile, sums)
 
     @cute.jit
-    def _add_step(self, coords: OutputCoords, sums: RegisterSums, factors: Values) -> None:
+    def _add_step(self, coords: OutputCoords, sums: RegisterSums, factors: Factors) -> None:
         self.reader.acquire()
         for subtile in coords.warpgroup.shape.subtiles:
             if coords.live(subtile):  # the branch also keeps ptxas from loading all at once, which spills

@@ -8,7 +8,7 @@ import cutlass.cute as cute
 from ..device import ptx
 from ..device.epilogue.epilogue import Epilogue
 from ..device.epilogue.layout import THREADS, AccumulatorShape
-from ..device.epilogue.store import Staging
+from ..device.epilogue.staging import Staging
 from ..device.kernel import Kernel
 from ..device.load.loader import Loader, SideLoad, tma_only
 from ..device.load.smem_tile import SmemTile
@@ -47,7 +47,7 @@ class Blackwell(Kernel):
     @cached_property
     def staging(self) -> Staging:
         spec = self.spec
-        width = math.gcd(spec.cut(spec.mma_axes[1]).size, 32)
+        width = math.gcd(spec.cut(spec.mma_axes[1]).size, 32, spec.epilogue.widest)
         return Staging(AccumulatorShape(spec, spec.mma_tile[0] // self.consumers, self.mma.height, width))
 
     def smem_tile(self, axis: Axis) -> SmemTile:

@@ -1,18 +1,20 @@
 """FP8 block scales, fetched a step ahead: an epilogue warp has no MMA of its own to hide their latency."""
 
 import math
+from collections.abc import Callable
 
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..device import ptx
 from ..device.epilogue.layout import OutputCoords, Subtile
-from ..device.epilogue.terms import Values
 from ..device.formats import locate_scales
 from ..device.params import Strided
 from ..device.parts import Axis
 from ..device.spec import BLOCK
 from ..schedulers import Traced
+
+Factors = Callable[[Subtile], list[Float32]]
 
 
 class ScaleStream(Traced):
@@ -25,7 +27,8 @@ class ScaleStream(Traced):
         # Tiles start at multiples of their size, so this many neighbours along n are sure to share a block.
         self._run = math.gcd(BLOCK, warpgroup.shape.rows if spec.swap_ab else spec.cut("n").size)
         # How much of each axis one load serves, and which lane has the scale of a thread's first row of A.
-        self._reach = {"m": 32 if spec.swap_ab else warpgroup.shape.height, "n": spec.cut("n").size}
+        columns = spec.mapping("n").run(spec.cut("n").size)
+        self._reach = {"m": 32 if spec.swap_ab else warpgroup.shape.height, "n": columns}
         first_row = 0 if spec.swap_ab else warpgroup.warp_row
         self._first_lane = coords.corner("m") - first_row
 
@@ -46,7 +49,7 @@ class ScaleStream(Traced):
         self._fetched = cute.make_rmem_tensor(len(self._sources), Float32)
         self._fetch(Int32(0))
 
-    def take(self, step: Int32) -> Values:
+    def take(self, step: Int32) -> Factors:
         """The factors of each subtile in a step. Steps are taken in order."""
         held = {key: self._fetched[i] for i, key in enumerate(self._sources)}
         self._fetch(step + 1)

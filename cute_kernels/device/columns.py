@@ -1,9 +1,11 @@
 """Which columns of B make which columns of D. The loader and the epilogue both follow this mapping.
 
-Each column of D has one or more *inputs* among B's columns: with a gated activation, a gate and the value
-that it multiplies. A tile for `width` columns of D holds `width` columns of each input, side by side.
+Each column of D has one or two *inputs* among B's columns: with paired columns, a gate and the value that it
+multiplies. A tile for `width` columns of D holds `width` columns of each input. A tensor of the epilogue
+that has twice D's columns is indexed by the same mappings.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -17,8 +19,8 @@ from ..schedulers.spaces.tiling import div
 class ColumnMap(Traced):
     """The identity, and the base of the other mappings. Columns are ints, or integers on the device."""
 
-    key: ClassVar[str] = ""  # in a tuning file, where it stands for the activation
     inputs: ClassVar[int] = 1
+    step: ClassVar[int] = 1  # from an input of one column of D to the same input of the next
 
     def source(self, which: Any, column: Any, columns: Any) -> Any:
         """The column of B that is input `which` of a `column` of D, which has `columns` in all."""
@@ -28,21 +30,29 @@ class ColumnMap(Traced):
         """How many columns of D come from `n` of B."""
         return n >> (self.inputs.bit_length() - 1)
 
+    def run(self, width: int) -> int:
+        """How many of a tile's columns at a time are neighbours in B too."""
+        return width
+
+    def output_at(self, offset: Any, width: int) -> Any:
+        """Which of a tile's `width` columns of D the column at `offset` in the tile goes into."""
+        return offset % width if isinstance(offset, int) else offset - div(offset, width) * width
+
     def loaded(self, index: Int32, offset: Int32 | int, width: int, columns: Int32) -> Int32:
         """`source` for the loader: the column of B at `offset` in a tile that starts at `index - offset`."""
         return index
 
-    def cannot_implement(self, tile_n: int, swap_ab: bool) -> str | None:
-        return None
+    @property
+    def swapped(self) -> "ColumnMap":
+        """The same mapping, with a tile that suits `swap_ab`."""
+        return self
 
 
 @dataclass(frozen=True)
 class Halves(ColumnMap):
-    """Column j of D comes from columns j and N / 2 + j of B. `name` is what messages call it."""
+    """Column j of D comes from columns j and N / 2 + j of B. A tile has the two inputs side by side."""
 
-    key = "gated"
     inputs = 2
-    name: str
 
     def source(self, which: Any, column: Any, columns: Any) -> Any:
         return column + which * columns
@@ -50,11 +60,66 @@ class Halves(ColumnMap):
     def loaded(self, index: Int32, offset: Int32 | int, width: int, columns: Int32) -> Int32:
         return index + div(Int32(offset), width) * (columns - width)
 
-    def cannot_implement(self, tile_n: int, swap_ab: bool) -> str | None:
-        """One thread must hold both inputs of a column, in subtiles that are at least 16 wide."""
-        if swap_ab or tile_n % 32:
-            return f"{self.name} needs the tile's n to be a multiple of 32, without swap_ab"
-        return None
+    @property
+    def swapped(self) -> ColumnMap:
+        return InterleavedHalves()
+
+
+@dataclass(frozen=True)
+class InterleavedHalves(Halves):
+    """The inputs take turns in runs of 8, since a thread holds accumulators of rows that are 8 apart."""
+
+    def run(self, width: int) -> int:
+        return 8
+
+    def output_at(self, offset: Any, width: int) -> Any:
+        return (offset >> 4) * 8 + (offset & 7)
+
+    def loaded(self, index: Int32, offset: Int32 | int, width: int, columns: Int32) -> Int32:
+        return self.source((offset >> 3) & 1, index - offset + self.output_at(offset, width), columns)
+
+
+@dataclass(frozen=True)
+class Adjacent(ColumnMap):
+    """Column j of D comes from columns 2j and 2j + 1 of B. A tile has them as B does."""
+
+    inputs = 2
+    step = 2
+
+    def source(self, which: Any, column: Any, columns: Any) -> Any:
+        return 2 * column + which
+
+    def run(self, width: int) -> int:
+        return 2 * width
+
+    def output_at(self, offset: Any, width: int) -> Any:
+        return offset >> 1
+
+    def loaded(self, index: Int32, offset: Int32 | int, width: int, columns: Int32) -> Int32:
+        return 2 * index - offset
 
 
 IDENTITY = ColumnMap()
+
+
+@dataclass(frozen=True)
+class ColumnView(Traced):
+    """One column of a wider tensor for each column of D: an input of each mapping in turn."""
+
+    picks: tuple[tuple[ColumnMap, int], ...] = ()
+
+    @staticmethod
+    def each(mappings: tuple[ColumnMap, ...]) -> list["ColumnView"]:
+        """The views that together cover the tensor."""
+        picks = ([(mapping, which) for which in range(mapping.inputs)] for mapping in mappings)
+        return [ColumnView(each) for each in itertools.product(*picks)]
+
+    def column(self, column: Any, columns: Any) -> Any:
+        """The tensor's column for a `column` of D, which has `columns` in all."""
+        for mapping, which in self.picks:
+            column, columns = mapping.source(which, column, columns), columns * mapping.inputs
+        return column
+
+    @property
+    def step(self) -> int:
+        return int(self.column(1, 0) - self.column(0, 0))

@@ -9,13 +9,14 @@ from cutlass.memory import SmemAllocator
 
 from ..schedulers import Traced
 from .epilogue.layout import THREADS, EpilogueWarpgroup
-from .epilogue.store import Staging, Store
+from .epilogue.staging import INPUT_BUFFERS, Staging, buffer_bytes
+from .epilogue.store import Store
 from .l2_prefetch import prefetch_bytes
 from .load.loader import Stages
 from .load.smem_tile import SmemTile
 from .params import Params
 from .parts import Axis
-from .resources import Budget, BudgetedAllocator, Needs
+from .resources import MOST_REGISTERS, Budget, BudgetedAllocator, Needs
 from .scheduling.queue import queue_needs
 from .spec import OUTPUT_AXES, Spec
 
@@ -67,7 +68,18 @@ class Kernel(Traced, ABC):
             or self.cannot_multiply()
             or self.smem_tile("m").cannot_implement()
             or self.smem_tile("n").cannot_implement()
+            or self._crowded_out()
             or self.budget.cannot_implement()
+        )
+
+    def _crowded_out(self) -> str | None:
+        formula = self.spec.epilogue.formula
+        if not self.needs.registers - formula.registers <= MOST_REGISTERS < self.needs.registers:
+            return None
+        names = ", ".join(port.name for link in formula.links if link.own for port in link.ports)
+        return (
+            f"the epilogue is too large for the tile: with {names} a thread would hold"
+            f" {self.needs.registers} registers, and {MOST_REGISTERS} fit"
         )
 
     @property
@@ -86,8 +98,10 @@ class Kernel(Traced, ABC):
 
     @cached_property
     def budget(self) -> Budget:
-        spec, staging = self.spec, self.staging
-        sizes = staging.bytes, len(staging.shape.subtiles), prefetch_bytes(spec), self.least_smem
+        spec, shape = self.spec, self.staging.shape
+        inputs = INPUT_BUFFERS * sum(Staging(shape, matrix).bytes for matrix in spec.epilogue.loaded)
+        subtiles = len(shape.subtiles) * len(spec.epilogue.stored)
+        sizes = buffer_bytes(shape), subtiles, prefetch_bytes(spec), self.least_smem, inputs
         return Budget(self.needs + self.staging_needs(), spec.stages, self.consumers, *sizes)
 
     def _allocate(self) -> tuple[SmemAllocator, Stages, cute.Pointer]:
@@ -98,10 +112,10 @@ class Kernel(Traced, ABC):
 
     def _store(self, params: Params, buffers: Int32, index: Int32) -> Store:
         """The store of the `index`-th consumer, which takes its own share of the staging `buffers`."""
-        staging, count = self.staging, self.budget.buffers
+        staging, budget = self.staging, self.budget
         part = index if staging.shape.rows < self.spec.mma_tile[0] else 0
         warpgroup = EpilogueWarpgroup(staging.shape, part, barrier=1 + index)
-        return self.spec.d.store(staging, params, warpgroup, buffers + index * count * staging.bytes, count)
+        return self.spec.d.store(staging, params, warpgroup, buffers + index * budget.consumer_bytes, budget)
 
     def _set_registers(self, producing: bool) -> None:
         if self.register_split is None:

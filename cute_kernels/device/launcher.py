@@ -8,6 +8,7 @@ from cutlass import Boolean, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream
 
 from ..schedulers.fields import TYPES, fields_of
+from .epilogue.chain import conclude_ports, describe_ports
 from .kernel import Kernel
 from .memory import Mapped, fake_tensor
 from .naming import named, words_of
@@ -21,7 +22,8 @@ _NEIGHBOURS = 4  # up to this many neighbouring CTAs keep in step, and read an o
 def fake_arguments(spec: Spec) -> tuple[Any, ...]:
     """Arguments to compile `launch` with. Every extent and stride is symbolic."""
     tensors = (fake_tensor(x.dtype, 2 + x.batched) for x in (spec.a, spec.b, spec.d))
-    terms = tuple(term.fake for term in spec.epilogue.formula.terms) or None  # the DSL takes no empty tuple
+    fakes = (port.fake for port in spec.epilogue.formula.ports)
+    terms = tuple(fake for fake in fakes if fake is not None) or None  # the DSL takes no empty tuple
     fields = [fake_tensor(TYPES[field.kind], field.ndim) for field in fields_of(spec.authored)]
     extras = (*(fake for fake in _fake_extras(spec) if fake is not None), *fields) or None
     workspace = Workspace(*[Int64(0)] * len(Workspace._fields))
@@ -67,7 +69,7 @@ def launch(
         out=Strided.of(d),
         sizes=sizes,
         zero_ungrouped=zero_ungrouped,
-        terms=() if terms is None else terms,
+        terms=describe_ports(kernel.staging.shape, terms, d),
         scales=tuple(x for x in (a_format, b_format) if x is not None),
         fields=fields,
         workspace=workspace,
@@ -82,6 +84,7 @@ def launch(
         use_pdl=True,
         stream=stream,
     )
+    conclude_ports(kernel.staging.shape, params, stream)
 
 
 @cute.kernel

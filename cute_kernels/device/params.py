@@ -7,6 +7,7 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 
 from ..schedulers import Span, Work
+from .columns import ColumnView
 
 
 class Strided(NamedTuple):
@@ -25,6 +26,13 @@ class Strided(NamedTuple):
 
     def at(self, group: Int32, row: Int32 | int = 0, column: Int32 | int = 0) -> Int64:
         return self.address + Int64(group) * self.group + Int64(row) * self.row + Int64(column) * self.column
+
+    def viewed(self, view: ColumnView, columns: Int32) -> "Strided":
+        """A wider tensor, as one with D's `columns`."""
+        if not view.picks:
+            return self
+        start = self.address + Int64(view.column(0, columns)) * self.column
+        return Strided(start, self.group, self.row, self.column * view.step)
 
 
 FAKE_STRIDED = Strided(*[Int64(0)] * 4)
@@ -53,7 +61,7 @@ class Params:
     out: Strided
     sizes: Any  # what the space reads its groups from
     zero_ungrouped: Int32  # whether to zero the output that belongs to no group
-    terms: tuple[Any, ...]  # the argument of each of the formula's terms
+    terms: tuple[Any, ...]  # what each of the formula's ports describes
     scales: tuple[Any, ...]  # the arguments of the operands' formats, if they take any
     fields: tuple[cute.Tensor, ...]  # of the scheduler, the space and the hooks
     workspace: Workspace

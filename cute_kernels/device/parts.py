@@ -6,14 +6,15 @@ own argument, and for the types that are built on these: `Spec`, `SmemTile`, `Ou
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Numeric
+from cutlass import Boolean, Int32, Numeric
 from cutlass.memory import SmemAllocator
 
-from ..schedulers import Space, Tiling, Traced, Worker
-from .columns import IDENTITY, ColumnMap
+from ..schedulers import Space, Span, Tiling, Traced, Worker
+from .columns import IDENTITY, ColumnMap, ColumnView
 from .params import Params, Strided, WorkTile
 from .resources import Needs
 
@@ -67,6 +68,14 @@ class SpaceSpec(Part):
         """The N of the output that a work tile belongs to."""
         return params.n
 
+    def groups(self, sizes: Any, batch: Int32) -> Int32:
+        """How many there are, given the output's `batch`."""
+        return batch
+
+    def covered(self, sizes: Any, extent: Int32, first: Int32, last: Int32) -> Span:
+        """What the groups from `first` to `last` cover of the `ragged` axis, if the sizes are valid."""
+        raise NotImplementedError
+
     def allocate(self, smem: SmemAllocator) -> cute.Tensor | None:
         """The `table` for `build`."""
         return None
@@ -89,6 +98,7 @@ class OperandSource(Part):
     """Says where an operand lies in global memory, and how its tiles get to shared memory."""
 
     falls_back: bool = False  # whether groups that TMA cannot address are to come by ordinary loads
+    interleaves: ClassVar[bool] = False  # whether it can fill a tile in runs of 8 rows
 
     def assistants(self, spec: Any) -> int:
         """The spare warps that copy it. With none, the load warp does, by TMA."""
@@ -173,37 +183,120 @@ class Output(Matrix):
         return self.store.mapped
 
 
-class Term(Part):
-    """One operation of the epilogue on the sums, before the activation."""
+@dataclass(frozen=True, kw_only=True)
+class Port(Part):
+    """One input or output of an epilogue's function. At launch it takes one argument, if it has a `fake`."""
 
-    def prepare(self, argument: Any, coords: Any) -> Callable[[Any, list[Float32]], list[Float32]]:
-        """Load what the tile at these `OutputCoords` needs, and return what to do to each subtile."""
+    writes: ClassVar[bool] = False
+    name: str
+    pairs: tuple[ColumnMap, ...] = ()
+    """From D's columns to its tensor's: the formula's mapping if it precedes the pairing, then its own."""
+    paired: bool = False  # whether it has a mapping of its own, so that its element is a 2-tuple
+
+    @property
+    def views(self) -> list[ColumnView]:
+        return ColumnView.each(self.pairs)
+
+    @property
+    def staged(self) -> list[Matrix]:
+        """The layouts of the subtiles that it would move through shared memory."""
+        return []
+
+    @property
+    def registers(self) -> int:
+        """What it adds to a thread's accumulators, at the least."""
+        return 0
+
+    def describe(self, shape: Any, argument: Any, d: cute.Tensor) -> Any:
+        """What the kernel is passed, given its `AccumulatorShape`. Runs in the launcher."""
+        return argument
+
+    def prefetch(self, argument: Any, coords: Any, live: Any) -> None:
+        """Start what a tile will read on its way to L2, before its mainloop."""
+
+    def open(self, argument: Any, tile: Any, live: Any) -> Any:
+        """Get ready for the subtiles of an `OpenTile`. An input is zero, and unread, unless `live`.
+
+        An input gives a function from a subtile to each view's values. An output gives one that takes both.
+        """
         raise NotImplementedError
+
+    def conclude(self, shape: Any, argument: Any, params: Params, stream: Any) -> None:
+        """Launch whatever must follow the product."""
+
+
+@dataclass(frozen=True)
+class Link:
+    """One function of an epilogue's chain. It maps the result of the one before it to its own."""
+
+    key: str  # its name in messages and in a tuning file
+    function: Callable[..., Any]
+    ports: tuple[Port, ...] = ()
+    pairs: bool = False  # whether it makes one value of the two inputs of a column
+    result: bool = True
+    light: bool = False  # whether it is known to take only an instruction or two
+    own: bool = False  # whether the caller declared its ports
 
 
 @dataclass(frozen=True)
 class Formula:
-    """What is done to the sums: the terms in turn, and then the activation.
+    """What is done to the sums: the links in turn. Those before the one that pairs run on both inputs."""
 
-    Where a column of D has several inputs, only the first is activated, and it multiplies the others.
-    """
-
-    terms: tuple[Term, ...] = ()
-    activation: Callable[[Float32], Float32] | None = None
+    links: tuple[Link, ...] = ()
     columns: ColumnMap = IDENTITY
+
+    @property
+    def ports(self) -> list[Port]:
+        return [port for link in self.links for port in link.ports]
+
+    @property
+    def result(self) -> bool:
+        """Whether there is a D to store."""
+        return all(link.result for link in self.links)
+
+    @property
+    def registers(self) -> int:
+        """The library's own terms fit in what `MOST_REGISTERS` leaves spare."""
+        return sum(port.registers for link in self.links if link.own for port in link.ports)
+
+    def staged(self, writes: bool) -> list[Matrix]:
+        return [matrix for port in self.ports if port.writes == writes for matrix in port.staged]
 
 
 @dataclass(frozen=True)
 class EpilogueSpec:
-    """At launch it takes the output's tensor, and an argument for each term."""
+    """At launch it takes the output's tensor, and the arguments of the formula's ports."""
 
     formula: Formula
     output: Output
 
+    @cached_property
+    def stored(self) -> list[Matrix]:
+        """The layouts of the outputs that take turns in the staging buffers."""
+        return [*[self.output] * self.formula.result, *self.formula.staged(writes=True)]
+
+    @cached_property
+    def loaded(self) -> list[Matrix]:
+        """And of the inputs that come through shared memory, if it has room."""
+        return self.formula.staged(writes=False)
+
+    @cached_property
+    def widest(self) -> int:
+        """The most columns of a subtile with which the buffers take what those of a 16-bit D alone do."""
+        size = max((x.bytes_of(1) for x in self.stored), default=2) + sum(x.bytes_of(1) for x in self.loaded)
+        return 64 if size <= 2 else 32 if size <= 4 else 16
+
     def needs(self, spec: Any) -> Needs:
-        return sum((term.needs(spec) for term in self.formula.terms), Needs())
+        own = Needs(registers=self.formula.registers)
+        return sum((port.needs(spec) for port in self.formula.ports), own)
 
     def cannot_implement(self, spec: Any) -> str | None:
-        reasons = (term.cannot_implement(spec) for term in self.formula.terms)
-        mapping = self.formula.columns.cannot_implement(spec.tile[1], spec.swap_ab)
-        return next(filter(None, reasons), mapping)
+        """One warp must hold both inputs of a column, in subtiles that are at least 16 wide."""
+        if self.formula.columns.inputs == 1:
+            return None
+        if spec.tile[1] % 32:
+            return "paired columns, as of 'swiglu', need the tile's n to be a multiple of 32"
+        interleaved = spec.swap_ab and self.formula.columns.step == 1
+        if interleaved and (spec.b.minor != "k" or spec.scaled or not spec.b.source.interleaves):
+            return "with block scales, or in grouped_gemm, 'swiglu' and other halves run without swap_ab"
+        return None

@@ -57,8 +57,10 @@ def store(address: Numeric, *values: Numeric) -> None:
     asm(f"st.{_space(address)}{vector} [$0], {registers(1, len(values))};", address, *values)
 
 
-def load_float(address: Int64, dtype: type[Numeric], live: Boolean) -> Float32:
-    """A global value as fp32. Where `live` is false it is zero, and the address is not touched."""
+def load_float(address: Int64, dtype: type[Numeric], live: Boolean) -> Any:
+    """A global value as fp32, or an `Int32` as it is. Unless `live`, it is zero and the address untouched."""
+    if dtype is Int32:
+        return asm("{mov.b32 $0, 0; @$2 ld.global.b32 $0, [$1];}", address, Boolean(live), returns=[Int32])[0]
     if dtype is Float32:
         text = "mov.b32 $0, 0; @$2 ld.global.f32 $0, [$1];"
     else:
@@ -69,6 +71,22 @@ def load_float(address: Int64, dtype: type[Numeric], live: Boolean) -> Float32:
 def pack(low: Float32, high: Float32, dtype: type[Numeric]) -> Int32:
     """Round two values to a 16-bit type."""
     return asm(f"cvt.rn.{TYPE_NAMES[dtype]}x2.f32 $0, $2, $1;", low, high, returns=[Int32], pure=True)[0]
+
+
+def unpack(word: Int32, dtype: type[Numeric]) -> list[Float32]:
+    """The two 16-bit values of a word."""
+    name = TYPE_NAMES[dtype]
+    text = f"{{.reg .b16 l, h; mov.b32 {{l, h}}, $2; cvt.f32.{name} $0, l; cvt.f32.{name} $1, h;}}"
+    return asm(text, word, returns=[Float32] * 2, pure=True)
+
+
+def store_float(address: Int64, value: Float32, dtype: type[Numeric], live: Boolean) -> None:
+    """Round a value and store it to global memory, if `live`."""
+    if dtype is Float32:
+        text = "@$2 st.global.f32 [$0], $1;"
+    else:
+        text = f"{{.reg .b16 h; cvt.rn.{TYPE_NAMES[dtype]}.f32 h, $1; @$2 st.global.b16 [$0], h;}}"
+    asm(text, address, value, Boolean(live))
 
 
 def now() -> Int64:

@@ -27,7 +27,8 @@ class Needs:
 class Budget:
     """Shared memory goes first to the `needs`, and to two staging buffers for each consumer.
 
-    Then come the stages, the L2 prefetch if it still fits, and more buffers, up to one for each subtile.
+    Then come the stages; the L2 prefetch and the buffers of the epilogue's inputs, each if it still fits; and
+    more staging buffers, up to one for each subtile.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Budget:
         subtiles: int,
         prefetch_bytes: int = 0,  # zero if the prefetch does not suit the kernel
         least_bytes: int = 0,  # of the stages and buffers together, which padding makes up
+        input_bytes: int = 0,  # of each consumer
     ) -> None:
         self.needs = needs
         self.stages = stages
@@ -47,9 +49,11 @@ class Budget:
         stages_bytes = stages * needs.stage_smem
         self.prefetches = 0 < prefetch_bytes <= free - stages_bytes
         taken = stages_bytes + (prefetch_bytes if self.prefetches else 0)
-        more_buffers = (free - taken) // consumers // buffer_bytes
+        self.input_bytes = input_bytes if consumers * input_bytes <= free - taken else 0
+        more_buffers = ((free - taken) // consumers - self.input_bytes) // buffer_bytes
         self.buffers = max(2, min(subtiles, 2 + more_buffers))  # of each consumer
-        self.staging_bytes = max(consumers * self.buffers * buffer_bytes, least_bytes - stages_bytes)
+        self.consumer_bytes = self.buffers * buffer_bytes + self.input_bytes
+        self.staging_bytes = max(consumers * self.consumer_bytes, least_bytes - stages_bytes)
         self.bytes = needs.smem + taken + self.staging_bytes  # all that the kernel may allocate
 
     def cannot_implement(self) -> str | None:

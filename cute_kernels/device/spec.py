@@ -96,7 +96,8 @@ class Spec(Traced):
 
     def mapping(self, axis: Axis) -> ColumnMap:
         """How an operand's axis makes the output's. Only along n can that be other than the identity."""
-        return self.epilogue.formula.columns if axis == "n" else IDENTITY
+        columns = self.epilogue.formula.columns if axis == "n" else IDENTITY
+        return columns.swapped if self.swap_ab else columns
 
     def partners(self, axis: Axis) -> int:
         """The cluster's CTAs along an axis."""

@@ -1,17 +1,20 @@
 """The arguments of one public call."""
 
 import difflib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..epilogues import BoundEpilogue
 from ..heuristics.config import Config
 from ..schedulers import Scheduler
 from ..schedulers.hooks import checked_hooks
 from .description import signature_of
+
+Epilogues = BoundEpilogue | Sequence[BoundEpilogue]
 
 MISTAKES = (AttributeError, TypeError, RuntimeError, IndexError)
 """What a wrong argument may raise while its signature is read. Planning then says what is wrong."""
@@ -38,6 +41,7 @@ class Call(NamedTuple):
     out_dtype: torch.dtype | None = None
     scheduler: Scheduler | None = None
     config: Config | None = None
+    epilogue: Epilogues | None = None
 
     @property
     def c_factor(self) -> float | Tensor:
@@ -50,6 +54,7 @@ class Call(NamedTuple):
     def authored(self) -> list[Any]:
         """The options that may be a user's code."""
         parts: list[Any] = [self.activation, self.scheduler]
+        parts += [each.declared.function for each in chain_of(self.epilogue)]
         if isinstance(self.config, Config):
             parts += [self.config.space, *checked_hooks(self.config.hooks)]
         return [part for part in parts if part is not None and not isinstance(part, str)]
@@ -81,7 +86,23 @@ class Call(NamedTuple):
             self.out_dtype,
             self.scheduler,
             self.config,
+            self.epilogue is None or _of_epilogue(self.epilogue, rooms),
         )
+
+
+def chain_of(epilogue: Any) -> Sequence[BoundEpilogue]:
+    """The epilogues that a call was given, in the order in which they apply."""
+    if epilogue is None:
+        return ()
+    return epilogue if isinstance(epilogue, list | tuple) else (epilogue,)
+
+
+def _of_epilogue(epilogue: Epilogues, rooms: list[int]) -> tuple[Any, ...]:
+    parts: list[Any] = []
+    for each in chain_of(epilogue):
+        parts.append(each.declared)
+        parts += [signature_of(x, rooms) if isinstance(x, Tensor) else type(x) for x in each.values]
+    return tuple(parts)
 
 
 def _of_coefficient(value: Any, rooms: list[int]) -> Any:
@@ -97,6 +118,8 @@ def refuse_unknown(function: str, given: Iterable[str], accepted: Collection[str
         return
     if name in ("offs", "counts", "gather"):
         advice = "that is for grouped_mm"
+    elif name == "epilogue":
+        advice = "that is for gemm and grouped_mm"
     elif name in Config.__dataclass_fields__:
         advice = f"pass config=Config({name}=...)"
     elif name.lower().startswith("trans"):

@@ -1,5 +1,6 @@
-"""Lowers a call's inputs and activation to the terms of an epilogue, and to the operands' block scales."""
+"""Lowers a call's inputs and activation to the links of a formula, and to the operands' block scales."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,19 +9,21 @@ from torch import Tensor
 
 from ..device.columns import IDENTITY, ColumnMap, Halves
 from ..device.epilogue import activations
-from ..device.epilogue.terms import Addend, Coefficient, Scale, Source
-from ..device.parts import Formula, Term
+from ..device.parts import Formula, Link, Port
 from ..device.spec import BLOCK
-from .call import Call
+from ..epilogues import BoundEpilogue, DeclaredEpilogue
+from ..heuristics.problem import Shape
+from .call import Call, chain_of
 from .inputs import Argument, Input
-from .layouts import DTYPES
+from .own_epilogue import paired_columns
+from .ports import OutputPlane
 from .shapes import OUTPUT_TYPES
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "relu": activations.relu,
     "gelu": activations.gelu,
     "silu": activations.silu,
-    "swiglu": activations.silu,
+    "swiglu": activations.swiglu,
 }
 
 
@@ -36,6 +39,10 @@ class BoundFormula(NamedTuple):
         """Whether two columns of B make each column of the result."""
         return self.formula.columns.inputs > 1
 
+    def followed_by(self, links: list[Link]) -> "BoundFormula":
+        """With a caller's own links, whose arguments a launch adds."""
+        return self._replace(formula=dataclasses.replace(self.formula, links=(*self.formula.links, *links)))
+
     def pack(self, call: Call, address: Callable[[Tensor], int], table: int = 0) -> tuple[Any, Any]:
         """The launcher's `terms` and `extras`. The DSL takes None in place of an empty tuple."""
         terms: tuple[Any, ...] = ()
@@ -46,55 +53,71 @@ class BoundFormula(NamedTuple):
             scales += (argument(call, address, table),)
         return terms or None, scales or None
 
-    def check_columns(self, n: int) -> None:
-        """Of B, or of one group's B."""
-        if self.gated and n % 2:
-            raise ValueError(f"activation 'swiglu' halves N, which must be even, such as {n + 1}, not {n}")
-        if self.gated and self.block_scales and n % (2 * BLOCK):
-            raise ValueError(f"with block scales, 'swiglu' needs N to be a multiple of {2 * BLOCK}, not {n}")
 
-
-def read_formula(call: Call, inputs: dict[str, Input]) -> BoundFormula:
+def read_formula(call: Call, inputs: dict[str, Input], shape: Shape) -> BoundFormula:
     for name, given in inputs.items():
         dtypes = OUTPUT_TYPES if name in ("c", "bias") else (torch.float32,)
         if given.dtype not in dtypes:
             raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {given.dtype}")
-    terms = list(_terms(inputs))
-    formula = Formula(tuple(term for term, _ in terms), _read_activation(call), columns_of(call))
+    columns = columns_of(call)
+    plane = OutputPlane(shape.m, columns.outputs(shape.n), shape.ragged)
+    terms = list(_terms(inputs, plane, () if columns == IDENTITY else (columns,)))
+    formula = Formula((*(link for link, _ in terms), *_read_activation(call)), columns)
     blocks = [given.argument for given in inputs.values() if given.varies == "blocks"]
-    return BoundFormula(formula, [argument for _, argument in terms], blocks)
+    return BoundFormula(formula, [inputs[name].argument for _, names in terms for name in names], blocks)
 
 
 def columns_of(call: Call) -> ColumnMap:
-    return Halves("'swiglu'") if call.activation == "swiglu" else IDENTITY
+    return Halves() if call.activation == "swiglu" else paired_columns(call)
 
 
-def _terms(inputs: dict[str, Input]) -> Iterator[tuple[Term, Argument]]:
-    """In the order in which they apply."""
+def check_pairing(call: Call, n: int, block_scales: bool, cut: bool = False) -> None:
+    """`n` is that of B, or of one group's B, and `cut` says whether offsets cut it."""
+    columns, own = columns_of(call), [x.declared.name for x in chain_of(call.epilogue) if x.declared.pair]
+    kind, name = ("epilogue", own[0]) if own else ("activation", "'swiglu'")
+    if columns != IDENTITY and n % 2:
+        raise ValueError(f"{kind} {name} halves N, which must be even, such as {n + 1}, not {n}")
+    if columns == Halves() and block_scales and n % (2 * BLOCK):
+        raise ValueError(f"with block scales, {name} needs N to be a multiple of {2 * BLOCK}, not {n}")
+    if columns != IDENTITY and cut:
+        raise ValueError(
+            f"{kind} {name} pairs the columns, so offs may not cut them: pass a 2-D a and a 3-D b"
+        )
+
+
+def _terms(
+    inputs: dict[str, Input], plane: OutputPlane, pairs: tuple[ColumnMap, ...]
+) -> Iterator[tuple[Link, list[str]]]:
+    """In the order in which they apply, each with the inputs that its ports take."""
+
+    def port(source: str, name: str, **guard: Any) -> Port:
+        given = inputs[source]
+        return plane.input(given.varies, given.dtype, given.placement, name=name, pairs=pairs, **guard)
+
     for name in ("scale_a", "scale_b", "alpha"):
         if name in inputs and inputs[name].varies != "blocks":
-            yield Scale(_coefficient(inputs[name])), inputs[name].argument
+            yield Link("scale", activations.scaled, (port(name, "by", scales_sums=True),), light=True), [name]
     if "beta" in inputs:
         if "c" not in inputs:
             raise ValueError(
                 "beta multiplies c, and there is none: pass c=out to add to out, or leave beta out"
             )
-        beta, c = inputs["beta"].argument, inputs["c"].argument
-        source = Source(_coefficient(inputs["beta"]), DTYPES[inputs["c"].dtype])
-        yield source, lambda *given: (beta(*given), c(*given))
+        ports = port("beta", "beta"), port("c", "c", factor="beta")
+        yield Link("source", activations.with_c, ports, light=True), ["beta", "c"]
     if "bias" in inputs:
-        yield Addend(_coefficient(inputs["bias"])), inputs["bias"].argument
+        yield Link("bias", activations.biased, (port("bias", "bias"),), light=True), ["bias"]
 
 
-def _coefficient(given: Input) -> Coefficient:
-    varies: Any = given.varies.removesuffix(" or blocks")
-    return Coefficient(varies, DTYPES[given.dtype], or_blocks=varies != given.varies)
-
-
-def _read_activation(call: Call) -> activations.Activation | None:
+def _read_activation(call: Call) -> list[Link]:
     activation = call.activation
-    if activation is None or (isinstance(activation, str) and activation in ACTIVATIONS):
-        return ACTIVATIONS.get(activation or "")
+    if activation is None:
+        return []
+    if activation == "swiglu":
+        return [Link("gated", activations.swiglu, pairs=True)]
+    if isinstance(activation, str) and activation in ACTIVATIONS:
+        return [Link(activation, ACTIVATIONS[activation], light=activation == "relu")]
+    if isinstance(activation, BoundEpilogue | DeclaredEpilogue):
+        raise TypeError("activation is a function of one number: pass an epilogue as epilogue=")
     if not callable(activation):
         raise ValueError(
             f"activation must be one of {list(ACTIVATIONS)} or a @cute.jit function, not {activation!r}"
@@ -109,4 +132,4 @@ def _read_activation(call: Call) -> activations.Activation | None:
             "activation is compiled into the kernel, so it may not change: declare"
             f" {type(activation).__name__} with @dataclass(frozen=True), or pass a @cute.jit function"
         )
-    return activation
+    return [Link(getattr(activation, "__name__", "activation"), activation)]

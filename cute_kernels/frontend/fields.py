@@ -48,8 +48,8 @@ def copy_error(name: str, cause: str, fix: str) -> ValueError:
     return ValueError(f"{name} {cause}, so it would be copied before the hook before_loads has run: {fix}")
 
 
-def passed(call: Call, outputs: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    """The tensors for a launch that writes `outputs`."""
+def passed(call: Call, outputs: Sequence[Tensor], device: torch.device, name: str = "out") -> list[Tensor]:
+    """The tensors for a launch that writes `outputs`, which messages call `name`."""
     parts, tensors = take_tensors(_parts(call))
     if device.type == "meta":  # nothing is launched
         return tensors
@@ -60,7 +60,7 @@ def passed(call: Call, outputs: Sequence[Tensor], device: torch.device) -> list[
             raise ValueError(f"{field.name} is on {tensor.device}, and must be on {device}, as a is")
         written += [tensor] * field.mutable
     for index in _overlapping(tensors, outputs):
-        raise ValueError(f"{fields[index].name} shares memory with out: give it a tensor of its own")
+        raise ValueError(f"{fields[index].name} shares memory with {name}: give it a tensor of its own")
     if written:
         inputs = call.tensors() | {x.name: y for x, y in zip(fields, tensors, strict=True) if not x.mutable}
         for index in _overlapping(list(inputs.values()), written):

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +11,9 @@ from ..device.spec import BLOCK
 from ..heuristics.problem import Shape
 from .call import Call
 from .description import Description
+from .ports import Placement, Varies
 from .shapes import Descriptions
 
-Varies = Literal["never", "group", "m", "n", "mn", "blocks", "n or blocks"]
 Argument = Callable[[Call, Callable[[Tensor], int], int], Any]
 """Makes a kernel argument from a call, a function that gives a tensor's address, and a group table's."""
 _SCALED_AXES: dict[str, Varies] = {"scale_a": "m", "scale_b": "n"}
@@ -23,6 +23,7 @@ class Input(NamedTuple):
     dtype: torch.dtype
     varies: Varies
     argument: Argument
+    placement: Placement | None = None
 
 
 class _Form(NamedTuple):
@@ -110,6 +111,7 @@ def _match(name: str, tensor: Description, forms: list[_Form]) -> Input:
         tensor.dtype,
         form.varies,
         lambda call, address, table: (address(getattr(call, name)), group, row, column),
+        Placement(tensor.misalignment, group, row, column),
     )
 
 

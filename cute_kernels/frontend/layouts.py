@@ -22,7 +22,7 @@ DTYPES = {
     torch.int32: cutlass.Int32,
     torch.int64: cutlass.Int64,
 }
-_MAX_STRIDE_BYTES = 2**34  # what a clipped descriptor allows; TMA's own limit is 2**40
+MAX_STRIDE_BYTES = 2**34  # what a clipped descriptor allows; TMA's own limit is 2**40
 
 Copy = Callable[[Tensor], Tensor]
 
@@ -56,9 +56,16 @@ def read_output(out: Description, ragged: Axis | None, operands: tuple[Matrix, M
     """
     minor = output_minor(out)
     dim = -1 if minor == "n" else -2
-    clippable = ragged == "k" or ragged not in (minor, *(x.minor for x in operands))
+    clippable = minor not in unclipped(ragged, operands)
     tma = addressable(out, dim) and out.shape[dim] * out.dtype.itemsize % 16 == 0 and clippable
     return Output(DTYPES[out.dtype], minor, out.ndim == 3, store=TmaStore if tma else ThreadStore)
+
+
+def unclipped(ragged: Axis | None, operands: tuple[Matrix, Matrix]) -> set[Axis]:
+    """The minor axes with which TMA could not stop an output's boxes at their groups' edges."""
+    if ragged is None or ragged == "k":
+        return set()
+    return {"m", "n"} if any(x.minor == ragged for x in operands) else {ragged}
 
 
 def output_minor(out: Description) -> Axis:
@@ -69,12 +76,12 @@ def addressable(tensor: Description, dim: int) -> bool:
     """Whether `dim` is contiguous, and the address and the other strides are multiples of 16 bytes."""
     shape, strides, size = tensor.shape, tensor.strides, tensor.dtype.itemsize
     if 0 in shape:  # never read, but it has a descriptor too
-        return max(strides) * size < _MAX_STRIDE_BYTES
+        return max(strides) * size < MAX_STRIDE_BYTES
     if tensor.misalignment or (strides[dim] != 1 and shape[dim] > 1):
         return False
     for other in range(-len(shape), 0):
         stride = strides[other] * size
-        if other != dim and shape[other] > 1 and (stride % 16 or stride >= _MAX_STRIDE_BYTES):
+        if other != dim and shape[other] > 1 and (stride % 16 or stride >= MAX_STRIDE_BYTES):
             return False
     return True
 

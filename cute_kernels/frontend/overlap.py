@@ -56,6 +56,11 @@ def overlaps_itself(tensor: Description) -> bool:
     return any(_meet(part[:1], part[1:]) is not False for part in parts)
 
 
+def share_elements(x: Tensor, y: Tensor) -> bool:
+    """Strides that are too tangled to decide count as sharing."""
+    return _meet(*(_outline(Description.of(each), each.data_ptr()) for each in (x, y))) is not False
+
+
 def overlapping_pair(matrices: Sequence[Tensor]) -> tuple[int, int] | None:
     """The indices of two matrices that are sure to share an element, if there are such."""
     addresses, layouts = [x.data_ptr() for x in matrices], list(map(Description.of, matrices))

@@ -17,6 +17,7 @@ from ..runtime.targets import Target, target_of
 from . import checking, fields, layouts, realign
 from .call import MISTAKES, Call
 from .overlap import overwritten
+from .own_launch import OwnLaunch
 from .product import WITH_ROWS, TensorProduct
 from .shapes import MOST_EXTENT
 
@@ -89,10 +90,11 @@ class CallPlan(CachedPlan):
         self.launch_as_given = None if product.copy_a or product.copy_b else self._launch
         out = product.out
         self.new_out = (m, out.shape[1]) if len(out.shape) == 2 else out.shape, out.strides, out.dtype
-        self.reaches = reaches
+        self.reaches = self._call_reaches = reaches
+        self._zeroes = int("out" not in product.tensors and product.formula.formula.result)
         self.outdated = product.outdated
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: Call, own_terms: tuple[Any, ...] = ()) -> Tensor:
         product, out = self._product, call.out
         if (call.offs is not None or call.counts is not None) and checking.is_on():
             checking.check_groups(call, product.shape, self._m)
@@ -109,6 +111,8 @@ class CallPlan(CachedPlan):
         if product.aligned_depth:
             call = realign.aligned(call, product.aligned_depth)
         terms, scales = product.formula.pack(call, product.target.address)
+        if own_terms:
+            terms = (*terms, *own_terms) if terms else own_terms
         extras = scales if call.gather is None else (call.gather, *(scales or ()))
         if product.has_fields:
             extras = *(extras or ()), *fields.passed(call, (out,), product.target.device)
@@ -119,13 +123,13 @@ class CallPlan(CachedPlan):
             call.counts if call.offs is None else call.offs,
             terms,
             extras,
-            1 if call.out is None else 0,
+            self._zeroes,
         )
         return out
 
     def _apart_from(self, out: Tensor, call: Call) -> Call:
         """Copy any input that may share memory with `out`, except a C that is `out` itself."""
-        inputs, reaches = self._product.inputs(call), self.reaches
+        inputs, reaches = self._product.inputs(call), self._call_reaches
         for index in overwritten(inputs, reaches, (out,), (reaches[-1],)):
             name = list(self._product.tensors)[index]
             if not (name == "c" and layouts.same(inputs[index], out)):
@@ -133,6 +137,22 @@ class CallPlan(CachedPlan):
                     raise fields.copy_error(name, "shares memory with out", "keep them apart")
                 call = call._replace(**{name: layouts.twin(inputs[index])})  # type: ignore[arg-type]
         return call
+
+
+class _EpiloguePlan(CallPlan):
+    """For a call with `epilogue=`."""
+
+    def __init__(self, product: TensorProduct, m: int, reaches: list[int]) -> None:
+        super().__init__(product, m, reaches)
+        assert product.own is not None
+        self._own = OwnLaunch(product, product.own.arguments)
+        self._has_result = product.formula.formula.result
+        self.reaches = [*reaches, *self._own.reaches]
+
+    def run(self, call: Call, own_terms: tuple[Any, ...] = ()) -> Any:
+        own_terms, _scratch = self._own.prepare(call)
+        out = CallPlan.run(self, call, own_terms)
+        return out if self._has_result else None
 
 
 class _Ranges(CachedPlan):
@@ -154,7 +174,8 @@ class _Ranges(CachedPlan):
 
 def _new_plan(call: Call, target: Target, signature: Signature = ()) -> CallPlan:
     product = TensorProduct(call, target)
-    plan = CallPlan(product, product.shape.m, [x.reach for x in product.tensors.values()])
+    kind = CallPlan if product.own is None else _EpiloguePlan
+    plan = kind(product, product.shape.m, [x.reach for x in product.tensors.values()])
     signature = signature or call.signature([])
     m, a_rows, key = _without_rows(signature)
     if m in product.rows and a_rows > 1:

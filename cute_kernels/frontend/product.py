@@ -3,16 +3,22 @@
 import dataclasses
 from operator import itemgetter
 
+import torch
+
+from ..device.columns import Halves
+from ..device.epilogue.store import NoResult
 from ..device.parts import Matrix
+from ..heuristics.config import Config
 from ..heuristics.problem import Shape
 from ..runtime.targets import Target
 from ..schedulers.spaces.builder import may_skip
 from . import fields, layouts, realign
 from .call import Call
 from .description import Description, packed_strides
-from .epilogue import columns_of, read_formula
+from .epilogue import check_pairing, columns_of, read_formula
 from .inputs import read_inputs
 from .lowering import Lowered, outdating, read_config, tensor_space
+from .own_epilogue import OwnEpilogue, check_chain, has_result, reduces
 from .shapes import MOST_EXTENT, check_output, describe, read_output_type, read_shape
 
 WITH_ROWS = ("gather", "c", "scale_a", "out")  # beside `a`, the arguments whose first axis may be M
@@ -22,26 +28,25 @@ class TensorProduct:
     """All of a plan that holds for every M in `rows`."""
 
     def __init__(self, call: Call, target: Target) -> None:
+        if call.epilogue is not None:
+            check_chain(call)
         self.tensors = tensors = describe(call)
-        config, dtype, out = read_config(call.config), tensors["a"].dtype, tensors.get("out")
+        config, dtype = read_config(call.config), tensors["a"].dtype
         self.target = target
         self.shape = shape = read_shape(tensors, call.grouped)
-        self.formula = read_formula(call, read_inputs(call, tensors, shape))
-        self.formula.check_columns(shape.n)
-        gated = self.formula.gated
-        if gated and shape.ragged == "n":
-            raise ValueError(
-                "activation 'swiglu' pairs the columns, so offs may not cut them: pass a 2-D a and a 3-D b"
-            )
-        out_shape = shape.output(columns_of(call).outputs(shape.n))
-        if out is not None:
-            check_output(out, out_shape)
-        out_dtype = read_output_type(dtype, out and out.dtype, call.out_dtype)
-        self.out = out or Description(out_shape, packed_strides(out_shape), out_dtype)
+        self.formula = read_formula(call, read_inputs(call, tensors, shape), shape)
+        self.out = self._read_out(call)
 
-        a, b, shape = self._read_operands(gated, config.batch_invariant)
+        a, b, shape = self._read_operands(call, config)
         space = tensor_space(tensors, shape, config)
         d = layouts.read_output(self.out, space.ragged, (a, b))
+        self.own: OwnEpilogue | None = None
+        if call.epilogue is not None:
+            d = d if has_result(call) else dataclasses.replace(d, minor="n", store=NoResult)
+            self.own = OwnEpilogue(
+                call, shape, d, layouts.unclipped(space.ragged, (a, b)), config.batch_invariant
+            )
+            self.formula = self.formula.followed_by(self.own.links)
         self.lowered = Lowered(call, target, shape, space, (a, b, d), self.formula, dtype)
         self.has_fields = self.lowered.has_fields
         if self.lowered.waits and (self.copy_a or self.copy_b or self.aligned_depth):
@@ -53,6 +58,18 @@ class TensorProduct:
         self.rows = self._valid_rows()
         self.inputs = itemgetter(*[Call._fields.index(name) for name in tensors if name != "out"])
         self._growth = [self._growth_of(name, x) for name, x in tensors.items()]
+
+    def _read_out(self, call: Call) -> Description:
+        """Where an epilogue has no result, it is one element that stands in for D, and tells its shape."""
+        shape, out = self.shape, self.tensors.get("out")
+        check_pairing(call, shape.n, bool(self.formula.block_scales), shape.ragged == "n")
+        out_shape = shape.output(columns_of(call).outputs(shape.n))
+        if not has_result(call):
+            return Description(out_shape, (0,) * len(out_shape), torch.bfloat16)
+        if out is not None:
+            check_output(out, out_shape)
+        dtype = read_output_type(self.tensors["a"].dtype, out and out.dtype, call.out_dtype)
+        return out or Description(out_shape, packed_strides(out_shape), dtype)
 
     def reaches(self, m: int, a_rows: int) -> list[int]:
         """Its tensors' reaches at another M. With `gather`, the rows of `a` are not M."""
@@ -71,6 +88,8 @@ class TensorProduct:
         """The Ms to which its tensors could be cut or grown, with their strides, and be as valid."""
         out, rows = self.out, self.lowered.choice.rows
         scale = self.tensors.get("scale_a")
+        if self.own is not None:
+            return range(0)
         if self.idle or out.ndim > 2 or self.tensors["a"].ndim > 2 or (scale and scale.shape[1:-1] > (1,)):
             return range(0)  # some tensor has M on another axis than its first
         if out.strides[0] < out.strides[1] * out.shape[1]:
@@ -80,15 +99,23 @@ class TensorProduct:
         low, high = max(rows.start, 2), min(rows.stop, MOST_EXTENT + 1)
         return range(max(low, special + 1), high) if m > special else range(low, min(high, special))
 
-    def _read_operands(self, gated: bool, batch_invariant: bool) -> tuple[Matrix, Matrix, Shape]:
+    def _read_operands(self, call: Call, config: Config) -> tuple[Matrix, Matrix, Shape]:
         """How the kernel sees A, B and their shape, after any copies."""
         shape, gathers = self.shape, "gather" in self.tensors
-        # The gated half of an N-major B would start where it may, and TMA needs a 16-byte boundary.
-        odd_half = gated and shape.n % 16 != 0
+        batch_invariant = config.batch_invariant
+        # The second half of an N-major B would start where it may, and TMA needs a 16-byte boundary. Under
+        # `swap_ab` the halves are interleaved by rows.
+        odd_half = columns_of(call) == Halves() and (shape.n % 16 != 0 or bool(config.swap_ab))
+        # Along a contiguous M or N, tiles start before their group, which shifts a reduction's patches.
+        shifted = shape.ragged if batch_invariant and reduces(call) else None
         # Along a contiguous K, a group's steps start at a 16-byte boundary, so earlier groups shift its sums.
         k_strided = batch_invariant and shape.ragged == "k"
-        a, self.copy_a = layouts.read_operand(self.tensors["a"], ("m", "k"), gathers, k_strided)
-        b, self.copy_b = layouts.read_operand(self.tensors["b"], ("k", "n"), odd_half, k_strided)
+        a, self.copy_a = layouts.read_operand(
+            self.tensors["a"], ("m", "k"), gathers or shifted == "m", k_strided
+        )
+        b, self.copy_b = layouts.read_operand(
+            self.tensors["b"], ("k", "n"), odd_half or shifted == "n", k_strided
+        )
         size = self.tensors["a"].dtype.itemsize
         if gathers and shape.k * size % 16:
             self.copy_a = layouts.padded

@@ -89,6 +89,8 @@ def _fitting(
 ) -> tuple[list[Spec], list[str]]:
     """Of the forms that agree with the wishes: the kernels that work, and the rules that the others break."""
     found, reasons = [], []
+    if template.mapping("n").inputs > 1 and not wishes.swap_ab:  # the cost model is not fitted to these
+        forms = [form for form in forms if not form.swap_ab]
     for form in forms:
         if all(getattr(wishes, name) in (None, getattr(form, name)) for name in _FORM):
             fields = {name: getattr(form, name) for name in _FORM}

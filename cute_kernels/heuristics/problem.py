@@ -3,7 +3,6 @@
 import zlib
 from dataclasses import dataclass
 
-from ..device.epilogue import activations
 from ..device.load.gather import GatherSource
 from ..device.parts import Axis, EpilogueSpec, Operand, Output, SpaceSpec, k_step
 from ..schedulers import Hooks
@@ -61,9 +60,7 @@ class Problem:
         if self.group_shapes:
             form = f"{self.space.key}-{zlib.crc32(repr(self.group_shapes).encode()):08x}"
         matrices = [f"{x.dtype.__name__}:{x.minor}" for x in (self.a, self.b, self.d)]
-        extras = [term.key for term in formula.terms]
-        if formula.activation is not None:
-            extras.append(formula.columns.key or activations.key_of(formula.activation))
+        extras = [f"epilogue:{link.key}" if link.own else link.key for link in formula.links]
         if self.gathers:
             extras.append("gather")
         return " ".join(

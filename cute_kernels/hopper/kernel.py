@@ -11,7 +11,7 @@ from cutlass import Int32
 from ..device import ptx
 from ..device.epilogue.epilogue import Epilogue
 from ..device.epilogue.layout import THREADS, AccumulatorShape
-from ..device.epilogue.store import Staging
+from ..device.epilogue.staging import Staging
 from ..device.kernel import Kernel
 from ..device.load.loader import Loader, SideLoad, assistants
 from ..device.params import Params, WorkTile
@@ -66,10 +66,10 @@ class Hopper(Kernel):
     def staging(self) -> Staging:
         spec, held = self.spec, self.needs.registers
         joins = spec.splits or spec.cluster_k > 1
-        widest = 64 if spec.d.size == 2 and held <= 128 and not joins else 32
+        widest = 64 if held <= 128 and not joins else 32
         if held > 160 and joins:
             widest //= spec.mapping("n").inputs  # each input's subtile and partial sums are held at once
-        width = math.gcd(spec.cut(spec.mma_axes[1]).size, widest)
+        width = math.gcd(spec.cut(spec.mma_axes[1]).size, widest, spec.epilogue.widest)
         return Staging(AccumulatorShape(spec, spec.mma_tile[0] // self.sharers, wgmma.ROWS, width))
 
     def cannot_multiply(self) -> str | None:
@@ -122,6 +122,7 @@ class HopperConsumer(Traced):
         cute.arch.griddepcontrol_wait()
         work_tile = self.first(queue)
         while work_tile.peers > 0:
+            self.epilogue.prefetch(work_tile)
             self.mainloop.sums.clear()
             self.multiply(work_tile)
             self.epilogue.hooks.at("multiplied", work_tile.dealt)

@@ -98,5 +98,7 @@ class StagedScales(SideLoad):
     def _granule(self, work_tile: WorkTile) -> tuple[Int32, Int32]:
         """The input that this lane's granule lies in, and its first column of the output."""
         cut, offset = self._spec.cut("n"), GRANULE * cute.arch.lane_idx()
+        if self._spec.mapping("n").step > 1:
+            return Int32(0), cut.origin(work_tile.n) + self._spec.mapping("n").output_at(offset, cut.size)
         which = sum(choose(offset >= i * cut.size, 1, 0) for i in range(1, self._spec.mapping("n").inputs))
         return which, cut.origin(work_tile.n) + offset - which * cut.size

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..epilogues import BoundEpilogue, DeclaredEpilogue
 from ..frontend.lowering import read_config
 from ..frontend.shapes import MOST_EXTENT, OUTPUT_TYPES
 from ..frontend.storage import check_before_copy
@@ -107,6 +108,10 @@ def _check(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, ac
             raise ValueError(f"{name} is on {tensor.device} but x is on {x.device}: pass {name}.to(x.device)")
         if tensor.dtype not in dtypes:
             raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    if isinstance(activation, BoundEpilogue | DeclaredEpilogue):
+        raise TypeError(
+            f"activation cannot be an epilogue: pass one of {_ACTIVATIONS}, or a torch function of rows"
+        )
     if not callable(activation) and activation not in _ACTIVATIONS:
         raise ValueError(
             f"activation must be one of {_ACTIVATIONS} or a function of a tensor, not {activation!r}"

@@ -10,6 +10,7 @@ _PATTERNS = (
     "device/**/*.py",
     "hopper/**/*.py",
     "blackwell/**/*.py",
+    "epilogues/library.py",
     "moe/kernels.py",
     "runtime/jit.py",
     "tracing/recorder.py",

@@ -28,8 +28,9 @@ def borrowing(call: Call, product: Callable[[Call], Tensor]) -> Any:
     arrays = {name: x for name, x in call._asdict().items() if is_foreign(x)}
     views: dict[str, Any] = {name: _view(name, x) for name, x in arrays.items()}
     result = product(call._replace(**views))
-    if result.is_cuda:
-        _hand_back(arrays, list(views.values()), result.device)
+    device = next(iter(views.values())).device  # an epilogue may have no result
+    if device.type == "cuda":
+        _hand_back(arrays, list(views.values()), device)
     return result if call.out is None else call.out
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..frontend import fields
 from ..frontend.call import Call
+from ..frontend.own_launch import NO_GRADIENT
 from ..frontend.shapes import FP8
 from ..heuristics.config import Config
 
@@ -26,6 +27,8 @@ def require_offered(call: Call) -> None:
                 f"{name}{kind} requires a gradient, which is not offered: pass {name}.detach(),"
                 " or quantise and multiply under torch.no_grad()"
             )
+    if call.epilogue is not None:
+        raise ValueError(f"an input {NO_GRADIENT}")
     if callable(call.activation):
         raise ValueError(
             "an input requires a gradient, and only the built-in activations have one:"

@@ -60,6 +60,11 @@ def through_operator(call: Call) -> Tensor:
     if torch.is_grad_enabled() and any([x.requires_grad for x in tensors]):
         gradients.require_offered(call)
     refuse_tangents(*tensors)
+    if call.epilogue is not None:
+        raise TypeError(
+            "no torch operator takes epilogue=, so the call cannot be traced, and takes no tensor subclass:"
+            " make it inside a torch.library.custom_op"
+        )
     operators = torch.ops.cute_kernels
     if call.out is None:
         return (operators.grouped_mm if call.grouped else operators.gemm).default(*_arguments(call))

@@ -1,16 +1,19 @@
-"""Runs once for each work tile, and takes its accumulators through the fixup, terms, activation and store."""
+"""Runs once for each work tile, and takes its accumulators through the fixup, the formula and the store."""
+
+import functools
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32
 from cutlass.memory import SmemAllocator
 
 from ...schedulers import Traced
 from ..hooks import HookCalls
 from ..params import WorkTile
+from .chain import Chain, OpenTile, prefetch_ports
 from .fixup import COUNTER_BYTES, EVERYTHING, AtomicFixup, Fixup
 from .layout import Accumulator, OutputCoords, Subtile
+from .pairing import by_input
 from .store import Store
-from .terms import Step
 
 
 class Epilogue(Traced):
@@ -28,6 +31,11 @@ class Epilogue(Traced):
     def coords(self, work_tile: WorkTile) -> OutputCoords:
         columns = self._spec.space.columns(self.params, work_tile)
         return OutputCoords(self._warpgroup, work_tile, columns)
+
+    def prefetch(self, work_tile: WorkTile) -> None:
+        """Before the mainloop, start the tile's full-size inputs on their way to L2."""
+        if self._spec.epilogue.loaded:
+            prefetch_ports(self.coords(work_tile), self.params)
 
     def run(self, work_tile: WorkTile, accumulator: Accumulator) -> None:
         coords = self.coords(work_tile)
@@ -60,27 +68,24 @@ class Epilogue(Traced):
     @cute.jit
     def _finish(self, coords: OutputCoords, accumulator: Accumulator, to_finish: Int32) -> None:
         if to_finish != 0:
-            terms = zip(self._spec.epilogue.formula.terms, self.params.terms, strict=True)
-            steps = [term.prepare(argument, coords) for term, argument in terms]
+            wanted = functools.partial(_is_wanted, coords, to_finish)
+            chain = Chain(OpenTile(coords, self._store, wanted))
             for subtile in coords.results:
-                if coords.live(subtile) & coords.among(subtile, to_finish):
-                    self._store.put(coords, subtile, self._result(coords, accumulator, steps, subtile))
+                chain.fetch(subtile)
+                if wanted(subtile):
+                    chain.run(subtile, self._totals(coords, accumulator, subtile))
 
-    def _result(
-        self, coords: OutputCoords, accumulator: Accumulator, steps: list[Step], subtile: Subtile
-    ) -> list[Float32]:
-        def linear(where: Subtile) -> list[Float32]:
+    def _totals(
+        self, coords: OutputCoords, accumulator: Accumulator, subtile: Subtile
+    ) -> list[list[Float32]]:
+        """Those of each input of a result's columns, over all of K."""
+
+        def total(where: Subtile) -> list[Float32]:
             values = accumulator.read(where)
-            if self._fixup is not None:
-                values = self._fixup.total(coords, where, values)
-            for step in steps:
-                values = step(where, values)
-            return values
+            return values if self._fixup is None else self._fixup.total(coords, where, values)
 
-        formula, values = self._spec.epilogue.formula, linear(subtile)
-        if formula.activation is not None:
-            values = [Float32(formula.activation(x)) for x in values]
-        for which in range(1, formula.columns.inputs):
-            others = linear(Subtile(subtile.row, subtile.column + which * self._spec.cut("n").size))
-            values = [x * y for x, y in zip(values, others, strict=True)]
-        return values
+        return by_input(self._warpgroup, [total(where) for where in self._warpgroup.shape.inputs[subtile]])
+
+
+def _is_wanted(coords: OutputCoords, to_finish: Int32, subtile: Subtile) -> Boolean:
+    return coords.live(subtile) & coords.among(subtile, to_finish)

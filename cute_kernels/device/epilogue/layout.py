@@ -4,10 +4,10 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, Int64
 
 from ...schedulers import Traced
-from ..params import WorkTile
+from ..params import Strided, WorkTile
 from ..parts import Axis
 from ..scheduling.queue import k_slice_in_cluster
 from ..spec import Spec
@@ -41,13 +41,31 @@ class AccumulatorShape(Traced):
         self.height, self.width = height, width
         self.strips = height // 64
         self.subtiles = [Subtile(i, j) for i in range(0, rows, height) for j in range(0, self.columns, width)]
-        # Where a column of the output has several inputs, the output's subtiles are the first input's.
-        self._input_columns = spec.cut(spec.mma_axes[1]).size
-        self.results = [subtile for subtile in self.subtiles if subtile.column < self._input_columns]
+        # Paired columns halve the output. Under `swap_ab` each subtile *folds* to half its height.
+        self.fold = spec.mapping(spec.mma_axes[0]).inputs
+        self.result_height, self.result_columns = height // self.fold, spec.cut(spec.mma_axes[1]).size
+
+    def place(self, subtile: Subtile) -> tuple[int, int]:
+        """Where the result that a subtile goes into starts, in the warpgroup's part of the output."""
+        column = self.spec.mapping(self.spec.mma_axes[1]).output_at(subtile.column, self.result_columns)
+        return subtile.row // self.fold, column - column % self.width
+
+    @cached_property
+    def inputs(self) -> dict[Subtile, list[Subtile]]:
+        """The subtiles that go into each result. The first of them stands for it."""
+        by_place: dict[tuple[int, int], list[Subtile]] = {}
+        for subtile in self.subtiles:
+            by_place.setdefault(self.place(subtile), []).append(subtile)
+        return {each[0]: each for each in by_place.values()}
+
+    @cached_property
+    def results(self) -> list[Subtile]:
+        return list(self.inputs)
 
     def result_of(self, subtile: Subtile) -> int:
         """The index of the result that a subtile goes into."""
-        return self.results.index(Subtile(subtile.row, subtile.column % self._input_columns))
+        row, column = self.place(subtile)
+        return row // self.result_height * (self.result_columns // self.width) + column // self.width
 
     def owner(self, subtile: Subtile) -> int:
         """Which of the cluster's split-K slices finishes a subtile."""
@@ -64,6 +82,11 @@ class AccumulatorShape(Traced):
             for column in (0, 1)
         ]
 
+    @cached_property
+    def result_elements(self) -> list[tuple[int, int]]:
+        """The same for a result. If it is folded, a thread has one row of each strip of 8."""
+        return [(row // self.fold, column) for row, column in self.elements if self.fold == 1 or not row & 8]
+
 
 class EpilogueWarpgroup(Traced):
     """An epilogue warpgroup: the `part`-th of those that share a tile's rows, with a named barrier."""
@@ -78,12 +101,12 @@ class EpilogueWarpgroup(Traced):
 
     @property
     def warp_row(self) -> Int32:
-        """The warp's first row in a subtile."""
-        return self.warp * (self.shape.height // 4)
+        """The warp's first row in a result."""
+        return self.warp * (self.shape.result_height // 4)
 
     @property
     def corner(self) -> tuple[Int32, Int32]:
-        """The row and column of the thread's first value in a subtile."""
+        """The row and column of the thread's first value in a result."""
         return self.warp_row + (self.lane >> 2), 2 * (self.lane & 3)
 
     def sync(self) -> None:
@@ -98,18 +121,43 @@ class OutputCoords(Traced):
         self.results = warpgroup.shape.results
         self.warpgroup = warpgroup
         self.work_tile = work_tile
-        self._columns = columns
+        self.columns = columns
 
     def origin(self, axis: Axis) -> Int32:
         """The output index of the warpgroup's first row or column."""
         origin = self.spec.cut(axis).origin(getattr(self.work_tile, axis))
         if axis != self.spec.mma_axes[0]:
             return origin
-        return origin + self.warpgroup.part * self.warpgroup.shape.rows
+        return origin + self.warpgroup.part * (self.warpgroup.shape.rows // self.warpgroup.shape.fold)
 
     def start(self, subtile: Subtile, axis: Axis) -> Int32:
-        """The output index at which a subtile starts. Each input's subtiles start at the origin."""
-        return self.origin(axis) + subtile[self.spec.mma_axes.index(axis)] % self.spec.cut(axis).size
+        """The output index at which a subtile's result starts."""
+        return self.origin(axis) + self.warpgroup.shape.place(subtile)[self.spec.mma_axes.index(axis)]
+
+    def places(self, subtile: Subtile, axis: Axis) -> list[int]:
+        """The output index of each value of a subtile's result, less the origin and the thread's corner."""
+        shape, side = self.warpgroup.shape, self.spec.mma_axes.index(axis)
+        return [shape.place(subtile)[side] + element[side] for element in shape.result_elements]
+
+    def indices(self, subtile: Subtile, axis: Axis) -> dict[int, Int32]:
+        """The output index for each of the `places`."""
+        first = self.origin(axis) + self.corner(axis)
+        return {place: first + place for place in sorted(set(self.places(subtile, axis)))}
+
+    def addresses(
+        self, subtile: Subtile, tensor: Strided, live: Boolean | bool
+    ) -> list[tuple[Int64, Boolean]]:
+        """Where a tensor that is indexed as D has each value of a result, and whether the work tile does."""
+        rows = {
+            place: (tensor.at(self.work_tile.group, index), self.holds("m", index) & live)
+            for place, index in self.indices(subtile, "m").items()
+        }
+        columns = {
+            place: (Int64(index) * tensor.column, self.holds("n", index))
+            for place, index in self.indices(subtile, "n").items()
+        }
+        places = zip(self.places(subtile, "m"), self.places(subtile, "n"), strict=True)
+        return [(rows[m][0] + columns[n][0], rows[m][1] & columns[n][1]) for m, n in places]
 
     def offsets(self, subtile: Subtile, axis: Axis) -> list[int]:
         """Each value's place on an axis among the accumulators, less the thread's corner."""
@@ -120,10 +168,11 @@ class OutputCoords(Traced):
         return self.warpgroup.corner[self.spec.mma_axes.index(axis)]
 
     def locate(self, axis: Axis, offset: int, thread_offset: Int32 | int) -> tuple[Int32, Boolean]:
-        """A place's index in the product before its activation, and whether it belongs to the work tile."""
-        which, offset = divmod(offset, self.spec.cut(axis).size)
-        index = self.origin(axis) + thread_offset + offset
-        return self.spec.mapping(axis).source(which, index, self._columns), self.holds(axis, index)
+        """An accumulator's index in its operand, and whether it belongs to the work tile."""
+        mapping = self.spec.mapping(axis)
+        which, offset = divmod(offset, mapping.run(self.spec.cut(axis).size))
+        index = self.origin(axis) + (thread_offset >> (mapping.step - 1)) + offset // mapping.step
+        return mapping.source(which, index, self.columns), self.holds(axis, index)
 
     def holds(self, axis: Axis, index: Int32) -> Boolean:
         span = getattr(self.work_tile, axis)

@@ -1,90 +1,58 @@
 """Takes a subtile from registers through shared memory to the output: by TMA, or else by ordinary stores."""
 
+import copy
+from typing import Self
+
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int16, Int32, Int64
 
 from ...schedulers import Traced
-from ...schedulers.spaces.tiling import choose, div
+from ...schedulers.spaces.tiling import choose
 from .. import ptx
+from ..memory import Mapped
 from ..params import Params, Strided, WorkTile
-from ..parts import Axis
+from ..resources import Budget
 from ..spec import Spec
-from .layout import THREADS, AccumulatorShape, EpilogueWarpgroup, OutputCoords, Subtile
-
-
-class Staging(Traced):
-    """One subtile in shared memory: panels of swizzled lines along the output's minor axis."""
-
-    def __init__(self, shape: AccumulatorShape) -> None:
-        self.spec = spec = shape.spec
-        self.shape = shape
-        self.transposed = spec.d.minor == spec.mma_axes[0]  # whether lines run along the accumulator's rows
-        self.axes: tuple[Axis, Axis] = ("m", "n") if spec.d.minor == "m" else ("n", "m")  # minor, then major
-        self.extents = (shape.height, shape.width) if self.transposed else (shape.width, shape.height)
-        self.box = min(self.extents[0], 128 // spec.d.size), self.extents[1]  # a panel's line, and its lines
-        self.bytes = shape.height * shape.width * spec.d.size
-
-    def offset(self, inner: Int32, outer: Int32) -> Int32:
-        (line, lines), size = self.box, self.spec.d.size
-        panel = div(inner, line) if self.extents[0] > line else 0
-        return ptx.swizzle(((panel * lines + outer) * line + (inner & (line - 1))) * size, line * size)
-
-    def place_of(self, chunk: Int32) -> tuple[Int32, Int32]:
-        """Where the subtile's `chunk`-th 16 bytes start, on the minor axis and on the major one."""
-        per_chunk = self.spec.d.elements_in(16)
-        per_line = self.extents[0] // per_chunk
-        return (chunk & (per_line - 1)) * per_chunk, div(chunk, per_line)
-
-    def write(self, buffer: Int32, warpgroup: EpilogueWarpgroup, values: list[Float32]) -> None:
-        if self.spec.d.dtype is Float32:
-            self._write_words(buffer, warpgroup, values)
-        else:
-            self._write_matrices(buffer, warpgroup, values)
-
-    def _write_words(self, buffer: Int32, warpgroup: EpilogueWarpgroup, values: list[Float32]) -> None:
-        (row, column), run = warpgroup.corner, 1 if self.transposed else 2
-        for i in range(0, len(values), run):
-            place = row + self.shape.elements[i][0], column + self.shape.elements[i][1]
-            inner, outer = place if self.transposed else place[::-1]
-            ptx.store(buffer + self.offset(inner, outer), *values[i : i + run])
-
-    def _write_matrices(self, buffer: Int32, warpgroup: EpilogueWarpgroup, values: list[Float32]) -> None:
-        """Four 8 x 8 matrices at a time. Each lane names one line of one of them."""
-        lane, trans = warpgroup.lane, ".trans" if self.transposed else ""
-        line, row, column = lane & 7, warpgroup.warp_row + (lane & 8), (lane >> 4) * 8
-        inner, outer = (row, column + line) if self.transposed else (column, row + line)
-        text = f"stmatrix.sync.aligned.m8n8.x4{trans}.shared.b16 [$0], {ptx.registers(1, 4)};"
-        for i in range(0, len(values), 8):
-            along, across = self.shape.elements[i][:: 1 if self.transposed else -1]
-            pairs = [ptx.pack(values[j], values[j + 1], self.spec.d.dtype) for j in range(i, i + 8, 2)]
-            ptx.asm(text, buffer + self.offset(inner + along, outer + across), *pairs)
+from .layout import THREADS, EpilogueWarpgroup, OutputCoords, Subtile
+from .staging import Staging, buffer_bytes
 
 
 class Store(Traced):
-    """Cycles through `buffers` staging buffers from `start` on. Two suffice, with one barrier a subtile."""
+    """Cycles through a budget's staging buffers from `start` on. Two suffice, with one barrier a subtile."""
 
     mapped = False  # whether the launcher is to describe the output to TMA
+    by_tma = False  # whether TMA drains the buffers, so that other outputs can share them
 
     @staticmethod
     def locate(spec: Spec, argument: Strided, work_tile: WorkTile) -> Strided:
-        """Where a work tile finds a term's tensor that is indexed as the output is, given the launch's."""
+        """Where a work tile finds an input that is indexed as the output is, given the launch's."""
         return argument
 
     def __init__(
-        self, staging: Staging, params: Params, warpgroup: EpilogueWarpgroup, start: Int32, buffers: int
+        self, staging: Staging, params: Params, warpgroup: EpilogueWarpgroup, start: Int32, budget: Budget
     ) -> None:
         self.staging = staging
         self.params = params
         self.warpgroup = warpgroup
-        self.buffers = buffers
+        self.buffers = budget.buffers
+        self.target: Mapped = params.d
+        self._buffer_bytes = buffer_bytes(staging.shape)
+        # Where the buffers of the epilogue's inputs follow, if they fit.
+        self.input_buffers = start + budget.buffers * self._buffer_bytes if budget.input_bytes else None
         self._start = start
         self._turn = cute.make_rmem_tensor(1, Int32)
         self._turn.fill(0)
 
+    def beside(self, staging: Staging, target: Mapped) -> Self:
+        """A store to another output, which takes turns with this one in the same buffers."""
+        other = copy.copy(self)
+        other.staging, other.target = staging, target
+        return other
+
     def put(self, coords: OutputCoords, subtile: Subtile, values: list[Float32]) -> None:
         turn = self._turn[0]
-        buffer = self._start + turn * self.staging.bytes
+        buffer = self._start + turn * self._buffer_bytes
         self.staging.write(buffer, self.warpgroup, values)
         self.drain(coords, subtile, buffer)
         self._turn[0] = choose(turn == self.buffers - 1, 0, turn + 1)
@@ -100,7 +68,7 @@ class Store(Traced):
 
 
 class TmaStore(Store):
-    mapped = True
+    mapped = by_tma = True
 
     @cute.jit
     def drain(self, coords: OutputCoords, subtile: Subtile, buffer: Int32) -> None:
@@ -124,9 +92,15 @@ class TmaStore(Store):
         (line, lines), outer_end = staging.box, getattr(work_tile, staging.axes[1]).end
         with cute.arch.elect_one():
             for first in range(0, staging.extents[0], line):
-                box = self.params.d.box(work_tile.group, inner + first, outer, outer_end)
-                box.store(buffer + first * lines * staging.spec.d.size)
+                box = self.target.box(work_tile.group, inner + first, outer, outer_end)
+                box.store(buffer + first * lines * staging.size)
             cute.arch.cp_async_bulk_commit_group()
+
+
+class NoResult(TmaStore):
+    """For an epilogue that has no D. Its other outputs may still go through the buffers."""
+
+    mapped = False
 
 
 class ThreadStore(Store):

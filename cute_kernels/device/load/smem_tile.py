@@ -34,7 +34,8 @@ class SmemTile(Traced):
         self.k_major = operand.minor == "k"
         self.row_bytes = operand.bytes_of(spec.tile[2])  # what one row takes in one K step
         self.bytes = rows * self.row_bytes
-        self._run = math.gcd(rows, self.cut.size)  # rows that are sure to be neighbours in global memory too
+        # The rows that are sure to be neighbours in global memory too.
+        self._run = math.gcd(rows, self.mapping.run(self.cut.size))
         self.line = spec.tile[2] if self.k_major else math.gcd(self._run, operand.elements_in(ROW_BYTES))
         self.line_bytes = operand.bytes_of(self.line)
 
@@ -61,7 +62,7 @@ class SmemTile(Traced):
     def live_rows(self, work_tile: WorkTile) -> Int32:
         """The rows up to the end of the last box that a work tile needs. Counts one input of a gate."""
         span, cut = getattr(work_tile, self.axis), self.cut
-        rows = self.box[1] if self.k_major else self.line
+        rows = (self.box[1] if self.k_major else self.line) // self.mapping.step
         return least(ceil_div(most(span.end - cut.origin(span), 0), rows) * rows, cut.size)
 
     def parts(self, part: Int32 | int) -> list[tuple[Int32 | int, Int32 | int, Int32 | int]]:

@@ -8,7 +8,7 @@ from cutlass import Boolean, Int16, Int32
 from cutlass.memory import SmemAllocator
 
 from ...schedulers import Traced
-from ...schedulers.spaces.tiling import choose, div
+from ...schedulers.spaces.tiling import choose
 from ..memory import Box, Mapped
 from ..params import Params, WorkTile
 from ..parts import Axis, OperandSource
@@ -18,6 +18,8 @@ from .smem_tile import SmemTile
 
 @dataclass(frozen=True)
 class TmaSource(OperandSource):
+    interleaves = True
+
     def describe(self, smem_tile: SmemTile, tensor: cute.Tensor, argument: None, streamed: Boolean) -> Mapped:
         axes, trim_below = "mk" if smem_tile.axis == "m" else "kn", smem_tile.rows * smem_tile.trims
         return Mapped.of(smem_tile.spec, tensor, axes, smem_tile.operand, smem_tile.box, streamed, trim_below)
@@ -79,7 +81,7 @@ class TmaCopy(Traced):
         rows, end = self.smem_tile.cut.size, self._if_trimmed(1, self.smem_tile.live_rows(work_tile))
         boxes = self.boxes(work_tile, k, part)
         for (box, offset), (row, _, _) in zip(boxes, self.smem_tile.parts(part), strict=True):
-            yield box, offset, row - div(Int32(row), rows) * rows < end
+            yield box, offset, self.smem_tile.mapping.output_at(Int32(row), rows) < end
 
     def load_alone(self, work_tile: WorkTile, k: Int32, target: Int32, barrier: Int32) -> None:
         """Load the whole shared-memory tile, for this CTA only."""

@@ -10,10 +10,10 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64, Numeric
 from cutlass.memory import SmemAllocator
 
-from ...schedulers import Counts, Dense, Grouped, Offsets, Sizes, Space, Tiling, Worker, block_of
+from ...schedulers import Counts, Dense, Grouped, Offsets, Sizes, Space, Span, Tiling, Worker, block_of
 from ...schedulers.guards import GuardedSpace, rule
 from ...schedulers.spaces.builder import AnySpace, build_space, most_tiles, needs_table
-from ...schedulers.spaces.tiling import div, least, most
+from ...schedulers.spaces.tiling import choose, clamp, div, least, most
 from ...schedulers.spaces.uneven import TABLE_ENTRIES
 from .. import ptx
 from ..assertions import Fault, fail_if, require, require_index
@@ -83,6 +83,9 @@ class Scanned(SpaceSpec):
     def fake(self) -> Any:
         return fake_tensor(self.dtype, 1)
 
+    def groups(self, sizes: Any, batch: Int32) -> Int32:
+        return Int32(cute.size(sizes))
+
     def allocate(self, smem: SmemAllocator) -> cute.Tensor:
         return smem.allocate_tensor(Int32, cute.make_layout((3, self.entries), stride=(self.entries, 1)))
 
@@ -109,6 +112,10 @@ class Ragged(Scanned):
 
     def typical(self, axis: Axis, extent: Int32, sizes: Any) -> Int32:
         return div(extent, most(Int32(cute.size(sizes)), 1)) if axis == self.ragged else extent
+
+    def covered(self, sizes: Any, extent: Int32, first: Int32, last: Int32) -> Span:
+        begin, end = (Int32(clamp(sizes[group], extent)) for group in (most(first - 1, 0), last))
+        return Span(choose(first > 0, begin, 0), end)
 
     def sizes(self, params: Params) -> Sizes:
         return Offsets(params.sizes, self.ragged, block_of(params.m, params.n, params.k))
@@ -137,6 +144,9 @@ class Masked(Scanned):
     """A batch whose products have `counts` live rows."""
 
     ragged = "m"
+
+    def covered(self, sizes: Any, extent: Int32, first: Int32, last: Int32) -> Span:
+        return Span(Int32(0), Int32(clamp(sizes[last], extent)))
 
     def sizes(self, params: Params) -> Sizes:
         return Counts(params.sizes, block_of(params.m, params.n, params.k))

@@ -18,7 +18,7 @@ from ...runtime.targets import Target
 from .. import checking, layouts
 from ..call import Call
 from ..description import Description
-from ..epilogue import columns_of
+from ..epilogue import check_pairing, columns_of
 from ..lowering import read_config
 from ..overlap import overwritten
 from ..shapes import result_type
@@ -66,7 +66,7 @@ class FlatPlan(CachedPlan):
             raise ValueError(
                 "activation 'swiglu' pairs the columns, so N must be fixed: b may have no last_dims"
             )
-        product.formula.check_columns(b.shape[1])
+        check_pairing(call, b.shape[1], bool(product.formula.block_scales))
         _check_operands(operands, product, fixed)
 
         group_shapes = (_typical(shape, fixed, read_config(call.config)),) * len(a)

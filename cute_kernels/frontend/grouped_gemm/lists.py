@@ -18,7 +18,7 @@ from ...runtime.targets import Target
 from .. import layouts
 from ..call import Call
 from ..description import Description, packed_strides
-from ..epilogue import columns_of
+from ..epilogue import check_pairing, columns_of
 from ..overlap import interleave, overlapping_pair, overwritten
 from ..shapes import MOST_EXTENT, MOST_GROUPS, check_output, read_shape, result_type
 from ..storage import check_memory
@@ -70,7 +70,7 @@ class ListPlan(CachedPlan):
         samples = {name: tensors[0] for name, tensors in lists.items()}
         product = TableProduct(call, samples, _read_scales(described, group_shapes), shape, GroupTable)
         for _, n, _ in group_shapes:
-            product.formula.check_columns(n)
+            check_pairing(call, n, bool(product.formula.block_scales))
         _check_shapes(described, product, group_shapes)
 
         # The gated half of an N-major B would start where it may, and TMA needs a 16-byte boundary.

@@ -15,9 +15,10 @@ from ...runtime.targets import Target
 from .. import fields, layouts
 from ..call import Call
 from ..epilogue import read_formula
-from ..inputs import Varies, in_table, read_inputs
+from ..inputs import in_table, read_inputs
 from ..lowering import Lowered, outdating, table_space
 from ..overlap import overwritten
+from ..ports import Varies
 from ..shapes import check_operand_types, describe, read_output_type
 
 _ROLES = (Role("a", "m", "k"), Role("b", "k", "n"), Role("out", "m", "out_n"))
@@ -71,7 +72,7 @@ class TableProduct:
         roles = [role for role in (*_ADDENDS, *scales) if role.name in samples]
         self.space = table_space(call, kind, shape.groups, (*_ROLES, *roles))
         tabled = {x.name: in_table(dtypes[x.name], _VARIES[x], self.space.offset(x.name)) for x in roles}
-        self.formula = read_formula(call, read_inputs(call, self._others, shape) | tabled)
+        self.formula = read_formula(call, read_inputs(call, self._others, shape) | tabled, shape)
         self.columns = self.formula.formula.columns
         self.out_dtype = read_output_type(dtypes["a"], dtypes.get("out"), call.out_dtype)
         self.reaches = [x.reach for x in self._others.values()]

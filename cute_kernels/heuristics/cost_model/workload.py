@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...device.epilogue import activations
-from ...device.parts import ROW_BYTES, Axis
+from ...device.epilogue.reads import FullSize
+from ...device.epilogue.reductions import Reduction
+from ...device.parts import ROW_BYTES, Axis, Port
 from ...device.spec import BLOCK, GRANULE, OUTPUT_AXES
 from ..problem import Problem
 from .arrays import Array, floats, over_kinds, power
@@ -57,7 +58,7 @@ def workload(problem: Problem, groups: Groups, kernels: Kernels, sm_count: int, 
     time = np.where(kernels.hidden, np.maximum(loop, store), loop + store + rates.tile)
     doubt = np.sqrt(groups.number) * (m.doubt * n.tiles + n.doubt * m.tiles) if problem.uneven else m.doubt
     rows, columns, k = groups.extent.values()
-    each = (rows + columns) * k * problem.a.bits / 8 + rows * columns * problem.d.size
+    each = (rows + columns) * k * problem.a.bits / 8 + rows * columns * _element_bytes(problem)
     tiles, least_bytes = groups.number * m.tiles * n.tiles, over_kinds(np.add, groups.number * each)
     return Workload(tiles, doubt, depth, area, fetched, store, time, least_bytes, shared.remapped)
 
@@ -143,12 +144,31 @@ def _multiply_time(
 
 
 def _epilogue(problem: Problem, kernels: Kernels, area: Array, rates: Rates) -> Array:
-    formula = problem.epilogue.formula
-    activation = (
-        rates.activation * (formula.activation not in (None, activations.relu)) / formula.columns.inputs
-    )
-    terms = activation + rates.term * len(formula.terms) + rates.threaded * (not problem.d.tma)
-    effort = 1 + terms + kernels.narrow * (rates.narrow + rates.thin * ~kernels.transposed)
-    store = rates.store * effort * (problem.d.size / 2) / kernels.k_slices
+    formula, inputs = problem.epilogue.formula, problem.epilogue.formula.columns.inputs
+    functions = rates.activation * sum(not link.light for link in formula.links) / inputs
+    terms = functions + rates.term * sum(bool(link.ports) for link in formula.links)
+    terms += rates.threaded * (not problem.d.store.by_tma)
+    narrow = kernels.narrow * (rates.narrow + rates.thin * ~kernels.transposed)
+    effort = (formula.result + terms + narrow) * (problem.d.size / 2)
+    effort = sum((_port_effort(port, kernels, rates) / inputs for port in formula.ports), effort)
+    store = rates.store * effort / kernels.k_slices
     exchange = rates.exchange_element * (1 - 1 / kernels.k_slices)
     return area * (store + exchange)
+
+
+def _port_effort(port: Port, kernels: Kernels, rates: Rates) -> Array | float:
+    """Beside the storing of a 16-bit D. To move a tensor by elements costs what ordinary stores do."""
+    if isinstance(port, Reduction):
+        return rates.activation if port.op == "logsumexp" else 2 * rates.term
+    if not isinstance(port, FullSize):
+        return 0
+    staged = np.logical_and(port.layout is not None, port.writes | kernels.buffers_inputs)
+    each = np.where(staged, floats(port.dtype.width / 16), 1 + rates.threaded)
+    return each * len(port.views)
+
+
+def _element_bytes(problem: Problem) -> float:
+    """What the epilogue moves to and from memory for each of the product's elements."""
+    formula = problem.epilogue.formula
+    full = sum(x.dtype.width / 8 * len(x.views) for x in formula.ports if isinstance(x, FullSize))
+    return problem.d.size * formula.result + full / formula.columns.inputs

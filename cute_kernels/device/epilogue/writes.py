@@ -1,0 +1,56 @@
+"""The full-size outputs of an epilogue's functions, beside D."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32
+
+from .. import ptx
+from ..memory import Mapped
+from ..params import FAKE_STRIDED, Strided
+from .layout import AccumulatorShape, Subtile
+from .reads import FullSize
+from .staging import Staging
+
+Sink = Callable[[Subtile, list[list[Float32]]], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixOutput(FullSize):
+    """With a `layout` it takes turns with D in the staging buffers, and TMA stores it."""
+
+    writes = True
+    fake = FAKE_STRIDED
+
+    def describe(self, shape: AccumulatorShape, argument: Strided, d: cute.Tensor) -> Any:
+        """Each view has a descriptor of its own, which keeps a box of the first half out of the second."""
+        if (layout := self.layout) is None:
+            return argument
+        described, box = [], Staging(shape, layout).box
+        for address, *strides in self.matrices(argument, d.shape[-1]):
+            steps = tuple(stride // layout.bytes_of(1) for stride in strides[-len(d.shape) :])
+            start = cute.make_ptr(layout.dtype, address, cutlass.AddressSpace.gmem)
+            tensor = cute.make_tensor(start, cute.make_layout(d.shape, stride=steps))
+            described.append(Mapped.of(shape.spec, tensor, "mn", layout, box))
+        return tuple(described)
+
+    def open(self, argument: Any, tile: Any, live: Any) -> Sink:
+        coords = tile.coords
+
+        def by_elements(subtile: Subtile, views: list[list[Float32]]) -> None:
+            for view, values in zip(self.views, views, strict=True):
+                places = coords.addresses(subtile, argument.viewed(view, coords.columns), True)
+                for (address, inside), value in zip(places, values, strict=True):
+                    ptx.store_float(address, value, self.dtype, inside)
+
+        def by_tma(subtile: Subtile, views: list[list[Float32]]) -> None:
+            if self.packed:
+                views = [[ptx.pack(*pair, self.dtype) for pair in zip(*views, strict=True)]]
+            staging = Staging(coords.warpgroup.shape, self.layout)
+            for mapped, values in zip(argument, views, strict=True):
+                tile.store.beside(staging, mapped).put(coords, subtile, values)
+
+        return by_elements if self.layout is None else by_tma

@@ -1,0 +1,146 @@
+"""Validates a call's `epilogue=`, and lowers it to links of the formula."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..device.columns import IDENTITY, Adjacent, ColumnMap, Halves
+from ..device.epilogue.reads import Coordinate
+from ..device.epilogue.reductions import Reduction
+from ..device.parts import Axis, Link, Output, Port
+from ..epilogues import BoundEpilogue, DeclaredEpilogue, Index, Read, Reduce, Write
+from ..heuristics.problem import Shape
+from .call import Call, chain_of
+from .description import Description
+from .overlap import overlaps_itself
+from .ports import OutputPlane, Placement
+from .shapes import OUTPUT_TYPES
+from .storage import check_memory
+
+_PAIRS: dict[str | None, tuple[ColumnMap, ...]] = {None: (), "halves": (Halves(),), "adjacent": (Adjacent(),)}
+_TYPES = {Read: (*OUTPUT_TYPES, torch.int32), Write: OUTPUT_TYPES, Reduce: (torch.float32,)}
+
+
+class OwnArgument(NamedTuple):
+    """The value of one field, as a plan knows it."""
+
+    name: str
+    port: Port
+    tensor: Description | None  # or else it is a float
+    strides: tuple[int, ...] = ()  # of a `Strided`
+
+
+def check_chain(call: Call) -> None:
+    """What is wrong whatever the shapes are."""
+    chain = chain_of(call.epilogue)
+    for each in chain:
+        if isinstance(each, DeclaredEpilogue):
+            raise TypeError(f"epilogue must be given its tensors: pass epilogue={each}")
+        if not isinstance(each, BoundEpilogue):
+            raise TypeError(
+                "epilogue must be a call of a function with @epilogue(...), or a list of such calls, not"
+                f" {type(each).__name__}"
+            )
+    if call.activation is not None:
+        raise ValueError("epilogue excludes activation: apply the activation in the epilogue's function")
+    declared = [each.declared for each in chain]
+    if len(paired := [each.name for each in declared if each.pair]) > 1:
+        raise ValueError(f"only one epilogue of a chain may pair the columns, and {' and '.join(paired)} do")
+    for each in (each for each in declared[:-1] if not each.result):
+        raise ValueError(f"{each.name} has result=False, so it must be the last epilogue of its chain")
+    for name in ("out", "out_dtype"):
+        if not has_result(call) and getattr(call, name) is not None:
+            raise ValueError(f"{declared[-1].name} has result=False, so there is no D: leave {name} out")
+
+
+def has_result(call: Call) -> bool:
+    return all(each.declared.result for each in chain_of(call.epilogue))
+
+
+def paired_columns(call: Call) -> ColumnMap:
+    return next((x for each in chain_of(call.epilogue) for x in _PAIRS[each.declared.pair]), IDENTITY)
+
+
+def reduces(call: Call) -> bool:
+    return any(
+        isinstance(x, Reduce) for each in chain_of(call.epilogue) for x in each.declared.fields.values()
+    )
+
+
+class OwnEpilogue:
+    """A checked chain on a D of this `shape`. TMA cannot store an output whose minor axis is `unclipped`."""
+
+    def __init__(self, call: Call, shape: Shape, d: Output, unclipped: set[Axis], invariant: bool) -> None:
+        columns = paired_columns(call)
+        self._plane = OutputPlane(shape.m, columns.outputs(shape.n), shape.ragged)
+        self._groups, self._device = shape.groups, call.a.device
+        self._d, self._unclipped, self._invariant = d, unclipped, invariant
+        self.arguments: list[OwnArgument] = []
+        self.links: list[Link] = []
+        before = () if columns == IDENTITY else (columns,)  # the pairing that is still to come
+        for each in chain_of(call.epilogue):
+            declared, values = each.declared, iter(each.values)
+            before = () if declared.pair else before
+            ports = tuple(
+                Coordinate(name=name, axis=field.axis, pairs=before * (field.axis == "n"))
+                if isinstance(field, Index)
+                else self._bind(f"{name} of {declared.name}", name, field, next(values), before)
+                for name, field in declared.fields.items()
+            )
+            pairs = declared.pair is not None
+            self.links.append(Link(declared.name, declared.function, ports, pairs, declared.result, own=True))
+
+    def _bind(
+        self, label: str, name: str, field: Read | Write | Reduce, value: Any, before: tuple[ColumnMap, ...]
+    ) -> Port:
+        axes = "gmn"[not self._d.batched :] if isinstance(field, Write) else field.axes
+        own = () if isinstance(field, Reduce) else _PAIRS[field.pair]
+        common: Any = {"name": name, "pairs": (*before, *own) * ("n" in axes), "paired": bool(own)}
+        if field == Read("") and isinstance(value, numbers.Real):
+            self.arguments.append(
+                OwnArgument(label, self._plane.input("never", torch.float32, None, **common), None)
+            )
+            return self.arguments[-1].port
+        tensor = self._describe(label, field, value, axes, self._plane.n << len(common["pairs"]))
+        strides = dict(zip(axes, tensor.strides, strict=True))
+        placement = Placement(
+            tensor.misalignment, *(strides.get(x, 0) * tensor.dtype.itemsize for x in "gmn")
+        )
+        if isinstance(field, Read):
+            varies: Any = axes.lstrip("g") or "group"
+            port = self._plane.input(varies, tensor.dtype, placement, **common)
+        elif isinstance(field, Write):
+            port = self._plane.output(tensor.dtype, placement, self._d, self._unclipped, **common)
+        else:
+            port = Reduction(kept=axes, op=field.op, invariant=self._invariant, **common)
+        self.arguments.append(OwnArgument(label, port, tensor, placement[1:]))
+        return port
+
+    def _describe(
+        self, label: str, field: Read | Write | Reduce, value: Any, axes: str, n: int
+    ) -> Description:
+        if not isinstance(value, Tensor):
+            if hasattr(value, "__dlpack__"):
+                raise TypeError(f"{label} must be a torch tensor: pass torch.from_dlpack of the array")
+            raise TypeError(
+                f"{label} must be a {'float or a ' * (field == Read(''))}tensor, not {type(value).__name__}"
+            )
+        if value.device != self._device:
+            raise ValueError(f"{label} is on {value.device} but a is on {self._device}: move it there")
+        check_memory(label, value)
+        dtypes = next(dtypes for kind, dtypes in _TYPES.items() if isinstance(field, kind))
+        if value.dtype not in dtypes:
+            raise TypeError(f"{label} must be {' or '.join(map(str, dtypes))}, not {value.dtype}")
+        shape = tuple({"g": self._groups, "m": self._plane.m, "n": n}[axis] for axis in axes)
+        if value.shape != shape:
+            raise ValueError(
+                f"{label} must have shape {shape}, for the axes {axes!r}, not {tuple(value.shape)}"
+            )
+        tensor = Description.of(value)
+        if not isinstance(field, Read) and overlaps_itself(tensor):
+            raise ValueError(
+                f"elements of {label} share memory (strides {tensor.strides}): pass a contiguous tensor"
+            )
+        return tensor

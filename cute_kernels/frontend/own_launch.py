@@ -1,0 +1,106 @@
+"""What each launch does for a call's `epilogue=`: it checks the tensors' addresses, and packs them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _any_requires_grad, _increment_version
+
+from ..device.epilogue.combining import NEUTRAL
+from ..device.epilogue.reads import MatrixInput
+from ..device.epilogue.reductions import Reduction
+from ..runtime import chips
+from . import fields, layouts
+from .call import Call, chain_of
+from .overlap import share_elements
+from .own_epilogue import OwnArgument
+from .product import TensorProduct
+
+NO_GRADIENT = (
+    "requires a gradient, which is not offered with epilogue=: make the call under torch.no_grad(), or inside"
+    " a torch.autograd.Function"
+)
+
+
+class OwnLaunch:
+    """For the calls that share a product, whose M is fixed."""
+
+    def __init__(self, product: TensorProduct, arguments: list[OwnArgument]) -> None:
+        self._product = product
+        self._arguments = arguments
+        self._outputs = [i for i, x in enumerate(arguments) if x.port.writes]
+        self.reaches = [x.tensor.reach for x in arguments if x.tensor]
+        # The epilogue's values, and then the call's own tensors.
+        self._names = [*(x.name for x in arguments), *product.tensors]
+        self._reaches = [
+            x.reach if x else 0 for x in (*(x.tensor for x in arguments), *product.tensors.values())
+        ]
+        self._apart = self._pairs_to_check() if product.target.device.type != "meta" else []
+        self._partials: dict[int, tuple[int, int, tuple[int, ...]]] = {}  # their offset, size and strides
+        self._scratch_bytes = 0
+        shape, m, n = chips.kernel_for(product.lowered.choice.spec).staging.shape, *product.out.shape[-2:]
+        for index, argument in enumerate(arguments):
+            if isinstance(argument.port, Reduction):
+                size, strides = argument.port.partials(shape, m, n, product.shape.groups)
+                self._partials[index] = self._scratch_bytes, size, strides
+                self._scratch_bytes += size + -size % 256
+
+    def prepare(self, call: Call) -> tuple[tuple[Any, ...], Tensor | None]:
+        """The ports' arguments, and the scratch memory that must outlive the launch."""
+        product, target = self._product, self._product.target
+        values = [value for each in chain_of(call.epilogue) for value in each.values]
+        if torch.is_grad_enabled() and _any_requires_grad(*values):
+            name = next(x for x, y in zip(self._names, values, strict=False) if _any_requires_grad(y))
+            raise ValueError(f"{name} {NO_GRADIENT}")
+        self._check_overlap([*values, *product.inputs(call), call.out])
+        outputs = [values[i] for i in self._outputs]
+        if product.has_fields and outputs:
+            fields.passed(call, outputs, target.device, "an output of the epilogue")
+        _increment_version(outputs)
+        address = target.address
+        terms: list[Any] = [
+            float(value) if x.tensor is None else (address(value), *x.strides)
+            for x, value in zip(self._arguments, values, strict=True)
+        ]
+        if not self._partials:
+            return tuple(terms), None
+        scratch = target.scratch(self._scratch_bytes)
+        start = address(scratch)
+        for index, (offset, size, strides) in self._partials.items():
+            terms[index] = terms[index], (start + offset, *strides)
+            if product.clears:  # tiles that are never computed leave no partials
+                unwritten = (
+                    values[index] if product.idle else scratch[offset : offset + size].view(torch.float32)
+                )
+                unwritten.fill_(NEUTRAL[self._arguments[index].port.op])  # type: ignore[attr-defined]
+        return tuple(terms), scratch
+
+    def _pairs_to_check(self) -> list[tuple[int, list[int]]]:
+        """Each output, with what it must not overlap. The call's own inputs are copied if they meet `out`."""
+        present, count = [i for i, reach in enumerate(self._reaches) if reach], len(self._arguments)
+        pairs = [
+            (i, [j for j in present if j < i or (j > i and j not in self._outputs)]) for i in self._outputs
+        ]
+        if self._names[-1] == "out":
+            pairs.append((len(self._names) - 1, [j for j in present if j < count and j not in self._outputs]))
+        return [pair for pair in pairs if self._reaches[pair[0]]]
+
+    def _check_overlap(self, values: list[Any]) -> None:
+        reaches = self._reaches
+        starts = [reach and x.data_ptr() for x, reach in zip(values, reaches, strict=False)]
+        for output, others in self._apart:
+            begin = starts[output]
+            end = begin + reaches[output]
+            for other in others:
+                if begin - reaches[other] < starts[other] < end:
+                    self._refuse_if_shared(values, output, other)
+
+    def _refuse_if_shared(self, values: list[Any], output: int, other: int) -> None:
+        in_place = output >= len(self._arguments) and isinstance(self._arguments[other].port, MatrixInput)
+        if not (in_place and layouts.same(values[output], values[other])) and share_elements(
+            values[output], values[other]
+        ):
+            raise ValueError(
+                f"{self._names[output]} shares memory with {self._names[other]}: give it a tensor of its own."
+                " Only a Read('mn') may be out itself"
+            )
