@@ -9,7 +9,7 @@ from cutlass.memory import SmemAllocator
 
 from ..schedulers import Traced
 from .epilogue.layout import THREADS, EpilogueWarpgroup
-from .epilogue.staging import INPUT_BUFFERS, Staging, buffer_bytes
+from .epilogue.staging import Staging, buffer_bytes
 from .epilogue.store import Store
 from .l2_prefetch import prefetch_bytes
 from .load.loader import Stages
@@ -99,10 +99,11 @@ class Kernel(Traced, ABC):
     @cached_property
     def budget(self) -> Budget:
         spec, shape = self.spec, self.staging.shape
-        inputs = INPUT_BUFFERS * sum(Staging(shape, matrix).bytes for matrix in spec.epilogue.loaded)
+        inputs = sum(Staging(shape, matrix).bytes for matrix in spec.epilogue.loaded)
         subtiles = len(shape.subtiles) * len(spec.epilogue.stored)
         sizes = buffer_bytes(shape), subtiles, prefetch_bytes(spec), self.least_smem, inputs
-        return Budget(self.needs + self.staging_needs(), spec.stages, self.consumers, *sizes)
+        own = any(port.staged for link in spec.epilogue.formula.links if link.own for port in link.ports)
+        return Budget(self.needs + self.staging_needs(), spec.stages, self.consumers, *sizes, own)
 
     def _allocate(self) -> tuple[SmemAllocator, Stages, cute.Pointer]:
         """The stages and the staging buffers come first, as swizzling needs them aligned."""

@@ -283,8 +283,9 @@ class EpilogueSpec:
     @cached_property
     def widest(self) -> int:
         """The most columns of a subtile with which the buffers take what those of a 16-bit D alone do."""
-        size = max((x.bytes_of(1) for x in self.stored), default=2) + sum(x.bytes_of(1) for x in self.loaded)
-        return 64 if size <= 2 else 32 if size <= 4 else 16
+        stored = 2 * max((x.bytes_of(1) for x in self.stored), default=2)
+        size = stored + sum(x.bytes_of(1) for x in self.loaded)
+        return 64 if size <= 4 else 32 if size <= 8 else 16
 
     def needs(self, spec: Any) -> Needs:
         own = Needs(registers=self.formula.registers)

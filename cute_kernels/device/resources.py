@@ -9,6 +9,7 @@ from ..schedulers import Traced
 
 SMEM_BYTES = 227 * 1024
 MOST_REGISTERS = 208  # that the parts may hold, of a consumer thread's 240
+_MOST_INPUT_BUFFERS = 2
 _MOST_STAGES = 12  # more would only share memory's bandwidth out less evenly
 
 
@@ -40,19 +41,23 @@ class Budget:
         subtiles: int,
         prefetch_bytes: int = 0,  # zero if the prefetch does not suit the kernel
         least_bytes: int = 0,  # of the stages and buffers together, which padding makes up
-        input_bytes: int = 0,  # of each consumer
+        input_bytes: int = 0,  # of one buffer of one consumer
+        inputs_first: bool = False,  # whether one such buffer is worth a stage, if three are left
     ) -> None:
         self.needs = needs
         self.stages = stages
         free = SMEM_BYTES - needs.smem - 2 * consumers * buffer_bytes
         self.most_stages = min(_MOST_STAGES, free // needs.stage_smem)
+        if inputs_first and (beside_inputs := (free - consumers * input_bytes) // needs.stage_smem) >= 3:
+            self.most_stages = min(self.most_stages, beside_inputs)
         stages_bytes = stages * needs.stage_smem
-        self.prefetches = 0 < prefetch_bytes <= free - stages_bytes
+        self.prefetches = 0 < prefetch_bytes <= free - stages_bytes - consumers * input_bytes * inputs_first
         taken = stages_bytes + (prefetch_bytes if self.prefetches else 0)
-        self.input_bytes = input_bytes if consumers * input_bytes <= free - taken else 0
-        more_buffers = ((free - taken) // consumers - self.input_bytes) // buffer_bytes
+        share = max(0, free - taken) // consumers
+        self.input_buffers = input_bytes and min(_MOST_INPUT_BUFFERS, share // input_bytes)
+        more_buffers = (share - self.input_buffers * input_bytes) // buffer_bytes
         self.buffers = max(2, min(subtiles, 2 + more_buffers))  # of each consumer
-        self.consumer_bytes = self.buffers * buffer_bytes + self.input_bytes
+        self.consumer_bytes = self.buffers * buffer_bytes + self.input_buffers * input_bytes
         self.staging_bytes = max(consumers * self.consumer_bytes, least_bytes - stages_bytes)
         self.bytes = needs.smem + taken + self.staging_bytes  # all that the kernel may allocate
 

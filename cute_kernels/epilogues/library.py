@@ -43,7 +43,7 @@ class GatedUnit:
         return _declared(_saving, self.unit, pair)(saved=saved)
 
     def backward(self, *, saved: Any, gradient: Any, pair: Pair = "halves") -> BoundEpilogue:
-        """For the product that makes the gradient of the unit's value. It writes that of `saved`, and no D."""
+        """For the product that makes the gradient of the unit's value. It writes only that of `saved`."""
         return _declared(_backward, self.unit, pair)(saved=saved, gradient=gradient)
 
 

@@ -48,8 +48,8 @@ def check_chain(call: Call) -> None:
     declared = [each.declared for each in chain]
     if len(paired := [each.name for each in declared if each.pair]) > 1:
         raise ValueError(f"only one epilogue of a chain may pair the columns, and {' and '.join(paired)} do")
-    for each in (each for each in declared[:-1] if not each.result):
-        raise ValueError(f"{each.name} has result=False, so it must be the last epilogue of its chain")
+    for name in (each.name for each in declared[:-1] if not each.result):
+        raise ValueError(f"{name} has result=False, so it must be the last epilogue of its chain")
     for name in ("out", "out_dtype"):
         if not has_result(call) and getattr(call, name) is not None:
             raise ValueError(f"{declared[-1].name} has result=False, so there is no D: leave {name} out")

@@ -124,7 +124,7 @@ class Case:
         """Whether the library offers this combination."""
         gated = self.epilogue == "swiglu"
         return not (
-            (gated and (self.geometry == "ragged-n" or FORMS.get(self.form, {}).get("swap_ab")))
+            (gated and self.geometry == "ragged-n")
             or (self.gather and self.geometry != "ragged-m")
             or (self.scales and not self.dtype.startswith("e"))
             or (self.scales == "block" and (gated or self.geometry in ("ragged-k", "ragged-n")))

@@ -21,7 +21,7 @@ class OpenTile(Traced):
     def __init__(self, coords: OutputCoords, store: Store, wanted: Callable[[Subtile], Boolean]) -> None:
         self.coords = coords
         self.store = store
-        self.inputs = InputPipeline(coords, store.input_buffers, wanted)
+        self.inputs = InputPipeline(coords, store.input_start, store.input_buffers, wanted)
 
 
 class Chain(Traced):

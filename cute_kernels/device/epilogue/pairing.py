@@ -36,10 +36,10 @@ def _neighbours(low: Float32, high: Float32, lane: Int32, count: int, apart: int
     odd, upper = (lane & apart) != 0, (lane & (count // 2 * apart)) != 0
     mask = (count - 1) * apart
     source = (lane & ~mask) | ((lane & mask) << 1 & mask) | Int32(upper) * apart
-    first = cute.arch.shuffle_sync(_pick(odd, high, low), source)
-    second = cute.arch.shuffle_sync(_pick(odd, low, high), source ^ apart)
-    return _pick(upper, second, first), _pick(upper, first, second)
+    first = cute.arch.shuffle_sync(pick(odd, high, low), source)
+    second = cute.arch.shuffle_sync(pick(odd, low, high), source ^ apart)
+    return pick(upper, second, first), pick(upper, first, second)
 
 
-def _pick(condition: Boolean, one: Float32, other: Float32) -> Float32:
+def pick(condition: Boolean, one: Float32, other: Float32) -> Float32:
     return Float32(cutlass.select_(condition, one, other))

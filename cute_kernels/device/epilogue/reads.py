@@ -16,7 +16,7 @@ from ..params import FAKE_STRIDED, Strided
 from ..parts import Axis, Matrix, Port
 from ..spec import BLOCK
 from .layout import THREADS, OutputCoords, Subtile
-from .staging import INPUT_BUFFERS, Staging
+from .staging import Staging
 
 Views = Callable[[Subtile], list[list[Any]]]
 
@@ -153,7 +153,7 @@ class MatrixInput(FullSize, Guarded):
 
     def open(self, argument: Strided, tile: Any, live: Any) -> Views:
         coords = tile.coords
-        if self.layout is None or not tile.inputs.has_buffers:
+        if self.layout is None or not tile.inputs.depth:
             tensor = coords.spec.d.store.locate(coords.spec, argument, coords.work_tile)
             views = [tensor.viewed(view, coords.columns) for view in self.views]
             return lambda subtile: [self._load(view, coords, subtile, live) for view in views]
@@ -189,15 +189,15 @@ def _prefetch(matrix: Strided, layout: Matrix, coords: OutputCoords, live: Any) 
 
 
 class InputPipeline(Traced):
-    """Copies the full-size inputs to shared memory, some subtiles ahead of their use.
+    """Copies the full-size inputs to shared memory, `depth` subtiles ahead of their use.
 
     Each warp copies the rows that it will read, 16 bytes to a lane, so no warp waits for another.
     """
 
     def __init__(
-        self, coords: OutputCoords, start: Int32 | None, wanted: Callable[[Subtile], Boolean]
+        self, coords: OutputCoords, start: Int32, depth: int, wanted: Callable[[Subtile], Boolean]
     ) -> None:
-        self.has_buffers = start is not None
+        self.depth = depth
         self._coords = coords
         self._free = start
         self._wanted = wanted
@@ -206,31 +206,29 @@ class InputPipeline(Traced):
     def add(self, staging: Staging, matrix: Strided, live: Any) -> dict[Subtile, list[Any]]:
         """Returns the place in which `advance` leaves each subtile's values."""
         self._inputs.append((staging, matrix, live, self._free, {}))
-        self._free += INPUT_BUFFERS * staging.bytes
+        self._free += self.depth * staging.bytes
         return self._inputs[-1][-1]
 
     def start(self) -> None:
-        for index in range(INPUT_BUFFERS if self._inputs else 0):
+        for index in range(self.depth if self._inputs else 0):
             self._request(index)
 
     def advance(self, subtile: Subtile) -> None:
         if not self._inputs:
             return
         index = self._coords.results.index(subtile)
-        cute.arch.cp_async_wait_group(INPUT_BUFFERS - 1)
+        cute.arch.cp_async_wait_group(self.depth - 1)
         cute.arch.sync_warp()  # each lane has waited only for its own copies
         for staging, _, _, start, taken in self._inputs:
-            taken[subtile] = staging.read(
-                start + index % INPUT_BUFFERS * staging.bytes, self._coords.warpgroup
-            )
+            taken[subtile] = staging.read(start + index % self.depth * staging.bytes, self._coords.warpgroup)
         cute.arch.sync_warp()  # and now overwrites what others have read
-        self._request(index + INPUT_BUFFERS)
+        self._request(index + self.depth)
 
     def _request(self, index: int) -> None:
         if index < len(self._coords.results):
             subtile = self._coords.results[index]
             for staging, matrix, live, start, _ in self._inputs:
-                buffer = start + index % INPUT_BUFFERS * staging.bytes
+                buffer = start + index % self.depth * staging.bytes
                 self._copy(staging, matrix, subtile, buffer, self._wanted(subtile) & live)
         cute.arch.cp_async_commit_group()
 

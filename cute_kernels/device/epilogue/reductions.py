@@ -8,7 +8,6 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
@@ -18,7 +17,8 @@ from ..params import FAKE_STRIDED, Params, Strided
 from ..parts import Axis, Port
 from ..spec import GRANULE, OUTPUT_AXES
 from . import combining
-from .layout import AccumulatorShape, OutputCoords, Subtile
+from .layout import AccumulatorShape, EpilogueWarpgroup, OutputCoords, Subtile
+from .pairing import pick
 from .totals import Totals, launch_totals, offset_axis
 from .writes import Sink
 
@@ -27,6 +27,43 @@ Terms = dict[tuple[int, int], Float32]  # by their row and column in a thread's 
 # For each side of a subtile, the bits of an index that tell lanes apart, and the bit of the lane for each.
 _LANE_BITS = ({1: 4, 2: 8, 4: 16}, {2: 1, 4: 2})
 _FIXED_ORDER = (8, 1, 2, 4)  # starts with the bits that lie within a thread, whichever way up the tile is
+
+
+class _Tree:
+    """A thread's `terms` of a subtile, as they are combined level by level."""
+
+    def __init__(self, inputs: list[Terms], combine: combining.Combine, lane: Int32) -> None:
+        self.terms = {at: functools.reduce(combine, (each[at] for each in inputs)) for at in inputs[0]}
+        self.moved: list[Int32 | int] = [0, 0]  # what this lane adds to the row and the column of its terms
+        self.copies = 0  # the bits of a lane that make no difference to what it holds
+        self._combine = combine
+        self._lane = lane
+
+    def join(self, side: int, bit: int, scatters: bool) -> None:
+        """Combine the terms whose indices differ in one bit, on one side.
+
+        Two lanes that hold several each may share them out, which `scatters` them and halves the shuffles.
+        """
+        combine, lanes, last = self._combine, _LANE_BITS[side].get(bit), max(self.terms)
+        if lanes is None:
+            self.terms = {at: combine(*pair) for at, pair in self._pairs(side, bit).items()}
+        elif scatters and last[1 - side]:
+            apart, upper = last[1 - side] & -last[1 - side], (self._lane & lanes) != 0
+            self.terms = {
+                at: combine(pick(upper, y, x), cute.arch.shuffle_sync_bfly(pick(upper, x, y), lanes))
+                for at, (x, y) in self._pairs(1 - side, apart).items()
+            }
+            self.moved[1 - side] += Int32(upper) * apart
+        else:
+            self.terms = {
+                at: combine(x, cute.arch.shuffle_sync_bfly(x, lanes)) for at, x in self.terms.items()
+            }
+            self.copies |= lanes
+
+    def _pairs(self, side: int, bit: int) -> dict[tuple[int, int], tuple[Float32, Float32]]:
+        down, across = (0, bit) if side else (bit, 0)
+        lower = [(i, j) for i, j in self.terms if not (i & down or j & across)]
+        return {(i, j): (self.terms[i, j], self.terms[i + down, j + across]) for i, j in lower}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +112,7 @@ class Reduction(Port):
             # Without a view for each input, both are terms of the same partials.
             for view, inputs in enumerate([[x] for x in views] if self.pairs else [views]):
                 terms = [self._masked(coords, subtile, values) for values in inputs]
-                self._store(argument[1], view, coords, subtile, self._reduced(coords.warpgroup.shape, terms))
+                self._store(argument[1], view, coords, subtile, self._reduced(coords.warpgroup, terms))
 
         return put
 
@@ -94,36 +131,30 @@ class Reduction(Port):
             inside = [x & holds[place] for x, place in zip(inside, coords.places(subtile, axis), strict=True)]
         neutral, elements = Float32(combining.NEUTRAL[self.op]), coords.warpgroup.shape.result_elements
         return {
-            element: Float32(cutlass.select_(is_term, value, neutral))
+            element: pick(is_term, value, neutral)
             for element, value, is_term in zip(elements, values, inside, strict=True)
         }
 
-    def _reduced(self, shape: AccumulatorShape, inputs: list[Terms]) -> Terms:
-        """Each patch's partial, in all the lanes that have a part of it."""
+    def _reduced(self, warpgroup: EpilogueWarpgroup, inputs: list[Terms]) -> _Tree:
+        def tree(inputs: list[Terms], combine: combining.Combine, scatters: bool) -> _Tree:
+            found = _Tree(inputs, combine, warpgroup.lane)
+            for side, bit in self._levels(warpgroup.shape):
+                found.join(side, bit, scatters)
+            return found
+
         if self.op != "logsumexp":
-            return self._tree(shape, inputs, combining.add if self.op == "add" else combining.larger)
-        shifts = {at: combining.shift_for(x) for at, x in self._tree(shape, inputs, combining.larger).items()}
-        rows, columns = (self.patch(shape, axis) for axis in shape.spec.mma_axes)
+            combine = combining.add if self.op == "add" else combining.larger
+            return tree(inputs, combine, scatters="m" in self.kept or "n" in self.kept)
+        peaks = tree(inputs, combining.larger, scatters=False).terms
+        shifts = {at: combining.shift_for(x) for at, x in peaks.items()}
+        rows, columns = (self.patch(warpgroup.shape, axis) for axis in warpgroup.shape.spec.mma_axes)
         powers = [
             {(i, j): combining.exp_from(x, shifts[i & -rows, j & -columns]) for (i, j), x in terms.items()}
             for terms in inputs
         ]
-        sums = self._tree(shape, powers, combining.add)
-        return {at: combining.log_from(x, shifts[at]) for at, x in sums.items()}
-
-    def _tree(self, shape: AccumulatorShape, inputs: list[Terms], combine: combining.Combine) -> Terms:
-        terms = {at: functools.reduce(combine, (each[at] for each in inputs)) for at in inputs[0]}
-        for side, bit in self._levels(shape):
-            if lanes := _LANE_BITS[side].get(bit):
-                terms = {at: combine(x, cute.arch.shuffle_sync_bfly(x, lanes)) for at, x in terms.items()}
-            else:
-                down, across = (0, bit) if side else (bit, 0)
-                terms = {
-                    (i, j): combine(x, terms[i + down, j + across])
-                    for (i, j), x in terms.items()
-                    if not (i & down or j & across)
-                }
-        return terms
+        sums = tree(powers, combining.add, scatters=False)
+        sums.terms = {at: combining.log_from(x, shifts[at]) for at, x in sums.terms.items()}
+        return sums
 
     def _levels(self, shape: AccumulatorShape) -> list[tuple[int, int]]:
         """Each level of the tree combines the terms whose indices differ in one bit, on one side."""
@@ -136,15 +167,16 @@ class Reduction(Port):
         return levels if self.invariant else sorted(levels, key=lambda x: x[1] in _LANE_BITS[x[0]])
 
     def _store(
-        self, partials: Strided, view: int, coords: OutputCoords, subtile: Subtile, found: Terms
+        self, partials: Strided, view: int, coords: OutputCoords, subtile: Subtile, tree: _Tree
     ) -> None:
         spec, warpgroup, group = coords.spec, coords.warpgroup, coords.work_tile.group
-        shared = sum(_LANE_BITS[side].get(bit, 0) for side, bit in self._levels(warpgroup.shape))
         batch = (group if spec.d.batched else 0) * len(self.views) + view
-        for element, partial in found.items():
-            slots, live = {}, (warpgroup.lane & shared) == 0
-            for axis, offset in zip(spec.mma_axes, element, strict=True):
-                index = coords.start(subtile, axis) + coords.corner(axis) + offset
+        for element, partial in tree.terms.items():
+            slots, live = {}, (warpgroup.lane & tree.copies) == 0
+            for axis, offset, moved in zip(spec.mma_axes, element, tree.moved, strict=True):
+                index = coords.start(subtile, axis) + (
+                    (coords.corner(axis) + moved + offset) & -self.patch(warpgroup.shape, axis)
+                )
                 if axis in self.kept:
                     slots[axis], live = index, live & coords.holds(axis, index)
                 else:

@@ -11,8 +11,6 @@ from .. import ptx
 from ..parts import Axis, Matrix
 from .layout import AccumulatorShape, EpilogueWarpgroup
 
-INPUT_BUFFERS = 2  # the subtiles of a full-size input that are on their way at once
-
 
 class Staging(Traced):
     """Panels of swizzled lines along the minor axis of a `matrix`, which by default is D."""

@@ -38,8 +38,8 @@ class Store(Traced):
         self.buffers = budget.buffers
         self.target: Mapped = params.d
         self._buffer_bytes = buffer_bytes(staging.shape)
-        # Where the buffers of the epilogue's inputs follow, if they fit.
-        self.input_buffers = start + budget.buffers * self._buffer_bytes if budget.input_bytes else None
+        self.input_buffers = budget.input_buffers  # for each full-size input. They follow the others.
+        self.input_start = start + budget.buffers * self._buffer_bytes
         self._start = start
         self._turn = cute.make_rmem_tensor(1, Int32)
         self._turn.fill(0)

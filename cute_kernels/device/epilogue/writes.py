@@ -48,7 +48,7 @@ class MatrixOutput(FullSize):
 
         def by_tma(subtile: Subtile, views: list[list[Float32]]) -> None:
             if self.packed:
-                views = [[ptx.pack(*pair, self.dtype) for pair in zip(*views, strict=True)]]
+                views = [[ptx.pack(low, high, self.dtype) for low, high in zip(*views, strict=True)]]
             staging = Staging(coords.warpgroup.shape, self.layout)
             for mapped, values in zip(argument, views, strict=True):
                 tile.store.beside(staging, mapped).put(coords, subtile, values)

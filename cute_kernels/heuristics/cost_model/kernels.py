@@ -47,7 +47,7 @@ class Kernels:
             [max(1, room_for_partials(shape) // len(shape.elements)) for shape in shapes]
         )
         self.prefetches = floats([kernel.budget.prefetches for kernel in kernels]) > 0
-        self.buffers_inputs = floats([kernel.budget.input_bytes for kernel in kernels]) > 0
+        self.buffers_inputs = floats([kernel.budget.input_buffers for kernel in kernels]) > 0
         self.order = {axis: floats([raster.order == axis for raster in rasters]) > 0 for axis in OUTPUT_AXES}
         self.band = floats([raster.band for raster in rasters])
         self.stages = floats([spec.stages for spec in specs])

@@ -156,12 +156,13 @@ def _epilogue(problem: Problem, kernels: Kernels, area: Array, rates: Rates) -> 
     return area * (store + exchange)
 
 
-def _port_effort(port: Port, kernels: Kernels, rates: Rates) -> Array | float:
+def _port_effort(port: Port, kernels: Kernels, rates: Rates) -> Array:
     """Beside the storing of a 16-bit D. To move a tensor by elements costs what ordinary stores do."""
     if isinstance(port, Reduction):
-        return rates.activation if port.op == "logsumexp" else 2 * rates.term
+        across_lanes = np.where(kernels.swap_ab, "n" not in port.kept, "m" not in port.kept)
+        return (rates.activation if port.op == "logsumexp" else 2 * rates.term) * floats(1 + across_lanes)
     if not isinstance(port, FullSize):
-        return 0
+        return floats(0)
     staged = np.logical_and(port.layout is not None, port.writes | kernels.buffers_inputs)
     each = np.where(staged, floats(port.dtype.width / 16), 1 + rates.threaded)
     return each * len(port.views)
