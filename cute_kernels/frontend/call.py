@@ -20,6 +20,7 @@ MISTAKES = (AttributeError, TypeError, RuntimeError, IndexError)
 """What a wrong argument may raise while its signature is read. Planning then says what is wrong."""
 
 _NUMBERS = frozenset({float, int, np.float32, np.float64})
+_CHAINS = list, tuple
 _ONE = 1.0  # the default alpha, which `signature` knows by its identity
 
 
@@ -94,14 +95,15 @@ def chain_of(epilogue: Any) -> Sequence[BoundEpilogue]:
     """The epilogues that a call was given, in the order in which they apply."""
     if epilogue is None:
         return ()
-    return epilogue if isinstance(epilogue, list | tuple) else (epilogue,)
+    return epilogue if isinstance(epilogue, _CHAINS) else (epilogue,)
 
 
 def _of_epilogue(epilogue: Epilogues, rooms: list[int]) -> tuple[Any, ...]:
     parts: list[Any] = []
     for each in chain_of(epilogue):
         parts.append(each.declared)
-        parts += [signature_of(x, rooms) if isinstance(x, Tensor) else type(x) for x in each.values]
+        for x in each.values:  # a comprehension would slow every call
+            parts.append(signature_of(x, rooms) if isinstance(x, Tensor) else type(x))
     return tuple(parts)
 
 

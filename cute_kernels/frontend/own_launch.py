@@ -1,6 +1,6 @@
 """What each launch does for a call's `epilogue=`: it checks the tensors' addresses, and packs them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,16 @@ NO_GRADIENT = (
 )
 
 
+class _Partials(NamedTuple):
+    """Those of one reduction, in the launch's scratch memory."""
+
+    argument: int
+    offset: int
+    size: int
+    strides: tuple[int, ...]
+    neutral: float
+
+
 class OwnLaunch:
     """For the calls that share a product, whose M is fixed."""
 
@@ -36,44 +46,51 @@ class OwnLaunch:
             x.reach if x else 0 for x in (*(x.tensor for x in arguments), *product.tensors.values())
         ]
         self._apart = self._pairs_to_check() if product.target.device.type != "meta" else []
-        self._partials: dict[int, tuple[int, int, tuple[int, ...]]] = {}  # their offset, size and strides
+        self._strides = [(i, x.tensor and x.strides) for i, x in enumerate(arguments)]
+        self._partials: list[_Partials] = []
         self._scratch_bytes = 0
         shape, m, n = chips.kernel_for(product.lowered.choice.spec).staging.shape, *product.out.shape[-2:]
         for index, argument in enumerate(arguments):
             if isinstance(argument.port, Reduction):
                 size, strides = argument.port.partials(shape, m, n, product.shape.groups)
-                self._partials[index] = self._scratch_bytes, size, strides
+                self._partials.append(
+                    _Partials(index, self._scratch_bytes, size, strides, NEUTRAL[argument.port.op])
+                )
                 self._scratch_bytes += size + -size % 256
 
     def prepare(self, call: Call) -> tuple[tuple[Any, ...], Tensor | None]:
         """The ports' arguments, and the scratch memory that must outlive the launch."""
-        product, target = self._product, self._product.target
-        values = [value for each in chain_of(call.epilogue) for value in each.values]
-        if torch.is_grad_enabled() and _any_requires_grad(*values):
+        product, address = self._product, self._product.target.address
+        values: list[Any] = []
+        for each in chain_of(call.epilogue):
+            values += each.values
+        if _any_requires_grad(*values) and torch.is_grad_enabled():
             name = next(x for x, y in zip(self._names, values, strict=False) if _any_requires_grad(y))
             raise ValueError(f"{name} {NO_GRADIENT}")
-        self._check_overlap([*values, *product.inputs(call), call.out])
-        outputs = [values[i] for i in self._outputs]
-        if product.has_fields and outputs:
-            fields.passed(call, outputs, target.device, "an output of the epilogue")
-        _increment_version(outputs)
-        address = target.address
-        terms: list[Any] = [
-            float(value) if x.tensor is None else (address(value), *x.strides)
-            for x, value in zip(self._arguments, values, strict=True)
-        ]
-        if not self._partials:
-            return tuple(terms), None
-        scratch = target.scratch(self._scratch_bytes)
-        start = address(scratch)
-        for index, (offset, size, strides) in self._partials.items():
-            terms[index] = terms[index], (start + offset, *strides)
-            if product.clears:  # tiles that are never computed leave no partials
-                unwritten = (
-                    values[index] if product.idle else scratch[offset : offset + size].view(torch.float32)
-                )
-                unwritten.fill_(NEUTRAL[self._arguments[index].port.op])  # type: ignore[attr-defined]
+        if self._apart:
+            self._check_overlap([*values, *product.inputs(call), call.out])
+        if self._outputs:
+            outputs = [values[i] for i in self._outputs]
+            if product.has_fields:
+                fields.passed(call, outputs, product.target.device, "an output of the epilogue")
+            _increment_version(outputs)
+        terms: list[Any] = values.copy()
+        for index, strides in self._strides:
+            terms[index] = float(values[index]) if strides is None else (address(values[index]), *strides)
+        scratch = self._add_partials(values, terms) if self._partials else None
         return tuple(terms), scratch
+
+    def _add_partials(self, values: list[Any], terms: list[Any]) -> Tensor:
+        product = self._product
+        scratch = product.target.scratch(self._scratch_bytes)
+        start = product.target.address(scratch)
+        for index, offset, size, strides, neutral in self._partials:
+            terms[index] = terms[index], (start + offset, *strides)
+            if product.idle:
+                values[index].fill_(neutral)
+            elif product.clears:  # a space may skip tiles, which then leave no partials
+                scratch[offset : offset + size].view(torch.float32).fill_(neutral)
+        return scratch
 
     def _pairs_to_check(self) -> list[tuple[int, list[int]]]:
         """Each output, with what it must not overlap. The call's own inputs are copied if they meet `out`."""

@@ -16,7 +16,7 @@ _SIZED = 4  # the format of an attribute whose value follows its header
 
 
 class CompiledKernel:
-    """The code and the resources of a launcher's one kernel."""
+    """The code and the resources of a product's kernel. The code includes that of its reductions."""
 
     def __init__(self, binary: Binary) -> None:
         self._binary = binary
@@ -27,7 +27,7 @@ class CompiledKernel:
     @property
     def name(self) -> str:
         """As a profiler lists it."""
-        return re.findall(r"\.entry (\w+)", self.ptx)[0]
+        return min(re.findall(r"\.entry (\w+)", self.ptx), key=lambda name: not name.startswith("ck_gemm"))
 
     @property
     def ptx(self) -> str:
@@ -69,7 +69,10 @@ class CompiledKernel:
         end = at + size
         while at < end:
             form, attribute, length = struct.unpack_from("<BBH", self.cubin, at)
-            if attribute == wanted:
+            if (
+                attribute == wanted
+                and _symbol(self.cubin, struct.unpack_from("<I", self.cubin, at + 4)[0]) == self.name
+            ):
                 return struct.unpack_from("<I", self.cubin, at + 8)[0]
             at += 4 + length * (form == _SIZED)
         raise RuntimeError(f"the cubin of {self.name} lacks the attribute {wanted:#x}")
@@ -95,6 +98,12 @@ def _nvdisasm() -> str:
     if tool is None:
         raise FileNotFoundError("SASS needs NVIDIA's nvdisasm: pip install 'cute-kernels[sass]'")
     return tool
+
+
+def _symbol(elf: bytes, index: int) -> str:
+    starts = {name: offset for name, offset, _ in _sections(elf)}
+    start = starts[".strtab"] + struct.unpack_from("<I", elf, starts[".symtab"] + 24 * index)[0]
+    return elf[start : elf.index(0, start)].decode()
 
 
 def _sections(elf: bytes) -> Iterator[tuple[str, int, int]]:

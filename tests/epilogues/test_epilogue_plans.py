@@ -1,6 +1,9 @@
 """When a call with an epilogue compiles, and what its kernel looks like."""
 
+import re
+
 import cutlass.cute as cute
+import pytest
 import torch
 from support import assert_exact
 
@@ -49,16 +52,35 @@ def test_it_works_inside_an_autograd_function(chip):
     assert torch.autograd.grad(d.sum(), rows)[0].eq(16).all()
 
 
-def test_a_heavy_epilogue_gets_a_kernel_that_hides_it():
-    @epilogue(residual=Read("mn"), before=Write(), squares=Reduce("m", "add"))
-    def heavy(x, residual):
-        return x + residual, dict(before=x, squares=x * x)
+@epilogue(scale=Read("m"), residual=Read("mn"), before=Write(), squares=Reduce("m", "add"))
+def heavy(x, scale, residual):
+    y = x * scale + residual
+    return y, dict(before=x, squares=y * y)
 
-    a, squares = (
-        torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta"),
-        torch.empty(4096, device="meta"),
-    )
-    with ck.dry_run(compile=False) as choices:
-        ck.gemm(a[:, :2048], a[:, :2048].mT, epilogue=heavy(residual=a, before=a, squares=squares))
-    assert choices[0].spec.pingpong
-    assert choices[0].problem.key.endswith(" direct epilogue:heavy")
+
+def choice_for_heavy(arch, k, config=None):
+    a, rows = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta"), torch.empty(4096, device="meta")
+    with ck.dry_run(arch, compile=False) as choices:
+        chain = heavy(scale=rows, residual=a, before=a, squares=rows)
+        ck.gemm(a[:, :k], a[:, :k].mT, epilogue=chain, config=config)
+    return choices[0]
+
+
+def test_a_heavy_epilogue_gets_a_kernel_that_hides_it():
+    choice = choice_for_heavy("sm_90a", 2048)
+    assert choice.spec.pingpong
+    assert choice.problem.key.endswith(" direct epilogue:heavy")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "config"),
+    [("sm_90a", ck.Config(tile=(192, 128, 64), pingpong=True, swap_ab=True)), ("sm_100a", None)],
+)
+def test_its_tensors_move_in_bulk_and_nothing_spills(arch, config):
+    kernel = choice_for_heavy(arch, 4096, config).kernel
+    assert kernel.name.startswith("ck_gemm") and kernel.registers > 64 and kernel.dynamic_smem > 2**17
+    assert kernel.spills == 0
+    assert re.search(r"LDGSTS\S*\.128", kernel.sass) and "CCTL.E.PF2" in kernel.sass
+    assert not re.search(r"\b(LDG|STG)\.E\.U16", kernel.sass)
+    assert kernel.sass.count("HGMMA.") == 8 * kernel.sass.count("WARPGROUP.ARRIVE")

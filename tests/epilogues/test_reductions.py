@@ -2,6 +2,7 @@
 
 import math
 
+import cutlass
 import cutlass.cute as cute
 import pytest
 import torch
@@ -86,9 +87,9 @@ def test_without_terms_it_holds_its_neutral_value(chip):
 
 def test_tiles_that_a_space_skips_give_no_term(chip):
     class FirstTile(ck.schedulers.Dense):
-        @property
-        def tiles(self):
-            return cute.Int32(1)
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.tiles = cutlass.Int32(1)
 
     a, b = chip.integers(72, 16), chip.integers(16, 40, layout="column")
     found = {

@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from ...schedulers import Span, Traced
 from ...schedulers.spaces.tiling import ceil_div, choose, div
 from .. import ptx
+from ..naming import named
 from ..params import Params, Strided
 from ..parts import Axis
 from ..spec import Spec
 from . import combining
 
+_IN_FLIGHT = 8  # loads of one thread
 _GROUP_WAYS = 8  # among which the groups are shared out, where several make one total
 
 
@@ -130,9 +132,15 @@ class _Thread(Traced):
             top, rows = totals.slots("m", self._extents, group, row)
             left, columns = totals.slots("n", self._extents, group, column)
             start = self._partials.at(group * (totals.views * int(totals.spec.d.batched)), top, left)
-            for i in cutlass.range(self.way & (ways - 1), rows * columns, ways, unroll=8):
-                value = combine(value, term(_read(start + self._distance(i, columns))))
+            for i in cutlass.range(self.way & (ways - 1), rows * columns, _IN_FLIGHT * ways, unroll=1):
+                partials = self._batch(start, i, ways, rows * columns, columns)
+                value = functools.reduce(combine, map(term, partials[::-1]), value)
         return value
+
+    def _batch(self, start: Int64, first: Int32, ways: int, count: Int32, columns: Int32) -> list[Float32]:
+        """Combine them last first, or ptxas waits for each load before it issues the next."""
+        indices, neutral = [first + i * ways for i in range(_IN_FLIGHT)], combining.NEUTRAL[self._totals.op]
+        return [_read(start + self._distance(i, columns), i < count, neutral) for i in indices]
 
     def _distance(self, i: Int32, columns: Int32) -> Int64:
         """From a group's first partial for this total to its `i`-th."""
@@ -144,17 +152,15 @@ class _Thread(Traced):
         )
 
 
-def _read(address: Int64) -> Float32:
-    """Not as PTX, so that the compiler may have several loads in flight."""
-    return cute.make_tensor(cute.make_ptr(Float32, address, cutlass.AddressSpace.gmem), cute.make_layout(1))[
-        0
-    ]
+def _read(address: Int64, live: Boolean, neutral: float) -> Float32:
+    text = "@$2 ld.global.f32 $0, [$1];"
+    return ptx.asm(text, address, live, returns=[Float32], updates=[Float32(neutral)])[0]
 
 
 def launch_totals(totals: Totals, target: Strided, partials: Strided, params: Params, stream: Any) -> None:
     extents = Extents(params.m, params.n, totals.spec.space.groups(params.sizes, params.groups), params.sizes)
     ctas = Int32(totals.blocks(extents)) * (extents.groups if "g" in totals.kept else 1)
-    reduce_partials(totals, target, partials, *extents).launch(
+    named(reduce_partials, totals.op, totals.kept)(totals, target, partials, *extents).launch(
         grid=(ctas, 1, 1), block=(totals.outputs * totals.ways, 1, 1), use_pdl=True, stream=stream
     )
 
