@@ -217,7 +217,8 @@ class Port(Part):
     def open(self, argument: Any, tile: Any, live: Any) -> Any:
         """Get ready for the subtiles of an `OpenTile`. An input is zero, and unread, unless `live`.
 
-        An input gives a function from a subtile to each view's values. An output gives one that takes both.
+        An input gives a function from a subtile and a view's number to the values. An output gives one that
+        takes a subtile and the values of each view.
         """
         raise NotImplementedError
 

@@ -68,8 +68,9 @@ class Hopper(Kernel):
         spec, held = self.spec, self.needs.registers
         joins = spec.splits or spec.cluster_k > 1
         widest = 64 if held <= 128 and not joins else 32
-        if held > 160 and joins:
-            widest //= spec.mapping("n").inputs  # each input's subtile and partial sums are held at once
+        reads = any(port.registers and not port.writes for port in spec.epilogue.formula.ports)
+        if held > 160 and joins + reads + (spec.mapping("n").inputs > 1) > 1:
+            widest = 16  # partial sums, a full-size input and a second input each add a subtile to hold
         width = math.gcd(spec.cut(spec.mma_axes[1]).size, widest, spec.epilogue.widest)
         return Staging(AccumulatorShape(spec, spec.mma_tile[0] // self.sharers, wgmma.ROWS, width))
 

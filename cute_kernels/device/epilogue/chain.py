@@ -11,7 +11,7 @@ from ...schedulers import Traced
 from ..params import Params
 from ..parts import Link, Port
 from .layout import AccumulatorShape, OutputCoords, Subtile
-from .reads import Guarded, InputPipeline, Scalar
+from .reads import Guarded, InputPipeline, Scalar, Views
 from .store import Store
 
 
@@ -82,11 +82,10 @@ def _each_port(coords: OutputCoords, params: Params) -> Iterator[tuple[int, Port
 def _apply(link: Link, opened: dict[str, Any], subtile: Subtile, inputs: list[list[Float32]]) -> list[Any]:
     """A link that precedes the pairing runs on each input, and its ports along n have views for each."""
     rounds = [inputs] if link.pairs else [[values] for values in inputs]
-    read = {port: opened[port.name](subtile) for port in link.ports if not port.writes}
     written: dict[Port, list[Any]] = {port: [] for port in link.ports if port.writes}
     results = []
     for turn, leading in enumerate(rounds):
-        named = {port.name: _elements(port, views, turn) for port, views in read.items()}
+        named = {x.name: _elements(x, opened[x.name], subtile, turn) for x in link.ports if not x.writes}
         returned = [
             _checked(link, link.function(*sums, **{name: values[i] for name, values in named.items()}))
             for i, sums in enumerate(zip(*leading, strict=True))
@@ -99,10 +98,10 @@ def _apply(link: Link, opened: dict[str, Any], subtile: Subtile, inputs: list[li
     return results
 
 
-def _elements(port: Port, views: list[list[Any]], turn: int) -> list[Any]:
+def _elements(port: Port, read: Views, subtile: Subtile, turn: int) -> list[Any]:
     if port.paired:
-        return list(zip(*views[2 * turn : 2 * turn + 2], strict=True))
-    return views[turn % len(views)]
+        return list(zip(read(subtile, 2 * turn), read(subtile, 2 * turn + 1), strict=True))
+    return read(subtile, turn % len(port.views))
 
 
 def _checked(link: Link, returned: Any) -> tuple[Float32 | None, dict[str, list[Float32]]]:

@@ -18,7 +18,7 @@ from ..spec import BLOCK
 from .layout import THREADS, OutputCoords, Subtile
 from .staging import Staging
 
-Views = Callable[[Subtile], list[list[Any]]]
+Views = Callable[[Subtile, int], list[Any]]  # a thread's values in one of a port's views
 
 _PREFETCH_BYTES = 64  # what L2 fetches from memory at a time
 
@@ -30,11 +30,11 @@ class Coordinate(Port):
     def open(self, argument: None, tile: Any, live: Any) -> Views:
         coords, axis = tile.coords, self.axis
 
-        def values(subtile: Subtile) -> list[list[Int32]]:
+        def values(subtile: Subtile, view: int) -> list[Int32]:
             if axis == "g":
-                return [[coords.work_tile.group] * len(coords.places(subtile, "m"))]
+                return [coords.work_tile.group] * len(coords.places(subtile, "m"))
             indices, places = coords.indices(subtile, axis), coords.places(subtile, axis)
-            return [[view.column(indices[place], coords.columns) for place in places] for view in self.views]
+            return [self.views[view].column(indices[place], coords.columns) for place in places]
 
         return values
 
@@ -70,7 +70,7 @@ class Scalar(Guarded):
         value = self.value(argument, tile.coords)
         if live is not True:
             value = Float32(cutlass.select_(live, value, Float32(0)))
-        return lambda _: [[value] * len(tile.coords.warpgroup.shape.result_elements)]
+        return lambda subtile, view: [value] * len(tile.coords.warpgroup.shape.result_elements)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +85,7 @@ class Vector(Guarded):
         coords = tile.coords
         vector = coords.spec.d.store.locate(coords.spec, argument, coords.work_tile)
         views = [self._open_view(vector, view, coords, live) for view in self.views]
-        return lambda subtile: [view(subtile) for view in views]
+        return lambda subtile, view: views[view](subtile)
 
     def _open_view(
         self, vector: Strided, view: ColumnView, coords: OutputCoords, live: Any
@@ -156,14 +156,12 @@ class MatrixInput(FullSize, Guarded):
         if self.layout is None or not tile.inputs.depth:
             tensor = coords.spec.d.store.locate(coords.spec, argument, coords.work_tile)
             views = [tensor.viewed(view, coords.columns) for view in self.views]
-            return lambda subtile: [self._load(view, coords, subtile, live) for view in views]
+            return lambda subtile, view: self._load(views[view], coords, subtile, live)
         staging = Staging(coords.warpgroup.shape, self.layout)
         taken = [tile.inputs.add(staging, x, live) for x in self.matrices(argument, coords.columns)]
         if not self.packed:
-            return lambda subtile: [each[subtile] for each in taken]
-        return lambda subtile: [
-            list(half) for half in zip(*(ptx.unpack(x, self.dtype) for x in taken[0][subtile]), strict=True)
-        ]
+            return lambda subtile, view: taken[view][subtile]
+        return lambda subtile, view: [ptx.unpack(word, self.dtype)[view] for word in taken[0][subtile]]
 
     def _load(self, view: Strided, coords: OutputCoords, subtile: Subtile, live: Any) -> list[Any]:
         return [
