@@ -55,12 +55,12 @@ class Hopper(Kernel):
 
     @property
     def spills(self) -> bool:
-        """The fixup spills if many sums meet FP8 promotion, a gate, K loops of several widths or fields."""
+        """The fixup spills if many sums meet FP8 promotion, a gate, K loops of many widths or a large port."""
         spec = self.spec
         if spec.promoted:
             return spec.splits and self.sums >= 128
         crowded = spec.mapping("n").inputs > 1 or spec.cut(spec.mma_axes[1]).granule > 0
-        crowded |= spec.epilogue.formula.registers > 0
+        crowded |= any(port.registers for port in spec.epilogue.formula.ports)
         return spec.splits and crowded and self.sums >= 192
 
     @cached_property

@@ -63,6 +63,7 @@ def draw_size(draw, geometry, scale):
     return Size(m, n, k, tuple(sorted(draw.randint(0, extent) for _ in range(draw.randint(1, 3)))))
 
 
+@pytest.mark.slow
 def test_a_drawn_epilogue(chip, seed):
     draw = random.Random(f"{seed} {chip.arch}")
     geometry, scales = draw.choice(GEOMETRIES), draw.choice((None, None, None, "rows", "block"))

@@ -109,6 +109,7 @@ def test_reads_indices_writes_and_reductions(chip, case, options):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_split_tile_runs_the_function_once(chip, case):
     for sizes in (DEEP, SMALL):
         run(chip, case, [mixed], sizes)
@@ -119,6 +120,7 @@ def test_a_split_tile_runs_the_function_once(chip, case):
     [Case("ragged-m", form="swapped"), Case("masked", form="pingpong"), Case("ragged-n", b="row")],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_other_kept_axes_without_a_result(chip, case):
     run(chip, case, [statistics])
 
@@ -133,5 +135,6 @@ def test_the_other_kept_axes_without_a_result(chip, case):
     ],
     ids=lambda x: str(x) if isinstance(x, Case) else "",
 )
+@pytest.mark.slow
 def test_a_chain_around_paired_columns(chip, case, sizes, pair):
     run(chip, case, GATED[pair], sizes)
