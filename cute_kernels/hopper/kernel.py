@@ -55,7 +55,7 @@ class Hopper(Kernel):
 
     @property
     def spills(self) -> bool:
-        """The fixup spills if many sums meet FP8 promotion, a gate, K loops of many widths or a large port."""
+        """The fixup spills if many sums meet FP8 promotion, a gate, several K loops or a large port."""
         spec = self.spec
         if spec.promoted:
             return spec.splits and self.sums >= 128

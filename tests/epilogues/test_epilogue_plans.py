@@ -84,3 +84,18 @@ def test_its_tensors_move_in_bulk_and_nothing_spills(arch, config):
     assert re.search(r"LDGSTS\S*\.128", kernel.sass) and "CCTL.E.PF2" in kernel.sass
     assert not re.search(r"\b(LDG|STG)\.E\.U16", kernel.sass)
     assert kernel.sass.count("HGMMA.") == 8 * kernel.sass.count("WARPGROUP.ARRIVE")
+
+
+def test_a_graph_replays_it_with_new_values(gpu):
+    a, b, residual = gpu.integers(520, 64), gpu.integers(64, 264, layout="column"), gpu.integers(520, 264)
+    scale, before, squares = gpu.ones(520), gpu.nans(520, 264), gpu.nans(520, dtype=torch.float32)
+    chain = heavy(scale=scale, residual=residual, before=before, squares=squares)
+    ck.gemm(a, b, epilogue=chain)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        d = ck.gemm(a, b, epilogue=chain)
+    for gain in (2, -1):
+        scale.fill_(gain)
+        graph.replay()
+        expected = a.double() @ b.double() * gain + residual
+        assert_exact(d, expected)
+        assert_exact(squares, expected.square().sum(1))
