@@ -1,7 +1,7 @@
 """The decorator that makes an epilogue of a function, and the binding of one to a call's tensors."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from .fields import Declaration, Index, Pair, Read, Reduce, Write, check_pair
@@ -95,7 +95,8 @@ def epilogue(
 
 
 def _check_function(function: Any, leading: list[str], inputs: list[str]) -> None:
-    if not (callable(function) and type(function).__hash__) or isinstance(function, DeclaredEpilogue):
+    hashable = isinstance(function, Hashable)
+    if not (callable(function) and hashable) or isinstance(function, DeclaredEpilogue):
         raise TypeError(f"@epilogue(...) must stand above a @cute.jit function, not {function!r}")
     if str(getattr(function, "__module__", "")).partition(".")[0] == "torch":
         raise TypeError(f"an epilogue is compiled into the kernel, where torch's {function!r} cannot run")

@@ -5,11 +5,13 @@ import re
 import cutlass.cute as cute
 import pytest
 import torch
-from support import assert_exact
+from support import Case, Size, assert_exact
+from support.epilogues import check_chain
 
 import cute_kernels as ck
 from cute_kernels.epilogues import Read, Reduce, Write, epilogue
 from cute_kernels.runtime import jit
+from cute_kernels.runtime.chips import kernel_for
 
 SMALL = ck.Config(tile=(64, 16, 64), cluster=(1, 1), swap_ab=False)
 OFFSET = 1.0
@@ -99,3 +101,11 @@ def test_a_graph_replays_it_with_new_values(gpu):
         expected = a.double() @ b.double() * gain + residual
         assert_exact(d, expected)
         assert_exact(squares, expected.square().sum(1))
+
+
+@pytest.mark.slow
+def test_the_largest_tile_has_room_for_one_buffer_and_is_exact(hopper):
+    config = ck.Config(tile=(192, 128, 64), cluster=(1, 2), pingpong=True, swap_ab=True)
+    arguments = Case("ragged-m").arguments(hopper, Size(432, 264, 8, (200, 200, 421))) | {"config": config}
+    check_chain(hopper, arguments, [heavy])
+    assert kernel_for(choice_for_heavy("sm_90a", 64, config).spec).budget.input_buffers == 1

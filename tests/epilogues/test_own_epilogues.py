@@ -2,11 +2,13 @@
 
 import dataclasses
 
+import cutlass.cute as cute
 import pytest
 import torch
-from support import DEEP, WIDE, Case, Size
+from support import DEEP, WIDE, Case, Size, assert_exact
 from support.epilogues import check_chain
 
+import cute_kernels as ck
 from cute_kernels.epilogues import Index, Read, Reduce, Write, epilogue
 
 F32, F16, I32 = torch.float32, torch.float16, torch.int32
@@ -138,3 +140,19 @@ def test_the_other_kept_axes_without_a_result(chip, case):
 @pytest.mark.slow
 def test_a_chain_around_paired_columns(chip, case, sizes, pair):
     run(chip, case, GATED[pair], sizes)
+
+
+def test_a_function_may_branch_on_its_values(chip):
+    @epilogue(limits=Read("n", pair="adjacent"))
+    @cute.jit
+    def clamped(x, limits):
+        low, high = limits
+        if x < low:
+            x = low
+        elif x > high:
+            x = high
+        return x
+
+    call = Case(out=None).arguments(chip, Size(24, 24, 24))
+    d = ck.gemm(**call, epilogue=clamped(limits=chip.put([-3.0, 5.0] * 24)))
+    assert_exact(d, (call["a"].double() @ call["b"].double()).clamp(-3, 5))
