@@ -9,6 +9,7 @@ from ..device import ptx
 from ..device.epilogue.epilogue import Epilogue
 from ..device.epilogue.layout import THREADS, AccumulatorShape
 from ..device.epilogue.staging import Staging
+from ..device.hooks import start_next_launch
 from ..device.kernel import Kernel
 from ..device.load.loader import Loader, SideLoad, tma_only
 from ..device.load.smem_tile import SmemTile
@@ -89,7 +90,7 @@ class Blackwell(Kernel):
             self._set_registers(producing=True)
             if warp == MMA_WARP:
                 tmem.allocate()
-                cute.arch.griddepcontrol_launch_dependents()  # only now: the next launch wants TMEM too
+                start_next_launch(spec)  # only now: the next launch wants TMEM too
                 mainloop = StepwiseMainloop if spec.scaled else BlackwellMainloop
                 mainloop(mma, loader, tmem).run(producer.queue)
             else:

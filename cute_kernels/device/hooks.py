@@ -29,6 +29,12 @@ def need_records(spec: Spec) -> bool:
     return bool(defining(spec.hooks, "after_stores") or defining(spec.hooks, "at"))
 
 
+def start_next_launch(spec: Spec) -> None:
+    """Let it set itself up, unless hooks talk to another kernel, whose SMs it would take."""
+    if not (defining(spec.hooks, "before_loads") or defining(spec.hooks, "after_stores")):
+        cute.arch.griddepcontrol_launch_dependents()
+
+
 class HookCalls(Traced):
     """For one warp. Of the warps that reach a point together, only the one that is `chosen` calls hooks."""
 

@@ -84,7 +84,7 @@ class Hopper(Kernel):
     @cute.jit
     def body(self, params: Params) -> None:
         spec, warp = self.spec, cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        remap = GpcRemap(params, spec.ctas, asks=warp == SCHEDULE_WARP)
+        remap = GpcRemap(spec, params, asks=warp == SCHEDULE_WARP)
         smem, stages, buffers = self._allocate()
         side_load = StagedScales(smem, spec, params) if spec.scaled else SideLoad()
         loader = Loader(smem, spec, params, stages, 4 * self.sharers * spec.slice_ctas, side_load)

@@ -12,7 +12,7 @@ import cutlass.cute as cute
 import torch
 
 from ..device.assertions import TRAP
-from ..device.scheduling.worker import DRAW_TICKET
+from ..device.scheduling.audit import RESET_TICKETS
 from ..schedulers.dsl.watch import Watch
 from ..schedulers.protocol import require_positive
 from . import chips, jit
@@ -33,7 +33,7 @@ class LoadedKernel(CachedPlan):
     def __init__(self, launch: Callable[..., None], key: str, device: torch.device, watch: Watch) -> None:
         self.launch_in_context = launch  # for a thread that is known to have one
         self.lacks_context = context_check() if device.type == "cuda" else bool
-        self.draws_tickets = jit.may_hold(key, DRAW_TICKET)
+        self.draws_tickets = jit.may_hold(key, RESET_TICKETS)
         self.asserts = jit.may_hold(key, TRAP)
         self.outdated = watch.changed if watch else None
         self._device = device

@@ -8,11 +8,11 @@ import cutlass
 import cutlass.cute as cute
 import pytest
 from support import Case, Size, multiply
-from support.authored import InOrder, Sparse, Waiting
+from support.authored import Counting, InOrder, Listed, Sparse, Waiting
 from support.fatal import assert_fails_on_the_gpu, call_on_the_gpu
 
 import cute_kernels as ck
-from cute_kernels.schedulers import Dynamic, Scheduler, SplitK, Work
+from cute_kernels.schedulers import Dense, Dynamic, Persistent, Scheduler, SplitK, Work
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,23 @@ class Short(Scheduler):
             queue.push(Work(tile, 0, tile.depth - 1, 0, 0, 1))
 
 
+class Surplus(Dense):
+    def count(self):
+        return 4
+
+
+class Uncounted(Listed):
+    def count(self):
+        return self.entries[0, 0]
+
+    k_steps = Dense.k_steps
+
+
+class Counted(Sparse):
+    def build(self, *product):
+        return Uncounted(self.entries, *product)
+
+
 def product(chip, scheduler=None, **fields):
     """Of three tiles, each two steps deep."""
     call = Case().arguments(chip, Size(384, 64, 128)) | {"config": Case().config(chip, **fields)}
@@ -71,6 +88,11 @@ MISTAKES = {
         lambda chip: product(chip, space=Sparse(chip.indices([[0, 0, 0, 2]] * 4))),
         r"has 4 tiles, and its bound\(\) allows 3",
     ),
+    "count": (lambda chip: product(chip, space=Counted(chip.indices([[-1, 0]]))), "has -1 tiles"),
+    "position": (
+        lambda chip: product(chip, space=Surplus, hooks=Counting(chip.indices([[0, 0]] * 4))),
+        "position, here 3, to be below the product's 3 tiles",
+    ),
     "wait": (
         lambda chip: product(chip, hooks=Waiting(chip.indices([1]), seconds=0.5)),
         "a wait for the field 'flags' of Waiting ran out of time: the flag is 1, and was to reach 2",
@@ -84,6 +106,20 @@ def test_the_simulator_raises_and_the_next_call_is_right(simulated, name):
     with pytest.raises(ck.sim.DeviceAssertError, match=message):
         make(simulated)
     Case().check(simulated, Size(384, 64, 128), scheduler=Dynamic())
+
+
+@dataclass(frozen=True)
+class Hybrid(Scheduler):
+    @cute.jit
+    def run(self, space, worker, queue):
+        if space.alike == 0:
+            Persistent().run(space, worker, queue)
+        else:
+            Dynamic().run(space, worker, queue)
+
+
+def test_the_audit_of_draws_has_its_counter_when_the_compiler_drops_them_all(hopper):
+    Case().check(hopper, Size(384, 64, 128), scheduler=Hybrid())
 
 
 @pytest.mark.parametrize("name", ["no slots", "high draws", "low draws", "index", "wait"])

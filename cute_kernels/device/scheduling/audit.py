@@ -26,6 +26,8 @@ _SHORTFALL = rule("the workers draw only {value} tickets, and announce more as `
 
 # The word after the tickets counts the workers that have ended. The draw of the last ticket adds this.
 _HAD_LAST = 1 << 16
+# Only a kernel whose PTX has this needs the counter. It stays even if the compiler drops every draw.
+RESET_TICKETS = "atom.relaxed.gpu.global.exch.b32"
 
 
 def audit_record(work: Work, splits: bool, workspace: Workspace) -> None:
@@ -67,7 +69,7 @@ class AuditedWorker(WarpWorker):
         cute.arch.griddepcontrol_wait()  # as for a draw, which this worker may not have made
         text = "mov.b32 $0, -1; @$2 atom.acq_rel.gpu.global.add.u32 $0, [$1+4], 1;"
         ended = ptx.asm(text, self._tickets, self.leads & (self.index < self.count), returns=[Int32])[0] + 1
-        text = "mov.b32 $0, 0; @$2 atom.relaxed.gpu.global.exch.b32 $0, [$1], 0;"
+        text = f"mov.b32 $0, 0; @$2 {RESET_TICKETS} $0, [$1], 0;"
         text += "@$2 st.relaxed.gpu.global.b32 [$1+4], 0;"
         (drawn,) = ptx.asm(text, self._tickets, (ended & (_HAD_LAST - 1)) == self.count, returns=[Int32])
         # All lanes fail or none: a trap that may split this warp costs the others their uniform registers.

@@ -6,7 +6,7 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from ...schedulers import Traced, Work
-from ...schedulers.guards import GuardedSpace
+from ...schedulers.guards import GuardedSpace, rule
 from ..assertions import require_index
 from ..hooks import HookCalls, authored_parts
 from ..params import Dealt, Params
@@ -14,6 +14,10 @@ from ..spec import Spec
 from .audit import audit_record
 from .queue import WorkTileQueue
 from .worker import WarpWorker
+
+_POSITION = rule(
+    "after_stores needs a tile's position, here {value}, to be below the product's {limit} tiles"
+)
 
 
 class Dealer(Traced):
@@ -35,7 +39,10 @@ class Dealer(Traced):
 
     def push(self, work: Work) -> None:
         """No warp hears of a tile before its hooks have run, so a wait in one holds back every load."""
-        audit_record(work, self._spec.splits, self._params.workspace)
+        workspace = self._params.workspace
+        audit_record(work, self._spec.splits, workspace)
+        if self._hooks.announces:  # by a counter at that position
+            require_index(workspace.report, work.tile.position, workspace.tiles, _POSITION)
         dealt = Dealt(self._turn[0], work)
         self._hooks.at("dealt", dealt)
         self._hooks.before_loads(work, self._worker.leads)

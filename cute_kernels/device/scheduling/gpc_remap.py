@@ -12,7 +12,9 @@ from cutlass import Boolean, Int32, Int64
 from ...schedulers import Traced
 from ...schedulers.spaces.tiling import choose, div, least
 from .. import ptx
+from ..hooks import start_next_launch
 from ..params import Params
+from ..spec import Spec
 from .worker import Mailbox
 
 REMAP_SMS = 132  # as in an H100 SXM, whose layout `_gpc` describes
@@ -36,8 +38,9 @@ class GpcRemap(Traced):
     drawn every position and zeroed the word, so nothing else in the kernel may let it start.
     """
 
-    def __init__(self, params: Params, ctas: int, asks: Boolean) -> None:
-        self._ctas = ctas
+    def __init__(self, spec: Spec, params: Params, asks: Boolean) -> None:
+        self._spec = spec
+        self._ctas = ctas = spec.ctas
         self._quota = params.quota
         self._word = params.workspace.tickets + _WORD
         self._leads = cute.arch.block_idx_in_cluster() == 0 if ctas > 1 else Boolean(True)
@@ -52,7 +55,7 @@ class GpcRemap(Traced):
                 index = self._claim()
             index = index if mailbox is None else mailbox.broadcast(index)
         else:
-            cute.arch.griddepcontrol_launch_dependents()
+            start_next_launch(self._spec)
         return index
 
     @cute.jit
@@ -61,7 +64,7 @@ class GpcRemap(Traced):
         if self._quota > 0:
             cute.arch.fence_acq_rel_gpu()
             cute.arch.sync_warp()
-            cute.arch.griddepcontrol_launch_dependents()
+            start_next_launch(self._spec)
 
     @cute.jit
     def _ask(self, wanted: Boolean) -> tuple[Int32, Int64]:

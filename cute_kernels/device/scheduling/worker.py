@@ -14,8 +14,6 @@ from .. import ptx
 from ..pipeline import ClusterPipelineState, Pipeline
 from .field_access import WarpWriter
 
-DRAW_TICKET = "atom.relaxed.gpu.global.inc.u32"  # only a kernel whose PTX has it needs the counter
-
 
 class WarpWorker(WarpWriter):
     """`schedulers.Worker` for one warp of each CTA, in a one-dimensional grid of clusters of `ctas`.
@@ -54,7 +52,7 @@ class WarpWorker(WarpWriter):
                 " give WarpWorker a Mailbox, or use clusters of one CTA"
             )
         cute.arch.griddepcontrol_wait()  # the launch before this one may still be drawing
-        text = f"mov.b32 $0, 0; @$3 {DRAW_TICKET} $0, [$1], $2;"  # the last draw wraps the counter to zero
+        text = "mov.b32 $0, 0; @$3 atom.relaxed.gpu.global.inc.u32 $0, [$1], $2;"  # the last wraps it to zero
         (number,) = ptx.asm(text, self._tickets, Int32(draws - 1), self.leads, returns=[Int32])
         number = cute.arch.shuffle_sync(number, 0)
         return number if self._mailbox is None else self._mailbox.broadcast(number)

@@ -59,8 +59,8 @@ class Uniform(SpaceSpec):
         space = build_space(self.kind, tiling, whole, groups, table, worker)
         if not self.bounded:
             return space
-        report = params.workspace.report
-        require(space.tiles <= params.workspace.tiles, report, _BOUND, space.tiles, params.workspace.tiles)
+        report, bound = params.workspace.report, params.workspace.tiles
+        require((space.tiles >= 0) & (space.tiles <= bound), report, _BOUND, space.tiles, bound)
         return GuardedSpace(space, functools.partial(require_index, report), whole)
 
 
