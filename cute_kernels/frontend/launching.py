@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import cutlass.cute as cute
 import torch
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 from torch import Tensor
 
@@ -21,6 +21,7 @@ from .layouts import DTYPES
 from .storage import check_memory
 from .tracing import is_recorded
 
+_SCALARS = {bool: Boolean, int: Int32, float: Float32}
 _ALIGNMENT = 16  # bytes, of TMA's addresses and strides, and of the widest loads
 _TENSOR_FIX = (
     "pass the tensor as an argument of its own, and construct the scheduler or other object in the kernel"
@@ -31,9 +32,9 @@ def launch(launcher: Callable[..., None], *arguments: Any) -> None:
     """Compile a `@cute.jit` function that launches kernels, and call it: on the GPU, or in the simulator.
 
     An object whose `__call__` is such a function will do too. Tensors arrive as `cute.Tensor`, whose axis
-    with a stride of one and whose 16-byte alignment are compiled in. Ints arrive as `Int32` and floats as
-    `Float32`, unless their parameter is a `Constexpr`. All else, such as a scheduler, needs such a parameter,
-    and is compiled in. The stream follows the arguments.
+    with a stride of one and whose 16-byte alignment are compiled in. Ints, floats and bools arrive as
+    `Int32`, `Float32` and `Boolean`, unless their parameter is a `Constexpr`. All else, such as a scheduler,
+    needs such a parameter, and is compiled in. The stream follows the arguments.
     """
     target = _target_of([x for x in arguments if isinstance(x, Tensor)])
     if not isinstance(launcher, types.FunctionType | types.MethodType):
@@ -130,8 +131,8 @@ class _Layout(NamedTuple):
 def fake_arguments(kinds: tuple[Any, ...]) -> tuple[Any, ...]:
     """To compile a launcher with. Each of its parameters but the stream has a kind.
 
-    A kind is a `_Constant`, `int`, `float`, a tensor's `_Layout` or only its type and rank, or else a value
-    that is an int or None.
+    A kind is a `_Constant`, one of `_SCALARS`, a tensor's `_Layout` or only its type and rank, or else a
+    value that is an int or None.
     """
     return *map(_fake, kinds), make_fake_stream(use_tvm_ffi_env_stream=True)
 
@@ -154,9 +155,7 @@ def _annotated(function: Callable[..., None], skipped: int) -> frozenset[int]:
 def _kind(value: Any, is_constexpr: bool) -> Any:
     if isinstance(value, Tensor):
         return _Layout.of(value)
-    return (
-        type(value) if type(value) in (int, float) and not is_constexpr else _Constant(value, _types(value))
-    )
+    return type(value) if type(value) in _SCALARS and not is_constexpr else _Constant(value, _types(value))
 
 
 def _types(value: Any) -> Any:
@@ -170,4 +169,4 @@ def _fake(kind: Any) -> Any:
         return kind.fake()
     if isinstance(kind, tuple):
         return fake_tensor(DTYPES[kind[0]], kind[1])
-    return {int: Int32(0), float: Float32(0)}.get(kind, kind)
+    return _SCALARS[kind](0) if kind in _SCALARS else kind

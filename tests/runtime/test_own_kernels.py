@@ -231,3 +231,20 @@ def test_a_scheduler_with_a_tensor_is_constructed_in_the_kernel(chip):
             ck.launch(launch_pairs, InOrder(chip.indices(order)), log, chip.indices([0]))
         ck.launch(launch_in_order, chip.indices(order), log)
         assert log[order, 0].tolist() == [0, 1, 2, 3]
+
+
+@cute.kernel
+def mark(x: cute.Tensor, flag):
+    x[0] = flag
+
+
+@cute.jit
+def marking(x: cute.Tensor, flag, stream):
+    mark(x, flag).launch(grid=(1, 1, 1), block=(1, 1, 1), stream=stream)
+
+
+def test_a_bool_is_a_run_time_value(hopper):
+    x = torch.zeros(1, dtype=torch.bool, device=hopper.device)
+    for flag in True, False:
+        ck.launch(marking, x, flag)
+        assert x.item() is flag
