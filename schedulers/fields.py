@@ -3,8 +3,8 @@
 On the host a `TensorField` stands in for each tensor, so no plan or kernel can come to rest on its values.
 """
 
-import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
@@ -18,6 +18,7 @@ TYPES = {
     **{name.lower(): getattr(cutlass, name) for name in ("Int8", "Uint8", "Int16", "Int32", "Int64")},
     **{name.lower(): getattr(cutlass, name) for name in ("Float16", "BFloat16", "Float32")},
 }
+_PLAIN = frozenset({type(None), bool, int, float, str})
 
 
 def mutable(**options: Any) -> Any:
@@ -46,6 +47,9 @@ class TensorField:
 
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"the host sees only the shape of a field's tensor, and not its {name}")
 
     def __getitem__(self, index: Any) -> NoReturn:
         raise ValueError(f"the host sees only the shape of {self.name}: read its values on the device")
@@ -100,12 +104,47 @@ def _mapped(value: Any, change: Callable[[Any, str, bool], Any], name: str = "",
         items = [_mapped(item, change, name, writes) for item in value]
         same = all(new is old for new, old in zip(items, value, strict=True))
         return value if same else tuple.__new__(type(value), items)
-    if not dataclasses.is_dataclass(value) or isinstance(value, type | TensorField):
+    if (members := _members(value.__class__)) is None:
         return change(value, name, writes)
-    result = value
-    for field in dataclasses.fields(value):
-        old, title = getattr(value, field.name), f"the field {field.name!r} of {type(value).__name__}"
-        if (new := _mapped(old, change, title, "mutable" in field.metadata)) is not old:
-            result = copy.copy(value) if result is value else result
-            object.__setattr__(result, field.name, new)
+    changes = {}
+    for member, title, is_mutable in members:
+        old = getattr(value, member)
+        if type(old) not in _PLAIN and (new := _mapped(old, change, title, writes or is_mutable)) is not old:
+            changes[member] = new
+    if not changes:
+        return value
+    _require_only_fields(value)
+    return assembled(type(value), {member: getattr(value, member) for member, *_ in members} | changes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _members(kind: type) -> list[tuple[str, str, bool]] | None:
+    """Of a dataclass, each field's name, its name in messages, and whether it is mutable."""
+    if kind is TensorField or not dataclasses.is_dataclass(kind):
+        return None
+    fields = dataclasses.fields(kind)
+    return [(x.name, f"the field {x.name!r} of {kind.__name__}", "mutable" in x.metadata) for x in fields]
+
+
+def assembled(kind: type[T], values: dict[str, Any]) -> T:
+    """A dataclass with these fields. Its constructor may expect real tensors, so it is not called."""
+    result = object.__new__(kind)
+    for name, value in values.items():
+        object.__setattr__(result, name, value)
     return result
+
+
+def _require_only_fields(part: Any) -> None:
+    """Parts that compare equal share a kernel, so nothing that follows from a tensor may escape the test."""
+    kind, declared = type(part), part.__dataclass_fields__
+    if not kind.__dataclass_params__.eq or not all(field.compare for field in dataclasses.fields(part)):
+        raise TypeError(
+            f"{kind.__name__} holds a tensor, so leave out eq=False and compare=False:"
+            " its fields find its kernel, and the tensor's values are never compared"
+        )
+    for name in getattr(part, "__dict__", ()):
+        if name not in declared and not isinstance(getattr(kind, name, None), functools.cached_property):
+            raise TypeError(
+                f"{kind.__name__} holds a tensor, so its attribute {name!r} must be a field too:"
+                " declare it with dataclasses.field(init=False)"
+            )

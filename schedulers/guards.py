@@ -70,13 +70,26 @@ class FieldTensor(_Tensor):
         return self
 
     def __getitem__(self, index: Any, **options: Any) -> Any:
-        if self.field.mutable:
+        """An element, or with None in the index a view, which is held to the same rules."""
+        if self.field.mutable and not cute.has_underscore(index):
             raise ValueError(
                 f"{self.field.name} is mutable, so the CTAs of a cluster might read different values:"
                 " use worker.wait, or a field of its own for what is read"
             )
         self.check(index)
-        return super().__getitem__(index, **options)
+        found = super().__getitem__(index, **options)
+        return FieldTensor(found, self.field, self._require) if isinstance(found, _Tensor) else found
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            f"the length of {self.field.name} is a run-time value: read it as .shape[0],"
+            " and loop with cutlass.range"
+        )
+
+    __len__ = __iter__
+
+    def __bool__(self) -> bool:
+        return True
 
     def __setitem__(self, *arguments: Any, **options: Any) -> NoReturn:
         raise ValueError(
@@ -97,8 +110,10 @@ class FieldTensor(_Tensor):
 
 def check_access(field: cute.Tensor, index: Any, method: str, seconds: float = 1) -> None:
     """For the methods of `FieldAccess`. An author's own kernel passes them ordinary tensors."""
-    if not isinstance(field, _Tensor):
-        raise TypeError(f"worker.{method} takes a field that holds a tensor, not {type(field).__name__}")
+    if not isinstance(field, FieldTensor if method == "wait" else _Tensor):
+        raise TypeError(
+            f"worker.{method} takes a tensor field, or a slice of one, not {type(field).__name__}"
+        )
     if method != "store" and field.element_type is not Int32:
         raise TypeError(f"worker.{method} takes int32 flags, not {field.element_type}")
     if not isinstance(seconds, int | float) or not 0 < seconds <= _MOST_SECONDS:

@@ -1,7 +1,9 @@
 """Code of an author's that a kernel runs around each tile, whatever the scheduler."""
 
+import difflib
+import functools
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from cutlass import Int32
 
@@ -33,7 +35,17 @@ def checked_hooks(given: object) -> tuple[Hooks, ...]:
         require_frozen(name := f"hooks {type(each).__name__}", each)
         if not any(defining([each], method) for method in ("before_loads", "after_stores", "at")):
             raise TypeError(f"{name} must override before_loads, after_stores or at")
+        kind: Any = type(each)
+        for method in "before_loads", "after_stores":
+            if not defining([each], method) and (near := _misspelling(kind, method)):
+                raise TypeError(f"{name} has a method {near}, which is never called: name it {method}")
     return hooks
+
+
+@functools.lru_cache(maxsize=256)
+def _misspelling(kind: type, method: str) -> str | None:
+    others = [x for x in dir(kind) if x != method and x[0] != "_" and callable(getattr(kind, x))]
+    return next(iter(difflib.get_close_matches(method, others, 1, cutoff=0.9)), None)
 
 
 def defining(hooks: Iterable[Hooks], method: str) -> list[Hooks]:

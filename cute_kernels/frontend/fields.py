@@ -11,6 +11,7 @@ from ..heuristics.config import Config
 from ..schedulers.fields import fields_of, take_tensors
 from ..schedulers.hooks import checked_hooks, defining
 from .call import Call
+from .grouped_gemm.tensor import GroupedTensor
 from .overlap import overwritten
 from .storage import check_memory, reach
 
@@ -54,6 +55,8 @@ def passed(call: Call, outputs: Sequence[Tensor], device: torch.device, name: st
     if device.type == "meta":  # nothing is launched
         return tensors
     fields, written = fields_of(parts), []
+    if len(fields) != len(tensors):
+        raise ValueError("a choice's config and scheduler only describe their tensors: pass your own instead")
     for field, tensor in zip(fields, tensors, strict=True):
         check_memory(field.name, tensor)
         if tensor.device != device:
@@ -62,11 +65,22 @@ def passed(call: Call, outputs: Sequence[Tensor], device: torch.device, name: st
     for index in _overlapping(tensors, outputs):
         raise ValueError(f"{fields[index].name} shares memory with {name}: give it a tensor of its own")
     if written:
-        inputs = call.tensors() | {x.name: y for x, y in zip(fields, tensors, strict=True) if not x.mutable}
+        inputs = _arguments(call) | {x.name: y for x, y in zip(fields, tensors, strict=True) if not x.mutable}
         for index in _overlapping(list(inputs.values()), written):
             raise ValueError(f"{list(inputs)[index]} shares memory with a mutable field: keep them apart")
         torch._C._increment_version(written)
     return tensors
+
+
+def _arguments(call: Call) -> dict[str, Tensor]:
+    """With the matrices of `grouped_gemm`."""
+    found = call.tensors()
+    for name, value in zip(call._fields, call, strict=True):
+        if isinstance(value, GroupedTensor):
+            found[name] = value.data
+        elif isinstance(value, list | tuple):
+            found |= {f"{name}[{i}]": x for i, x in enumerate(value) if isinstance(x, Tensor)}
+    return found
 
 
 def _overlapping(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:

@@ -11,6 +11,7 @@ from ..runtime.inspection import CompiledKernel
 from ..runtime.targets import Target
 from ..schedulers import Scheduler
 from ..schedulers.checker.limits import MOST_BAND
+from ..schedulers.fields import fields_of
 from ..schedulers.protocol import checked
 from . import cost_model, ranking, tuning
 from .candidates import TILING
@@ -85,7 +86,7 @@ def choose(problem: Problem, target: Target, config: Config, scheduler: Schedule
     tuned, rows = None, tuning.EVERY_M
     if scheduler is not None:
         # Splits beyond a tile's steps get no work, yet take slots. Rounding up lets many Ks share a kernel.
-        scheduler = scheduler.for_depth(max(64, 1 << (problem.shape.k // problem.step + 2).bit_length()))
+        scheduler = _for_depth(scheduler, max(64, 1 << (problem.shape.k // problem.step + 2).bit_length()))
     elif config == FREE:
         tuned, rows = tuning.near(target.name, problem)
         config, scheduler = tuned or (config, None)
@@ -119,6 +120,14 @@ def candidates(problem: Problem, arch: str, sm_count: int) -> list[tuple[Config,
 def completed(config: Config, spec: Spec) -> Config:
     """With all that it takes to select this kernel."""
     return dataclasses.replace(config, **{name: getattr(spec, name) for name in TILING})
+
+
+def _for_depth(scheduler: Scheduler, depth: int) -> Scheduler:
+    """A launch passes the tensors of the scheduler that it was given."""
+    result = scheduler.for_depth(depth)
+    if result is not scheduler and fields_of(result) != fields_of(scheduler):
+        raise ValueError(f"{type(scheduler).__name__}.for_depth must keep every tensor field, in its place")
+    return result
 
 
 def _check_scheduler(scheduler: Scheduler | None, config: Config) -> None:

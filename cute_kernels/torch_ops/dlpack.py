@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..frontend import fields
 from ..frontend.call import Call
 from ..runtime.capsules import open_capsule
 from ..runtime.contexts import outside_captures
@@ -26,7 +27,7 @@ def is_foreign(x: object) -> bool:
 def borrowing(call: Call, product: Callable[[Call], Tensor]) -> Any:
     """Launch on torch's current stream, after the work that made the arrays. `out` comes back as given."""
     arrays = {name: x for name, x in call._asdict().items() if is_foreign(x)}
-    views: dict[str, Any] = {name: _view(name, x) for name, x in arrays.items()}
+    views: dict[str, Any] = {name: _view(name, x, call) for name, x in arrays.items()}
     result = product(call._replace(**views))
     device = next(iter(views.values())).device  # an epilogue may have no result
     if device.type == "cuda":
@@ -38,7 +39,7 @@ def _library(array: object) -> str:
     return type(array).__module__.partition(".")[0]
 
 
-def _view(name: str, array: Any) -> Tensor:
+def _view(name: str, array: Any, call: Call) -> Tensor:
     if name == "out" and _library(array) in ("jax", "jaxlib"):
         raise TypeError(
             "out is a JAX array, which must not change: leave it out,"
@@ -48,7 +49,7 @@ def _view(name: str, array: Any) -> Tensor:
         try:
             return torch.from_dlpack(_Inspected(name, array))
         except _OutOfPlace:
-            if name == "out":
+            if name == "out" or fields.waits(call):  # a copy would not wait for the values
                 raise
         if hasattr(array, "copy"):
             return torch.from_dlpack(_Inspected(name, array.copy()))

@@ -13,7 +13,6 @@ from ..frontend.call import Call
 from ..frontend.grouped_gemm import flat, lists
 from ..frontend.grouped_gemm.run import run_grouped_gemm
 from ..frontend.grouped_gemm.tensor import GroupedTensor
-from ..frontend.tracing import is_recorded
 from . import static_options
 from .operators import define
 from .ops import refuse_jit_trace
@@ -32,8 +31,6 @@ def through_operator(call: Call) -> Any:
         given = {field: getattr(call, field) for field in _FIELDS} | ({"held": held} if held else {})
         places = json.dumps({name: _place(value, tensors) for name, value in given.items()})
         written = 1 if form is flat else len(out)
-        if is_recorded():
-            static_options.refuse_writes(call)
         _operator(tensors[:written], tensors[written:], places, built_in, call.out_dtype, knobs)
     return out
 

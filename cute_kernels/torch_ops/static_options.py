@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..frontend.call import Call
+from ..frontend.tracing import is_recorded
 from ..heuristics.config import Config
 from ..runtime import cache, fingerprint
 from ..schedulers import Hooks, Scheduler, SpaceBuilder
-from ..schedulers.fields import fields_of, take_tensors
+from ..schedulers.fields import assembled, fields_of, take_tensors
 from ..schedulers.protocol import require_no_tensor
 
 
@@ -54,7 +55,10 @@ def of_call(call: Call) -> tuple[str | None, str, list[torch.Tensor]]:
     """An operator's `activation`, `knobs` and `fields`."""
     own, built_in = (call.activation, None) if callable(call.activation) else (None, call.activation)
     tensors: list[torch.Tensor] = []
-    return built_in, name_of(own, call.scheduler, call.config, tensors), tensors
+    name = name_of(own, call.scheduler, call.config, tensors)
+    if tensors and not torch.compiler.is_dynamo_compiling() and is_recorded():
+        refuse_writes(call)  # a tracer with real tensors never runs the fake kernel, which does so too
+    return built_in, name, tensors
 
 
 def named(name: str, tensors: Sequence[torch.Tensor] = ()) -> StaticOptions:
@@ -88,24 +92,33 @@ def pinned(value: Any) -> Any:
 
 def _take_apart(value: Any, tensors: list[torch.Tensor] | None) -> tuple[Any, ...]:
     """A tree of constants. Reading every field is what makes torch.compile guard on it."""
+    if value is None or isinstance(value, (int, float, str)):
+        return "leaf", pinned(value)
     if isinstance(value, tuple):
-        return "tuple", tuple([_take_apart(item, tensors) for item in value])
+        kind = type(value) if _is_named(type(value)) else tuple
+        return "tuple", kind, tuple([_take_apart(item, tensors) for item in value])
     if isinstance(value, torch.Tensor) and tensors is not None:
         tensors.append(value)
         return "tensor", len(tensors) - 1
-    names = _field_names(type(value)) if isinstance(value, (Scheduler, Config, SpaceBuilder, Hooks)) else None
-    if names is None:
-        return "leaf", pinned(value)
-    return "record", type(value), tuple([_take_apart(getattr(value, x), tensors) for x in names.split()])
+    if (names := _field_names(type(value))) is None:
+        return "leaf", value
+    before = len(tensors or ())
+    tree = "record", type(value), tuple([_take_apart(getattr(value, x), tensors) for x in names.split()])
+    ours = isinstance(value, (Scheduler, Config, SpaceBuilder, Hooks))
+    return tree if ours or len(tensors or ()) > before else ("leaf", value)
 
 
 def _put_together(tree: Any, tensors: Sequence[torch.Tensor] = ()) -> Any:
     if tree[0] in ("leaf", "tensor"):
         return tree[1] if tree[0] == "leaf" else tensors[tree[1]]
-    parts = tuple(_put_together(branch, tensors) for branch in tree[-1])
-    if tree[0] == "tuple":
-        return parts
-    return tree[1](**dict(zip(_field_names(tree[1]).split(), parts, strict=True)))
+    form, kind, branches = tree
+    parts = tuple(_put_together(branch, tensors) for branch in branches)
+    if form == "tuple":
+        return tuple.__new__(kind, parts)
+    values = dict(zip(_field_names(kind).split(), parts, strict=True))
+    if tensors and _has_tensors(tree):
+        return assembled(kind, values)
+    return kind(**{name: x for name, x in values.items() if kind.__dataclass_fields__[name].init})
 
 
 def _has_tensors(tree: Any) -> bool:
@@ -115,10 +128,15 @@ def _has_tensors(tree: Any) -> bool:
 
 
 @constant_result
+def _is_named(kind: type) -> bool:
+    return hasattr(kind, "_fields")
+
+
+@constant_result
 def _field_names(kind: type) -> str | None:
     if not dataclasses.is_dataclass(kind):
         return None
-    return " ".join(field.name for field in dataclasses.fields(kind) if field.init)
+    return " ".join(field.name for field in dataclasses.fields(kind) if field.init or field.compare)
 
 
 @constant_result

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from . import compiler
 
+_STDLIB = sysconfig.get_path("stdlib")
 _STABLE_PACKAGES = {
     "cutlass",
     "torch",
@@ -104,7 +105,7 @@ def is_stable(code: Any) -> bool:
     if package in _STABLE_PACKAGES or (package == "cute_kernels" and inner[:1] != ["bench"]):
         return True
     file = getattr(sys.modules.get(module), "__file__", None)
-    in_stdlib = file is None or file.startswith(sysconfig.get_path("stdlib"))
+    in_stdlib = file is None or file.startswith(_STDLIB)
     return package in sys.stdlib_module_names and in_stdlib
 
 

@@ -1,8 +1,10 @@
 """A tensor in a field of a scheduler is a run-time argument."""
 
+import functools
 import gc
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -12,6 +14,7 @@ import torch
 from support import Case, Size, assert_exact, multiply, reference, streams
 from support.authored import Counting, InOrder
 from support.compiles import Compiles
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import cute_kernels as ck
 from cute_kernels.schedulers import ContractError, Product, Scheduler, Tiling, Work, check, mutable, plan
@@ -46,6 +49,12 @@ class Misusing(Scheduler):
             worker.store(self.constant, 0, 1)
         elif cutlass.const_expr(self.how == "read"):
             queue.push(Work.whole(space.tile(self.written[0])))
+        elif cutlass.const_expr(self.how == "slice"):
+            self.constant[None][0] = 1
+        elif cutlass.const_expr(self.how == "len"):
+            len(self.constant)
+        elif cutlass.const_expr(self.how == "iterate"):
+            sum(self.constant)
         else:
             worker.signal(self.written, 0)
 
@@ -124,6 +133,9 @@ def test_a_compiled_graph_reads_each_call_s_tensor_and_refuses_writes(hopper):
     config = ck.Config(hooks=Counting(hopper.indices([[0, 0]] * 2).clone()))
     with pytest.raises(Exception, match="would not know that the kernel writes to the field 'counts'"):
         torch.compile(lambda: ck.gemm(a, b, config=config), backend="eager", fullgraph=True)()
+    for call in lambda: ck.gemm(a, b, config=config), lambda: ck.grouped_gemm([a], [b], config=config):
+        with pytest.raises(ValueError, match="would not know that the kernel writes"):
+            make_fx(call)()
 
 
 def test_a_replay_reads_what_the_kernel_before_it_wrote(gpu):
@@ -178,6 +190,9 @@ def test_a_field_may_not_share_memory_with_what_is_written():
             ck.gemm(a, a.mT, out=out, scheduler=InOrder(out[0].view(torch.int32)), config=TILE)
         with pytest.raises(ValueError, match="a shares memory with a mutable field"):
             ck.gemm(a, a.mT, config=ck.Config((128, 64, 64), (1, 1), hooks=Counting(a.view(torch.int32))))
+        counting = ck.Config((128, 64, 64), (1, 1), hooks=Counting(out.view(torch.int32)))
+        with pytest.raises(ValueError, match=r"b\[1\] shares memory with a mutable field"):
+            ck.grouped_gemm([a, a], [a.mT, out.mT], config=counting)
     assert a.eq(1).all() and out.eq(1).all()
 
 
@@ -187,6 +202,9 @@ def test_a_field_may_not_share_memory_with_what_is_written():
         ("assign", ValueError, "every lane would write"),
         ("store", ValueError, r"declare it `= mutable\(\)`"),
         ("read", ValueError, "might read different values"),
+        ("slice", ValueError, "every lane would write"),
+        ("len", TypeError, r"read it as .shape\[0\]"),
+        ("iterate", TypeError, "loop with cutlass.range"),
         ("signal", TypeError, "takes int32 flags"),
     ],
 )
@@ -206,3 +224,91 @@ def test_the_host_sees_a_field_s_shape_and_not_its_values():
 
     with ck.dry_run(compile=False), pytest.raises(ValueError, match="the host sees only the shape"):
         ck.gemm(meta(64, 64), meta(64, 64), scheduler=Peeking(torch.ones(1, dtype=torch.int32)), config=TILE)
+
+
+@dataclass(frozen=True)
+class Measured(InOrder):
+    def __post_init__(self):
+        object.__setattr__(self, "length", len(self.order))
+
+
+@dataclass(frozen=True)
+class Uncompared(InOrder):
+    order: torch.Tensor = field(compare=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Unequal(InOrder):
+    length: int = 0
+
+
+@dataclass(frozen=True)
+class Simplified(InOrder):
+    def for_depth(self, depth):
+        return ck.schedulers.Persistent()
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        (Measured, "its attribute 'length' must be a field too"),
+        (Uncompared, "leave out eq=False and compare=False"),
+        (Unequal, "leave out eq=False and compare=False"),
+        (Simplified, "for_depth must keep every tensor field"),
+    ],
+)
+def test_a_scheduler_that_could_get_another_s_kernel_or_tensors_is_refused(kind, words):
+    with ck.dry_run(compile=False), pytest.raises((TypeError, ValueError), match=words):
+        ck.gemm(meta(64, 64), meta(64, 64), scheduler=kind(meta(1, dtype=torch.int32)), config=TILE)
+
+
+def test_a_cached_property_does_not_carry_a_length_into_the_kernel():
+    @dataclass(frozen=True)
+    class Cached(InOrder):
+        @functools.cached_property
+        def lookahead(self):
+            return len(self.order)
+
+    with ck.dry_run(), pytest.raises(ValueError, match="is a run-time value, so no constant"):
+        ck.gemm(meta(64, 64), meta(64, 64), scheduler=Cached(meta(1, dtype=torch.int32)), config=TILE)
+
+
+def test_a_choice_s_description_of_a_tensor_cannot_be_launched():
+    a = torch.ones(64, 64, dtype=torch.bfloat16)
+    with ck.dry_run(compile=False) as choices:
+        ck.gemm(meta(64, 64), meta(64, 64), scheduler=InOrder(meta(1, dtype=torch.int32)), config=TILE)
+    with ck.sim.simulate("sm_90a"), pytest.raises(ValueError, match="only describe their tensors"):
+        ck.gemm(a, a.mT, scheduler=choices[0].scheduler, config=TILE)
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: torch.Tensor
+
+    def __post_init__(self):
+        assert self.rows.min() >= 0
+
+
+class Tables(NamedTuple):
+    table: Table
+    row: int
+
+
+@dataclass(frozen=True)
+class Nested(Scheduler):
+    tables: Tables
+
+    @cute.jit
+    def run(self, space, worker, queue):
+        InOrder(self.tables.table.rows[self.tables.row, None]).run(space, worker, queue)
+
+
+def test_an_operator_keeps_a_field_s_records_and_calls_none_of_their_constructors(hopper):
+    a, b = hopper.integers(256, 64).clone().requires_grad_(), hopper.integers(64, 64, layout="column")
+    scheduler = Nested(Tables(Table(hopper.indices([[9, 9], [1, 0]]).clone()), 1))
+
+    def product(a):
+        return ck.gemm(a, b, scheduler=scheduler, config=TILE)
+
+    for function in product, torch.compile(product, backend="aot_eager", fullgraph=True):
+        assert_exact(function(a), a.double() @ b.double())

@@ -3,9 +3,10 @@
 import dataclasses
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
-from support import DEEP, WIDE, Case, Size, assert_exact, multiply, reference, streams
+from support import ARCHES, DEEP, WIDE, Case, Size, assert_exact, multiply, reference, streams
 from support.authored import Counting, Waiting
 
 import cute_kernels as ck
@@ -64,7 +65,8 @@ def test_a_product_waits_for_another_stream(gpu):
     expected, values = reference(**call), call["a"].clone()
     flags = gpu.indices([2] * 3)
     call["config"] = dataclasses.replace(call["config"], sm_count=8, hooks=Waiting(flags))
-    multiply(**call)  # loading a kernel may wait for those that run
+    square = gpu.integers(4096, 4096, layout="packed")
+    multiply(**call), ck.gemm(square, square.mT)  # loading a kernel may wait for those that run
     call["a"][0].copy_(values[0]), flags[0].fill_(2), torch.cuda._sleep(1)
     call["a"].fill_(torch.nan), flags.fill_(1)
     first, second = streams.side_streams(2)
@@ -75,8 +77,18 @@ def test_a_product_waits_for_another_stream(gpu):
             flags[group].fill_(2)
     with torch.cuda.stream(second):
         result = multiply(**call)
+        ck.gemm(square, square.mT)  # started early, it would take the SMs that the flags' writer needs
     torch.cuda.synchronize()
     assert_exact(result, expected)
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_the_next_launch_does_not_start_early_on_the_sms_that_hooks_leave_free(arch):
+    a, flags = torch.empty(64, 64, dtype=torch.bfloat16, device="meta"), torch.zeros(1, dtype=torch.int32)
+    with ck.dry_run(arch, compile=False) as choices:
+        for hooks in None, Waiting(flags), Counting(flags.new_zeros(1, 2)):
+            ck.gemm(a, a.mT, scheduler=Persistent(), config=ck.Config((128, 64, 64), (1, 1), hooks=hooks))
+    assert ["launch_dependents" in choice.kernel.ptx for choice in choices] == [True, False, False]
 
 
 def test_hooks_leave_the_choice_of_a_kernel_alone():
@@ -99,6 +111,8 @@ def test_nothing_is_copied_before_the_wait():
     with ck.sim.simulate("sm_90a"):
         with pytest.raises(ValueError, match="a shares memory with out"):
             ck.gemm(a, a.clone(), out=a, config=config)
+        with pytest.raises(ValueError, match="a has negative strides"):
+            ck.gemm(np.ones((64, 64), np.float16)[::-1], a.half(), config=config)
         with torch.autocast("cpu"), pytest.raises(ValueError, match="not of autocast's type"):
             ck.gemm(a.float(), a, config=config)
 
@@ -116,11 +130,17 @@ class Misspelt(Hooks):
     def before_load(self, tile, worker): ...
 
 
+@dataclass(frozen=True)
+class HalfMisspelt(Waiting):
+    def after_store(self, tile, worker): ...
+
+
 @pytest.mark.parametrize(
     ("hooks", "error", "words"),
     [
         (Persistent(), TypeError, "must be instances of"),
         (Misspelt(), TypeError, "must override before_loads"),
+        (HalfMisspelt(torch.zeros(1).int()), TypeError, "after_store, which is never called"),
         (Waiting(torch.zeros(1).int(), seconds=0), ValueError, "seconds must be"),
     ],
 )
