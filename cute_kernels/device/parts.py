@@ -211,9 +211,6 @@ class Port(Part):
         """What the kernel is passed, given its `AccumulatorShape`. Runs in the launcher."""
         return argument
 
-    def prefetch(self, argument: Any, coords: Any, live: Any) -> None:
-        """Start what a tile will read on its way to L2, before its mainloop."""
-
     def open(self, argument: Any, tile: Any, live: Any) -> Any:
         """Get ready for the subtiles of an `OpenTile`. An input is zero, and unread, unless `live`.
 

@@ -124,7 +124,6 @@ class HopperConsumer(Traced):
         cute.arch.griddepcontrol_wait()
         work_tile = self.first(queue)
         while work_tile.peers > 0:
-            self.epilogue.prefetch(work_tile)
             self.mainloop.sums.clear()
             self.multiply(work_tile)
             self.epilogue.hooks.at("multiplied", work_tile.dealt)

@@ -58,11 +58,6 @@ def conclude_ports(shape: AccumulatorShape, params: Params, stream: Any) -> None
         port.conclude(shape, argument, params, stream)
 
 
-def prefetch_ports(coords: OutputCoords, params: Params) -> None:
-    for _, port, argument, live in _each_port(coords, params):
-        port.prefetch(argument, coords, live)
-
-
 def _each_port(coords: OutputCoords, params: Params) -> Iterator[tuple[int, Port, Any, Any]]:
     """With the index of its link, its argument, and whether it is to be read."""
     given = iter(params.terms)

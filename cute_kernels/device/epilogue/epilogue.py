@@ -9,7 +9,7 @@ from cutlass.memory import SmemAllocator
 from ...schedulers import Traced
 from ..hooks import HookCalls
 from ..params import WorkTile
-from .chain import Chain, OpenTile, prefetch_ports
+from .chain import Chain, OpenTile
 from .fixup import COUNTER_BYTES, EVERYTHING, AtomicFixup, Fixup
 from .layout import Accumulator, OutputCoords, Subtile
 from .pairing import by_input
@@ -31,11 +31,6 @@ class Epilogue(Traced):
     def coords(self, work_tile: WorkTile) -> OutputCoords:
         columns = self._spec.space.columns(self.params, work_tile)
         return OutputCoords(self._warpgroup, work_tile, columns)
-
-    def prefetch(self, work_tile: WorkTile) -> None:
-        """Before the mainloop, start the tile's full-size inputs on their way to L2."""
-        if self._spec.epilogue.loaded:
-            prefetch_ports(self.coords(work_tile), self.params)
 
     def run(self, work_tile: WorkTile, accumulator: Accumulator) -> None:
         coords = self.coords(work_tile)

@@ -15,12 +15,10 @@ from ..columns import ColumnView
 from ..params import FAKE_STRIDED, Strided
 from ..parts import Axis, Matrix, Port
 from ..spec import BLOCK
-from .layout import THREADS, OutputCoords, Subtile
+from .layout import OutputCoords, Subtile
 from .staging import Staging
 
 Views = Callable[[Subtile, int], list[Any]]  # a thread's values in one of a port's views
-
-_PREFETCH_BYTES = 64  # what L2 fetches from memory at a time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,11 +144,6 @@ class FullSize(Port):
 
 @dataclass(frozen=True, kw_only=True)
 class MatrixInput(FullSize, Guarded):
-    def prefetch(self, argument: Strided, coords: OutputCoords, live: Any) -> None:
-        if self.layout is not None:
-            for matrix in self.matrices(argument, coords.columns):
-                _prefetch(matrix, self.layout, coords, live)
-
     def open(self, argument: Strided, tile: Any, live: Any) -> Views:
         coords = tile.coords
         if self.layout is None or not tile.inputs.depth:
@@ -169,27 +162,11 @@ class MatrixInput(FullSize, Guarded):
         ]
 
 
-def _prefetch(matrix: Strided, layout: Matrix, coords: OutputCoords, live: Any) -> None:
-    shape, (rows, columns) = coords.warpgroup.shape, coords.spec.mma_axes
-    extents = {rows: shape.rows // shape.fold, columns: shape.result_columns}
-    minor, major = (rows, columns) if layout.minor == rows else (columns, rows)
-    each = layout.elements_in(_PREFETCH_BYTES)
-    per_line = -(-extents[minor] // each)
-    for first in range(0, per_line * extents[major], THREADS):
-        piece = first + coords.warpgroup.thread
-        line = div(piece, per_line)
-        at = {
-            minor: coords.origin(minor) + (piece - line * per_line) * each,
-            major: coords.origin(major) + line,
-        }
-        inside = coords.holds("m", at["m"]) & coords.holds("n", at["n"]) & (line < extents[major]) & live
-        ptx.asm("@$1 prefetch.global.L2 [$0];", matrix.at(coords.work_tile.group, at["m"], at["n"]), inside)
-
-
 class InputPipeline(Traced):
     """Copies the full-size inputs to shared memory, `depth` subtiles ahead of their use.
 
-    Each warp copies the rows that it will read, 16 bytes to a lane, so no warp waits for another.
+    Each warp copies the rows that it will read, 16 bytes to a lane, so no warp waits for another. L2 fetches
+    256 bytes for each request, which covers the next subtiles. An earlier prefetch would evict operands.
     """
 
     def __init__(
@@ -250,4 +227,4 @@ class InputPipeline(Traced):
             read = choose(coords.holds(major, row + first) & live, count, 0)
             operands = buffer + staging.offset(inner, outer + first), source + first * stride, read
             takes_part = Boolean(lines * per_line >= 32 or line < lines)
-            ptx.asm("@$3 cp.async.cg.shared.global [$0], [$1], 16, $2;", *operands, takes_part)
+            ptx.asm("@$3 cp.async.cg.shared.global.L2::256B [$0], [$1], 16, $2;", *operands, takes_part)

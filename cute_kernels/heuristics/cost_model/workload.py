@@ -53,6 +53,7 @@ def workload(problem: Problem, groups: Groups, kernels: Kernels, sm_count: int, 
     area = m.computed * n.computed
     shared = sharing(problem, kernels, groups, {"m": m.tiles, "n": n.tiles}, sm_count, rates)
     asked, fetched = _traffic(problem, kernels, groups, (m, n), shared, rates)
+    fetched = fetched + area * (2 * _field_bytes(problem) / ROW_BYTES) / np.maximum(depth, 1)  # in and out
     loop = depth * _step_time(problem, kernels, m, n, asked, rates)
     store = _epilogue(problem, kernels, area, rates)
     time = np.where(kernels.hidden, np.maximum(loop, store), loop + store + rates.tile)
@@ -170,6 +171,11 @@ def _port_effort(port: Port, kernels: Kernels, rates: Rates) -> Array:
 
 def _element_bytes(problem: Problem) -> float:
     """What the epilogue moves to and from memory for each of the product's elements."""
+    return problem.d.size * problem.epilogue.formula.result + _field_bytes(problem)
+
+
+def _field_bytes(problem: Problem) -> float:
+    """The part of that which is not D's."""
     formula = problem.epilogue.formula
     full = sum(x.dtype.width / 8 * len(x.views) for x in formula.ports if isinstance(x, FullSize))
-    return problem.d.size * formula.result + full / formula.columns.inputs
+    return full / formula.columns.inputs
