@@ -22,6 +22,7 @@ COMMANDS = {
     "trace": "trace",
     "inspect": "inspection",
     "crowded": "crowded",
+    "epilogues": "epilogues",
     "host": "host_time",
     "moe": "moe",
     "tune": "tune",

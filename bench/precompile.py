@@ -67,7 +67,7 @@ def precompile(requests: Sequence[Request], jobs: int, with_quack: bool = False)
     theirs = _quack_kernels(requests) if with_quack else []
     if not distinct and not theirs:
         return failures
-    with _workers(requests[0].target, min(jobs, len(distinct) + len(theirs))) as pool:
+    with blind_workers(requests[0].target, min(jobs, len(distinct) + len(theirs))) as pool:
         # Ours go first, so that no worker compiles one after quack has patched its DSL.
         ours = {request: pool.submit(_compile, request) for request in distinct + repeats}
         futures: list[Future[Any]] = list(ours.values())
@@ -115,7 +115,7 @@ def _compile(request: Request) -> str | None:
 
 
 @contextlib.contextmanager
-def _workers(target: CompileTarget, count: int) -> Iterator[ProcessPoolExecutor]:
+def blind_workers(target: CompileTarget, count: int) -> Iterator[ProcessPoolExecutor]:
     """Processes that see no GPU, forked from a server that imports torch and the DSL once."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])

@@ -104,10 +104,6 @@ def hold(places: cute.Tensor, microseconds: Int32, stream: Any) -> None:
 @cute.kernel
 def _sit(places: cute.Tensor, microseconds: Int32) -> None:
     places[cute.arch.block_idx()[0]] = cute.arch.smid()
-    end = _nanoseconds() + 1000 * Int64(microseconds)
-    while _nanoseconds() < end:
+    end = ptx.now() + 1000 * Int64(microseconds)
+    while ptx.now() < end:
         ptx.asm("nanosleep.u32 2000;")
-
-
-def _nanoseconds() -> Int64:
-    return ptx.asm("mov.u64 $0, %globaltimer;", returns=[Int64])[0]

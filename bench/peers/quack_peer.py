@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from cute_kernels.bench.contender import Unsupported, Variants
 from cute_kernels.bench.operands import Operands, Output, empty_output, make_operands
@@ -24,6 +25,13 @@ class Setting:
     cluster: tuple[int, int]
     pingpong: bool
     split_k: int = 1
+
+    def config(self) -> Any:
+        from quack.gemm_config import GemmConfig
+
+        (m, n), (cluster_m, cluster_n) = self.tile, self.cluster
+        form = {"cluster_m": cluster_m, "cluster_n": cluster_n, "pingpong": self.pingpong}
+        return GemmConfig(tile_m=m, tile_n=n, is_dynamic_persistent=False, **form)
 
     def __str__(self) -> str:
         """As in 128x192pc21s1: the tile, p for pingpong, the cluster, the number of K splits."""
@@ -86,17 +94,9 @@ def _splits(case: Case, setting: Setting, target: CompileTarget) -> list[int]:
 
 
 def _call(case: Case, setting: Setting, x: Operands) -> Output:
-    from quack.gemm_config import GemmConfig
     from quack.gemm_interface import gemm_act, gemm_tuned
 
-    config = GemmConfig(
-        tile_m=setting.tile[0],
-        tile_n=setting.tile[1],
-        cluster_m=setting.cluster[0],
-        cluster_n=setting.cluster[1],
-        pingpong=setting.pingpong,
-        is_dynamic_persistent=False,
-    )
+    config = setting.config()
     ragged = {"cu_seqlens_k" if case.op == "wgrad" else "cu_seqlens_m": x.bounds}
     out = empty_output(case, x)
     shared = {"C": x.c, "bias": x.bias, "config": config}
