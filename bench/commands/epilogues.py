@@ -17,7 +17,7 @@ from cute_kernels.bench.precompile import blind_workers
 from cute_kernels.bench.render.display import Table, figure, progress, say
 from cute_kernels.bench.render.text import explain
 from cute_kernels.bench.suites.cases import Case
-from cute_kernels.bench.suites.epilogues import ALL_THREE, ROWS, Outputs, EpilogueWork
+from cute_kernels.bench.suites.epilogues import ALL_THREE, ROWS, EpilogueWork, Outputs
 from cute_kernels.bench.target import CompileTarget
 
 CASES = ["bf16-4096x4096x4096", "qwen3-30b-up-forward"]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cute_kernels.bench.peers import quack_peer
 from cute_kernels.bench.suites.cases import Case
-from cute_kernels.bench.suites.epilogues import Outputs, EpilogueWork, unfused
+from cute_kernels.bench.suites.epilogues import EpilogueWork, Outputs, unfused
 
 
 def compiled(work: EpilogueWork) -> Callable[[], Outputs]:

@@ -98,6 +98,7 @@ def run(chip, case, chain, sizes=SMALL, **options):
     ],
     ids=lambda x: str(x) if isinstance(x, Case) else "",
 )
+@pytest.mark.sanitizer
 def test_reads_indices_writes_and_reductions(chip, case, options):
     run(chip, case, [mixed], **options)
 
@@ -112,6 +113,7 @@ def test_reads_indices_writes_and_reductions(chip, case, options):
     ids=str,
 )
 @pytest.mark.slow
+@pytest.mark.sanitizer
 def test_a_split_tile_runs_the_function_once(chip, case):
     for sizes in (DEEP, SMALL):
         run(chip, case, [mixed], sizes)

@@ -22,6 +22,7 @@ from cute_kernels.schedulers import Hooks, Persistent, mutable
     ],
     ids=lambda x: str(x) if isinstance(x, Case) else "",
 )
+@pytest.mark.sanitizer
 def test_each_tile_is_announced_once(chip, case, sizes):
     counts = chip.indices([[0, 0]] * 400)
     for turn in 1, 2:  # the first leaves the counters at zero
