@@ -17,7 +17,7 @@ from .frontend.storage import needs_dispatcher
 from .frontend.tracing import is_watched
 from .heuristics.config import Config
 from .schedulers import Scheduler
-from .torch_ops import dlpack, grouped_gemm_op, ops
+from .torch_ops import dlpack, epilogue_op, grouped_gemm_op, ops  # noqa: F401 (it registers an operator)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -152,15 +152,13 @@ def _product(call: Call, given: tuple[Any, ...]) -> Tensor:
     try:
         return plan.product(call)
     except (TypeError, ValueError):  # looking for these beforehand would slow every call
-        if not any(dlpack.is_foreign(x) or needs_dispatcher(x) for x in call):
+        if not (dlpack.has_arrays(call) or ops.needs_operator(call)):
             raise
     return _with_care(call)
 
 
 def _with_care(call: Call) -> Tensor:
-    if call.epilogue is not None and is_dynamo_compiling():  # no operator takes one, so the graph breaks here
-        return torch.compiler.disable(_with_care)(call)
-    if not is_dynamo_compiling() and any([x is not None and dlpack.is_foreign(x) for x in call]):
+    if not is_dynamo_compiling() and dlpack.has_arrays(call):
         return dlpack.borrowing(call, _with_care)
     casts = call.out is None and (is_dynamo_compiling() or _is_any_autocast_enabled())  # as in torch.mm
     if casts and isinstance(call.a, Tensor) and isinstance(call.b, Tensor):

@@ -1,10 +1,15 @@
 """The decorator that makes an epilogue of a function, and the binding of one to a call's tensors."""
 
 import inspect
+import uuid
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from .fields import Declaration, Index, Pair, Read, Reduce, Write, check_pair
+
+DECLARED: weakref.WeakValueDictionary[str, "DeclaredEpilogue"] = weakref.WeakValueDictionary()
+"""Every epilogue by its `token`: torch.compile can guard on a string and pass it on, but not an object."""
 
 
 class BoundEpilogue:
@@ -35,6 +40,10 @@ class DeclaredEpilogue:
         self.result = result
         self.backward = backward
         self.arguments = [name for name, field in fields.items() if not isinstance(field, Index)]
+        self.outputs = [name for name, field in fields.items() if isinstance(field, Write | Reduce)]
+        self.scalars = [name for name, field in fields.items() if field == Read("")]
+        self.token = uuid.uuid4().hex
+        DECLARED[self.token] = self
         self._expected = set(self.arguments)
         self.__doc__ = function.__doc__
 
@@ -42,6 +51,9 @@ class DeclaredEpilogue:
         if unnamed or tensors.keys() != self._expected:
             raise TypeError(f"{self._mismatch(unnamed, tensors)}: call it as {self}")
         return BoundEpilogue(self, [tensors[name] for name in self.arguments])
+
+    def __deepcopy__(self, memo: Any) -> "DeclaredEpilogue":
+        return self  # as with a function
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(f'{name}=...' for name in self.arguments)})"
@@ -70,7 +82,8 @@ def epilogue(
         pair: "halves" or "adjacent", if two columns of the product make one of D. The function then starts
             with `gate, up`.
         result: False if there is no D. The function then returns only the dict.
-        backward: An epilogue that gives the gradient of `x`.
+        backward: An epilogue that gives the gradient of `x`. Its own `x` is the gradient of the result.
+            It may read this one's fields by their names, and this one's `x` as `saved`.
         fields: A `Read`, `Index`, `Write` or `Reduce` for each input and output.
     """
     if bare:

@@ -98,6 +98,11 @@ def chain_of(epilogue: Any) -> Sequence[BoundEpilogue]:
     return epilogue if isinstance(epilogue, _CHAINS) else (epilogue,)
 
 
+def epilogue_values(call: Call) -> list[Any]:
+    """The tensors and floats of its epilogues' fields."""
+    return [x for each in chain_of(call.epilogue) if isinstance(each, BoundEpilogue) for x in each.values]
+
+
 def _of_epilogue(epilogue: Epilogues, rooms: list[int]) -> tuple[Any, ...]:
     parts: list[Any] = []
     for each in chain_of(epilogue):

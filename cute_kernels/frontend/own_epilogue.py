@@ -48,11 +48,21 @@ def check_chain(call: Call) -> None:
     declared = [each.declared for each in chain]
     if len(paired := [each.name for each in declared if each.pair]) > 1:
         raise ValueError(f"only one epilogue of a chain may pair the columns, and {' and '.join(paired)} do")
-    for name in (each.name for each in declared[:-1] if not each.result):
+    for name in [each.name for each in declared[:-1] if not each.result]:
         raise ValueError(f"{name} has result=False, so it must be the last epilogue of its chain")
     for name in ("out", "out_dtype"):
         if not has_result(call) and getattr(call, name) is not None:
             raise ValueError(f"{declared[-1].name} has result=False, so there is no D: leave {name} out")
+
+
+def check_value(declared: DeclaredEpilogue, name: str, value: Any, device: torch.device) -> None:
+    """Whether a field that has no float has a tensor, on the call's device."""
+    label = f"{name} of {declared.name}"
+    if not isinstance(value, Tensor):
+        kind = "a float or a tensor" if name in declared.scalars else "a tensor"
+        raise TypeError(f"{label} must be {kind}, not {type(value).__name__}")
+    if value.device != device:
+        raise ValueError(f"{label} is on {value.device} but a is on {device}: move it there")
 
 
 def has_result(call: Call) -> bool:
@@ -86,23 +96,30 @@ class OwnEpilogue:
             ports = tuple(
                 Coordinate(name=name, axis=field.axis, pairs=before * (field.axis == "n"))
                 if isinstance(field, Index)
-                else self._bind(f"{name} of {declared.name}", name, field, next(values), before)
+                else self._bind(declared, name, field, next(values), before)
                 for name, field in declared.fields.items()
             )
             pairs = declared.pair is not None
             self.links.append(Link(declared.name, declared.function, ports, pairs, declared.result, own=True))
 
     def _bind(
-        self, label: str, name: str, field: Read | Write | Reduce, value: Any, before: tuple[ColumnMap, ...]
+        self,
+        declared: DeclaredEpilogue,
+        name: str,
+        field: Read | Write | Reduce,
+        value: Any,
+        before: tuple[ColumnMap, ...],
     ) -> Port:
+        label = f"{name} of {declared.name}"
         axes = "gmn"[not self._d.batched :] if isinstance(field, Write) else field.axes
         own = () if isinstance(field, Reduce) else _PAIRS[field.pair]
         common: Any = {"name": name, "pairs": (*before, *own) * ("n" in axes), "paired": bool(own)}
-        if field == Read("") and isinstance(value, numbers.Real):
+        if name in declared.scalars and isinstance(value, numbers.Real):
             self.arguments.append(
                 OwnArgument(label, self._plane.input("never", torch.float32, None, **common), None)
             )
             return self.arguments[-1].port
+        check_value(declared, name, value, self._device)
         tensor = self._describe(label, field, value, axes, self._plane.n << len(common["pairs"]))
         strides = dict(zip(axes, tensor.strides, strict=True))
         placement = Placement(
@@ -121,14 +138,6 @@ class OwnEpilogue:
     def _describe(
         self, label: str, field: Read | Write | Reduce, value: Any, axes: str, n: int
     ) -> Description:
-        if not isinstance(value, Tensor):
-            if hasattr(value, "__dlpack__"):
-                raise TypeError(f"{label} must be a torch tensor: pass torch.from_dlpack of the array")
-            raise TypeError(
-                f"{label} must be a {'float or a ' * (field == Read(''))}tensor, not {type(value).__name__}"
-            )
-        if value.device != self._device:
-            raise ValueError(f"{label} is on {value.device} but a is on {self._device}: move it there")
         check_memory(label, value)
         dtypes = next(dtypes for kind, dtypes in _TYPES.items() if isinstance(field, kind))
         if value.dtype not in dtypes:

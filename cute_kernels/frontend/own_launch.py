@@ -16,11 +16,6 @@ from .overlap import share_elements
 from .own_epilogue import OwnArgument
 from .product import TensorProduct
 
-NO_GRADIENT = (
-    "requires a gradient, which is not offered with epilogue=: make the call under torch.no_grad(), or inside"
-    " a torch.autograd.Function"
-)
-
 
 class _Partials(NamedTuple):
     """Those of one reduction, in the launch's scratch memory."""
@@ -65,8 +60,7 @@ class OwnLaunch:
         for each in chain_of(call.epilogue):
             values += each.values
         if _any_requires_grad(*values) and torch.is_grad_enabled():
-            name = next(x for x, y in zip(self._names, values, strict=False) if _any_requires_grad(y))
-            raise ValueError(f"{name} {NO_GRADIENT}")
+            raise ValueError("a tensor of the epilogue requires a gradient, so the call needs its operator")
         if self._apart:
             self._check_overlap([*values, *product.inputs(call), call.out])
         if self._outputs:

@@ -1,12 +1,15 @@
 """The experts of a mixture-of-experts layer."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..epilogues import BoundEpilogue, DeclaredEpilogue
+from ..epilogues import BoundEpilogue, DeclaredEpilogue, Index, Read
+from ..frontend.call import Call, Epilogues, chain_of
 from ..frontend.lowering import read_config
+from ..frontend.own_epilogue import check_chain
 from ..frontend.shapes import MOST_EXTENT, OUTPUT_TYPES
 from ..frontend.storage import check_before_copy
 from ..heuristics.config import Config
@@ -14,9 +17,10 @@ from ..torch_ops import ops, static_options
 from ..torch_ops.operators import refuse_tangents
 from . import launchers, steps
 
-Activation = str | Callable[[Tensor], Tensor]
+Activation = str | Epilogues | Callable[[Tensor], Tensor]
 
 _INDEX_TYPES = (torch.int32, torch.int64)
+_EPILOGUES = (BoundEpilogue, DeclaredEpilogue, list, tuple)
 _ACTIVATIONS = ["swiglu", "relu", "gelu", "silu"]  # all but the first are functions of torch.nn.functional
 
 
@@ -36,7 +40,8 @@ def experts(
 
     x is (tokens, hidden), and `ids` and `weights` are (tokens, top_k). `up` is (experts, hidden, width) and
     `down` is (experts, width after the activation, hidden): pass weights that are stored (N, K) as `w.mT`.
-    An id outside `[0, experts)` adds nothing. `activation` is a built-in name, or a torch function of rows.
+    An id outside `[0, experts)` adds nothing. `activation` is a built-in name, a torch function of rows, or
+    an epilogue with its tensors, which may read along `g` and `n`.
     Both passes are reproducible, and neither synchronises with the host.
     """
     _check(x, ids, weights, up, down, activation)
@@ -51,7 +56,9 @@ def experts(
     # before the down product, or else its result stays in fp32.
     narrow, weighs_early = x.dtype == torch.float16, activation == "swiglu" and down_bias is None
     wide = torch.float32 if narrow else None
-    if isinstance(activation, str) and not _needs_gradient(x, weights, up, down, up_bias, down_bias):
+    if isinstance(activation, _EPILOGUES):
+        h = ops.grouped(x, up, offs, config, gather=tokens, bias=up_bias, epilogue=activation)
+    elif isinstance(activation, str) and not _needs_gradient(x, weights, up, down, up_bias, down_bias):
         dtype = wide if weighs_early else None
         h = ops.grouped(
             x, up, offs, config, gather=tokens, bias=up_bias, activation=activation, out_dtype=dtype
@@ -79,7 +86,7 @@ def _needs_gradient(*given: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in given])
 
 
-def _activate(z: Tensor, activation: Activation) -> Tensor:
+def _activate(z: Tensor, activation: Any) -> Tensor:
     if activation == "swiglu":
         gate, up = z.chunk(2, dim=1)
         return torch.nn.functional.silu(gate) * up
@@ -108,13 +115,12 @@ def _check(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, ac
             raise ValueError(f"{name} is on {tensor.device} but x is on {x.device}: pass {name}.to(x.device)")
         if tensor.dtype not in dtypes:
             raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
-    if isinstance(activation, BoundEpilogue | DeclaredEpilogue):
-        raise TypeError(
-            f"activation cannot be an epilogue: pass one of {_ACTIVATIONS}, or a torch function of rows"
-        )
-    if not callable(activation) and activation not in _ACTIVATIONS:
+    if isinstance(activation, _EPILOGUES):
+        _check_epilogue(x, up, activation)
+    elif not callable(activation) and activation not in _ACTIVATIONS:
         raise ValueError(
-            f"activation must be one of {_ACTIVATIONS} or a function of a tensor, not {activation!r}"
+            f"activation must be one of {_ACTIVATIONS}, an epilogue or a function of a tensor,"
+            f" not {activation!r}"
         )
     (tokens, hidden), choices = x.shape, ids.shape
     if choices[0] != tokens or weights.shape != choices:
@@ -127,14 +133,33 @@ def _check(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, ac
     _check_widths(hidden, up.shape, down.shape, activation)
 
 
+def _check_epilogue(x: Tensor, up: Tensor, activation: Any) -> None:
+    if isinstance(activation, DeclaredEpilogue):
+        raise TypeError(f"activation must be given its tensors: pass activation={activation}")
+    check_chain(Call(x, up, alpha=1.0, epilogue=activation))
+    for each in chain_of(activation):
+        for name, field in each.declared.fields.items():
+            axes = field.axes if isinstance(field, Read) else field.axis if isinstance(field, Index) else "m"
+            if "m" in axes:
+                raise ValueError(
+                    f"{name} of {each.declared.name} is {field}, but the layer sorts its rows inside:"
+                    " its activation may only read, along g and n"
+                )
+
+
 def _check_widths(hidden: int, up: torch.Size, down: torch.Size, activation: Activation) -> None:
     if up[1] != hidden or up[0] != down[0]:
         raise ValueError(
             f"up must be ({down[0]}, {hidden}, width) to match down and x, not {tuple(up)};"
             " pass weights that are stored (N, K) as w.mT"
         )
-    if isinstance(activation, str) and up[2] != down[1] * (2 if activation == "swiglu" else 1):
+    if callable(activation):
+        return
+    named = isinstance(activation, str)
+    gated = activation == "swiglu" if named else any([x.declared.pair for x in chain_of(activation)])
+    if up[2] != down[1] * (2 if gated else 1):
         raise ValueError(
-            f"up is {tuple(up)} and down is {tuple(down)}, but with {activation!r} up must have"
-            f" {'twice ' * (activation == 'swiglu')}as many columns as down has rows"
+            f"up is {tuple(up)} and down is {tuple(down)}, but with"
+            f" {repr(activation) if named else 'this epilogue'} up must have {'twice ' * gated}as many"
+            " columns as down has rows"
         )

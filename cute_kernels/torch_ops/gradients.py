@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..frontend import fields
 from ..frontend.call import Call
-from ..frontend.own_launch import NO_GRADIENT
 from ..frontend.shapes import FP8
 from ..heuristics.config import Config
+from . import epilogue_gradients
 
 Product = Callable[[Call], Tensor]
 
@@ -28,7 +28,7 @@ def require_offered(call: Call) -> None:
                 " or quantise and multiply under torch.no_grad()"
             )
     if call.epilogue is not None:
-        raise ValueError(f"an input {NO_GRADIENT}")
+        epilogue_gradients.require_offered(call)
     if callable(call.activation):
         raise ValueError(
             "an input requires a gradient, and only the built-in activations have one:"

@@ -31,35 +31,46 @@ def define(
     schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], gradient: Gradient | None = None
 ) -> Callable[..., Any]:
     """An operator that returns new tensors, or else nothing, and then writes to its first argument."""
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    operator = getattr(torch.ops.cute_kernels, name).default
-    gradient = gradient or refused(f"{operator} has no gradient: run its graph under torch.no_grad()")
-
-    def below_autograd(keys: Any, *arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+    name = schema.partition("(")[0]
+    why = f"cute_kernels.{name}.default has no gradient: run its graph under torch.no_grad()"
+    gradient = gradient or refused(why)
 
     def new(keys: Any, *arguments: Any) -> Any:
         refuse_tangents(*arguments)
         if torch.is_grad_enabled() and _any_requires_grad(*arguments):
             return recorded(*arguments, keys)
-        return below_autograd(keys, *arguments)
+        return below_autograd(operator, keys, *arguments)
 
     def into(keys: Any, *arguments: Any) -> None:
         tensors = [x for each in arguments for x in _listed(each) if isinstance(x, Tensor)]
         refuse_tangents(*tensors)
-        below_autograd(keys, *arguments)
+        below_autograd(operator, keys, *arguments)
         torch._C._increment_version(outs := _listed(arguments[0]))
         if torch.is_grad_enabled() and _any_requires_grad(*tensors):
             for out in outs:
                 tie(out, *tensors)
 
-    recorded = differentiable(name, lambda *given: below_autograd(given[-1], *given[:-1]), gradient, extras=1)
+    operator = register(schema, kernel, fake, into if schema.endswith("-> ()") else new)
+    recorded = differentiable(name, lambda *x: below_autograd(operator, x[-1], *x[:-1]), gradient, extras=1)
     tie = differentiable(name, lambda out, *_: out, gradient, writes=True)
+    return operator
+
+
+def register(
+    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], autograd: Callable[..., Any]
+) -> Callable[..., Any]:
+    """An operator of any schema. `autograd` gets the dispatcher's keys, and then the arguments."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    operator = getattr(torch.ops.cute_kernels, name).default
     _library.impl(name, torch._disable_dynamo(lambda *given: kernel(*given)), "CompositeExplicitAutograd")
-    _library.impl(name, new if operator._schema.returns else into, "Autograd", with_keyset=True)
+    _library.impl(name, autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(operator, fake, lib=_library)
     return operator
+
+
+def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
 def differentiable(
@@ -99,7 +110,7 @@ def refused(why: str) -> Gradient:
         ctx.wanted = [(x.shape, x.dtype) if wanted else None for x, wanted in pairs]
 
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Any, ...]:
-        return tuple(each and _no_gradient(d_outputs[-1], *each, why) for each in ctx.wanted)
+        return tuple(each and no_gradient(d_outputs[-1], *each, why) for each in ctx.wanted)
 
     return Gradient(save, backward)
 
@@ -111,6 +122,11 @@ def refuse_tangents(*values: Any) -> None:
         raise ValueError("forward-mode derivatives are not offered: use backward() or torch.autograd.grad")
 
 
+def is_plain_meta(x: Tensor) -> bool:
+    """torch sends these to an operator's fake kernel too, but they are checked, and seen by a dry run."""
+    return type(x) in (Tensor, torch.nn.Parameter) and x.is_meta
+
+
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
@@ -119,8 +135,10 @@ def _raise(d_out: Tensor, shape: list[int], dtype: torch.dtype, why: str) -> Ten
     raise ValueError(why)
 
 
-_no_gradient = define(
-    "no_gradient(Tensor d_out, SymInt[] shape, ScalarType dtype, str why) -> Tensor",
-    _raise,
-    lambda d_out, shape, dtype, why: d_out.new_empty(shape, dtype=dtype),
+def _raise_if_run(d_out: Tensor, shape: list[int], dtype: torch.dtype, why: str) -> Tensor:
+    return _raise(d_out, shape, dtype, why) if is_plain_meta(d_out) else d_out.new_empty(shape, dtype=dtype)
+
+
+no_gradient = define(
+    "no_gradient(Tensor d_out, SymInt[] shape, ScalarType dtype, str why) -> Tensor", _raise, _raise_if_run
 )

@@ -9,16 +9,17 @@ from torch._C import _is_tracing
 from torch.compiler import is_dynamo_compiling
 
 from ..frontend import plan
-from ..frontend.call import Call
+from ..frontend.call import Call, epilogue_values
 from ..frontend.description import Description
 from ..frontend.epilogue import ACTIVATIONS
+from ..frontend.own_epilogue import check_chain, has_result
 from ..frontend.shapes import check_tensors, result_type
 from ..frontend.storage import check_before_copy, needs_dispatcher
 from ..frontend.tracing import is_watched
 from ..heuristics.config import Config
 from ..schedulers.protocol import checked
-from . import gradients, static_options
-from .operators import Gradient, define, refuse_tangents, saved_tensors
+from . import epilogue_arguments, gradients, static_options
+from .operators import Gradient, define, is_plain_meta, refuse_tangents, saved_tensors
 
 _GROUPING = "Tensor? offs=None, Tensor? counts=None, Tensor? gather=None, "
 _OPTIONS = (
@@ -44,9 +45,15 @@ def _unwatched(call: Call) -> Tensor:
     try:
         return plan.product(call)
     except (TypeError, ValueError):  # asking each tensor beforehand would slow every call
-        if not any(map(needs_dispatcher, call)):
+        if not needs_operator(call):
             raise
     return through_operator(call)
+
+
+def needs_operator(call: Call) -> bool:
+    """Whether a call that nothing seemed to watch has a tensor that the front end cannot take by itself."""
+    values = epilogue_values(call)
+    return any(map(needs_dispatcher, (*call, *values))) or is_watched(tuple(values))
 
 
 def with_literal_defaults(options: Any) -> Any:
@@ -57,20 +64,36 @@ def with_literal_defaults(options: Any) -> Any:
 def through_operator(call: Call) -> Tensor:
     _check_types(call)
     tensors = list(call.tensors().values())
+    if call.epilogue is not None:
+        check_chain(call)
+        tensors += [x for x in epilogue_values(call) if isinstance(x, Tensor)]
     if torch.is_grad_enabled() and any([x.requires_grad for x in tensors]):
         gradients.require_offered(call)
     refuse_tangents(*tensors)
     if call.epilogue is not None:
-        raise TypeError(
-            "no torch operator takes epilogue=, so the call cannot be traced, and takes no tensor subclass:"
-            " make it inside a torch.library.custom_op"
-        )
+        return _with_epilogue(call)
     operators = torch.ops.cute_kernels
     if call.out is None:
         return (operators.grouped_mm if call.grouped else operators.gemm).default(*_arguments(call))
     refuse_jit_trace("the write to out")
     (operators.grouped_mm_out if call.grouped else operators.gemm_out).default(call.out, *_arguments(call))
     return call.out
+
+
+def _with_epilogue(call: Call) -> Any:
+    refuse_jit_trace("the epilogue's writes")
+    operators, (outputs, *inputs) = torch.ops.cute_kernels, epilogue_arguments.take_apart(call)
+    operator = operators.with_epilogue_out if outputs or call.out is not None else operators.with_epilogue
+    d = operator.default(outputs, *inputs, call.out, call.grouped, *_arguments(call))
+    return d if call.out is None and has_result(call) else call.out
+
+
+def product_shape(call: Call) -> tuple[int, ...]:
+    """Before any pairing of columns. It compares no sizes, which would pin the dynamic ones."""
+    a, b = call.a, call.b
+    m = a.shape[-2] if call.gather is None else call.gather.shape[0]
+    batch = () if a.ndim != b.ndim else a.shape[:-2] if call.offs is None else call.offs.shape
+    return *batch, m, b.shape[-1]
 
 
 def refuse_jit_trace(what: str) -> None:
@@ -87,11 +110,6 @@ def autocast(name: str, x: Tensor) -> Tensor:
             check_before_copy(name, x)
             return x.to(torch.get_autocast_dtype(device))
     return x
-
-
-def _is_plain_meta(x: Tensor) -> bool:
-    """torch sends these to an operator's fake kernel too, but they are checked, and seen by a dry run."""
-    return type(x) in (Tensor, torch.nn.Parameter) and x.is_meta
 
 
 def _check_types(call: Call) -> None:
@@ -115,7 +133,7 @@ def _arguments(call: Call) -> list[Any]:
     built_in, knobs, fields = static_options.of_call(call)
     return [
         *(call.a, call.b),
-        *((call.offs, call.counts, call.gather) if call.grouped else ()),
+        *((call.offs, call.counts, call.gather) if call.grouped or call.epilogue is not None else ()),
         *(call.c, call.bias, call.scale_a, call.scale_b, device_alpha, device_beta),
         *(alpha, beta, built_in, call.out_dtype, knobs, fields or None),
     ]
@@ -130,14 +148,14 @@ class _Operator:
     """Registers `cute_kernels::NAME`, and `NAME_out`, which writes to its first argument."""
 
     def __init__(self, name: str, grouped: bool) -> None:
-        schema = f"Tensor a, Tensor b, {_GROUPING if grouped else ''}{_OPTIONS}"
+        self.schema = schema = f"Tensor a, Tensor b, {_GROUPING if grouped else ''}{_OPTIONS}"
         self._grouped = grouped
         self._names = [each.split()[1].partition("=")[0] for each in schema.split(",")]
 
         define(f"{name}({schema}) -> Tensor", self._run, self._fake, Gradient(self._save, self._backward))
         define(f"{name}_out(Tensor(a!) out, {schema}) -> ()", self._run_into, self._fake_into)
 
-    def _call(self, arguments: Any, out: Tensor | None = None) -> Call:
+    def call(self, arguments: Any, out: Tensor | None = None) -> Call:
         pairs = zip(self._names, arguments, strict=False)  # the dispatcher drops trailing defaults
         given = {name: x for name, x in pairs if x is not None}
         given.setdefault("beta", 0.0)  # the schema's, whatever c is
@@ -150,31 +168,29 @@ class _Operator:
         return Call(**given, grouped=self._grouped, out=out, scheduler=scheduler, config=config)
 
     def _run(self, *arguments: Any) -> Tensor:
-        return plan.product(self._call(arguments))
+        return plan.product(self.call(arguments))
 
     def _run_into(self, out: Tensor, *arguments: Any) -> None:
-        plan.product(self._call(arguments, out))
+        plan.product(self.call(arguments, out))
 
     def _fake(self, *arguments: Any) -> Tensor:
         """Leaves validation to the launch, for every comparison here would pin a dynamic size."""
-        call = self._call(arguments)
-        a, b = call.a, call.b
-        if _is_plain_meta(a):
+        call = self.call(arguments)
+        if is_plain_meta(call.a):
             return plan.product(call)
         static_options.refuse_writes(call)
-        m = a.shape[-2] if call.gather is None else call.gather.shape[0]
-        n = b.shape[-1] // 2 if call.activation == "swiglu" else b.shape[-1]
-        batch = () if a.ndim != b.ndim else a.shape[:-2] if call.offs is None else call.offs.shape
-        return a.new_empty((*batch, m, n), dtype=result_type(a.dtype, call.out_dtype))
+        *rows, n = product_shape(call)
+        n = n // 2 if call.activation == "swiglu" else n
+        return call.a.new_empty((*rows, n), dtype=result_type(call.a.dtype, call.out_dtype))
 
     def _fake_into(self, out: Tensor, *arguments: Any) -> None:
-        if _is_plain_meta(out):
+        if is_plain_meta(out):
             self._run_into(out, *arguments)
         else:
-            static_options.refuse_writes(self._call(arguments))
+            static_options.refuse_writes(self.call(arguments))
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        call = self._call(inputs)
+        call = self.call(inputs)
         gradients.require_offered(call)
         tensors, read = call.tensors(), gradients.inputs_read(call, self._wanted(ctx))
         ctx.names = [name for name in tensors if name in read]
@@ -196,4 +212,4 @@ class _Operator:
 
 
 _Operator("gemm", grouped=False)
-_Operator("grouped_mm", grouped=True)
+GROUPED_MM = _Operator("grouped_mm", grouped=True)

@@ -37,6 +37,11 @@ def gemm(chain, n=N, compile=False, **options):
         return ck.gemm(meta(M, 64), meta(n, 64).mT, epilogue=chain, **options)
 
 
+def experts(activation):
+    ids = meta(4, 1, dtype=torch.int32)
+    return ck.moe.experts(meta(4, 8), ids, meta(4, 1), meta(2, 8, 8), meta(2, 8, 8), activation=activation)
+
+
 TOTAL = summed(total=meta(dtype=torch.float32))
 MISTAKES = {
     "axes of a Read must be": lambda: Read("nm"),
@@ -62,7 +67,7 @@ MISTAKES = {
     "before of measure must be torch.bfloat16": lambda: gemm(bound(before=meta(M, N, dtype=torch.int32))),
     "scale of measure must be a tensor": lambda: gemm(bound(scale=2.0)),
     "residual of measure is on cpu": lambda: gemm(bound(residual=torch.zeros(M, N))),
-    "residual of measure must be a torch tensor": lambda: gemm(bound(residual=torch.zeros(M, N).numpy())),
+    "residual of measure must be a tensor, not list": lambda: gemm(bound(residual=[1.0])),
     "elements of before of measure share": lambda: gemm(bound(before=meta(N).expand(M, N))),
     "scale of measure requires a gradient": lambda: gemm(bound(scale=meta(M).requires_grad_())),
     "an input requires a gradient": lambda: gemm(bound(), bias=meta(N).requires_grad_()),
@@ -74,14 +79,11 @@ MISTAKES = {
         meta(2, M, 64), meta(64, N), offs=meta(2, dtype=torch.int32), epilogue=swiglu()
     ),
     "for gemm and grouped_mm": lambda: ck.grouped_gemm([meta(M, 64)], [meta(64, N)], epilogue=bound()),
-    "cannot be an epilogue": lambda: ck.moe.experts(
-        meta(4, 8),
-        meta(4, 1, dtype=torch.int32),
-        meta(4, 1),
-        meta(2, 8, 16),
-        meta(2, 8, 8),
-        activation=swiglu(),
-    ),
+    "scale of measure is Read.*along g and n": lambda: experts(bound()),
+    "total of summed is Reduce": lambda: experts(TOTAL),
+    "row of <lambda> is Index": lambda: experts(epilogue(row=Index("m"))(lambda x, row: x)()),
+    "pass activation=summed": lambda: experts(summed),
+    "with this epilogue up must have twice": lambda: experts(swiglu()),
 }
 
 
@@ -140,17 +142,3 @@ def test_only_a_full_size_read_may_be_out_and_nothing_else_may_overlap_an_output
         with pytest.raises(ValueError, match=message):
             ck.gemm(a, b, out=out, epilogue=measure(**given | changes), config=SMALL)
     assert torch.equal(wide, kept)
-
-
-def test_a_traced_graph_cannot_lose_the_epilogue():
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    def product(a, b):
-        return ck.gemm(a, b, epilogue=swiglu())
-
-    a, b = meta(M, 64), meta(64, N)
-    with pytest.raises(TypeError, match="cannot be traced"):
-        make_fx(product)(a, b)
-    with pytest.raises(torch._dynamo.exc.Unsupported):
-        torch.compile(product, fullgraph=True, backend="eager")(a, b)
-    assert torch.compile(product, backend="eager")(a, b).shape == (M, N // 2)

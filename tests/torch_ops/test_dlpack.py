@@ -9,6 +9,7 @@ import torch
 from support import assert_exact, reference
 
 import cute_kernels as ck
+from cute_kernels.epilogues import add_residual
 from cute_kernels.frontend import plan
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -38,6 +39,33 @@ def test_numpy_arrays_in_any_argument(simulated, addresses):
     assert_exact(out, expected)
     assert_exact(ck.grouped_mm(a, b.numpy(), offs=offs), reference(a, b, offs=offs))
     assert addresses == [(a.data_ptr(), b.data_ptr())] * 2
+
+
+def test_numpy_arrays_in_an_epilogue(simulated):
+    a, residual = (simulated.integers(16, 16, dtype=torch.float16) for _ in range(2))
+    squares, expected = np.zeros(16, np.float32), a.double() @ a.double() + residual.flip(0)
+    assert_exact(
+        ck.gemm(a, a, epilogue=add_residual(residual=residual.numpy()[::-1], squares=squares)), expected
+    )
+    assert_exact(torch.from_numpy(squares), expected.square().sum(1))
+    for wrong, message in [
+        (np.frombuffer(bytes(64), np.float32), "is read-only"),
+        (squares[::-1], "has neg"),
+    ]:
+        with pytest.raises(ValueError, match=f"squares of add_residual {message}"):
+            ck.gemm(a, a, epilogue=add_residual(residual=residual, squares=wrong))
+
+
+@pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
+def test_arrays_on_a_gpu_in_an_epilogue(gpu, library):
+    arrays, a = pytest.importorskip(library), gpu.ones(SIZE, SIZE, dtype=torch.float16)
+    residual, squares = arrays.full((SIZE, SIZE), -254, arrays.float16), arrays.zeros(SIZE, arrays.float32)
+    if library != "cupy":
+        with pytest.raises(TypeError, match="squares of add_residual is a JAX array"):
+            ck.gemm(a, a, epilogue=add_residual(residual=residual, squares=squares))
+        squares = gpu.nans(SIZE, dtype=torch.float32)
+    d = ck.gemm(a, a, epilogue=add_residual(residual=residual, squares=squares))
+    assert (squares == 4 * SIZE).all() and (d == 2).all()
 
 
 def test_negative_strides(simulated):

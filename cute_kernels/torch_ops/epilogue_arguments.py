@@ -1,0 +1,79 @@
+"""A call's `epilogue=` as the arguments of a torch operator: names, tensors and floats."""
+
+import itertools
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..epilogues import BoundEpilogue, DeclaredEpilogue
+from ..epilogues.declaration import DECLARED
+from ..frontend.call import Call, chain_of
+from ..frontend.own_epilogue import check_value
+from ..runtime import cache, fingerprint
+from .epilogue_gradients import batched_backward
+from .static_options import constant_result, pinned
+
+SCHEMA = "Tensor(a!)[] outputs, str chain, Tensor?[] inputs, float[] floats"
+"""`chain` names the epilogues. Each None among the `inputs` stands for the next of the `floats`."""
+
+_named: dict[str, DeclaredEpilogue] = {}
+_names: dict[str, str] = {}  # by token
+
+
+def take_apart(call: Call) -> tuple[list[Tensor], str, list[Tensor | None], list[float]]:
+    outputs, names, floats = [], [], []
+    inputs: list[Tensor | None] = []
+    for each in chain_of(call.epilogue):
+        declared = each.declared
+        names.append(name_of(declared.token))
+        for name, value in zip(declared.arguments, each.values, strict=True):
+            is_number = not isinstance(value, Tensor) and isinstance(
+                value, (float, int, torch.SymFloat, torch.SymInt, numbers.Real)
+            )
+            if is_number and name in declared.scalars:
+                inputs.append(None)
+                floats.append(float(pinned(value)))
+                continue
+            check_value(declared, name, value, call.a.device)
+            if name in declared.outputs:
+                outputs.append(value)
+            else:
+                inputs.append(value)
+    return outputs, " ".join(names), inputs, floats
+
+
+def put_together(
+    outputs: Sequence[Tensor], chain: str, inputs: Sequence[Tensor | None], floats: Sequence[float]
+) -> list[BoundEpilogue]:
+    written, immediate = iter(outputs), iter(floats)
+    read = (next(immediate) if x is None else x for x in inputs)
+    found = []
+    for name in chain.split():
+        if (declared := _named.get(name)) is None:
+            raise ValueError(
+                f"this process has made no call with the epilogue named {name!r}: trace the graph again"
+            )
+        values: list[Any] = [next(written if x in declared.outputs else read) for x in declared.arguments]
+        found.append(BoundEpilogue(declared, values))
+    return found
+
+
+@constant_result
+def name_of(token: str) -> str:
+    """A name that follows from an epilogue's source, so that torch's caches of compiled graphs may keep it.
+
+    It also names the backward epilogue, which a graph from such a cache holds without having traced it.
+    """
+    if token not in _names:
+        declared = DECLARED[token]
+        backward = declared.backward and name_of(declared.backward.token)
+        if backward:
+            name_of(batched_backward(declared).token)
+        parts = declared.function, tuple(declared.fields.items()), declared.pair, declared.result, backward
+        key = cache.key_of(fingerprint.describe(parts))
+        twins = itertools.chain([key], (f"{key}-{index}" for index in itertools.count()))
+        _names[token] = next(name for name in twins if _named.setdefault(name, declared) is declared)
+    return _names[token]
