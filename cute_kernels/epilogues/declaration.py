@@ -42,6 +42,8 @@ class DeclaredEpilogue:
         self.arguments = [name for name, field in fields.items() if not isinstance(field, Index)]
         self.outputs = [name for name, field in fields.items() if isinstance(field, Write | Reduce)]
         self.scalars = [name for name, field in fields.items() if field == Read("")]
+        axes = [getattr(fields[name], "axes", "mn") for name in self.arguments]
+        self.with_rows = [index for index, x in enumerate(axes) if x.startswith("m")]  # of the arguments
         self.token = uuid.uuid4().hex
         DECLARED[self.token] = self
         self._expected = set(self.arguments)

@@ -13,7 +13,7 @@ from ..device.parts import Axis, Link, Output, Port
 from ..epilogues import BoundEpilogue, DeclaredEpilogue, Index, Read, Reduce, Write
 from ..heuristics.problem import Shape
 from .call import Call, chain_of
-from .description import Description
+from .description import Description, reach_of
 from .overlap import overlaps_itself
 from .ports import OutputPlane, Placement
 from .shapes import OUTPUT_TYPES
@@ -30,6 +30,20 @@ class OwnArgument(NamedTuple):
     port: Port
     tensor: Description | None  # or else it is a float
     strides: tuple[int, ...] = ()  # of a `Strided`
+    axes: str = ""  # of its tensor
+
+    @property
+    def serves_any_m(self) -> bool:
+        """Whether its tensor could be cut or grown to another M, with its strides, and be as valid."""
+        if self.tensor is None or self.axes != "mn":
+            return "m" not in self.axes[1:]
+        return self.tensor.strides[0] >= self.tensor.strides[1] * self.tensor.shape[1] > 0
+
+    def reach(self, m: int) -> int:
+        """Of its tensor, in a call with this M."""
+        if (x := self.tensor) is None:
+            return 0
+        return reach_of((m, *x.shape[1:]) if self.axes[:1] == "m" else x.shape, x.strides, x.dtype.itemsize)
 
 
 def check_chain(call: Call) -> None:
@@ -132,7 +146,7 @@ class OwnEpilogue:
             port = self._plane.output(tensor.dtype, placement, self._d, self._unclipped, **common)
         else:
             port = Reduction(kept=axes, op=field.op, invariant=self._invariant, **common)
-        self.arguments.append(OwnArgument(label, port, tensor, placement[1:]))
+        self.arguments.append(OwnArgument(label, port, tensor, placement[1:], axes))
         return port
 
     def _describe(

@@ -9,7 +9,6 @@ from torch._C import _any_requires_grad, _increment_version
 from ..device.epilogue.combining import NEUTRAL
 from ..device.epilogue.reads import MatrixInput
 from ..device.epilogue.reductions import Reduction
-from ..runtime import chips
 from . import fields, layouts
 from .call import Call, chain_of
 from .overlap import share_elements
@@ -28,23 +27,23 @@ class _Partials(NamedTuple):
 
 
 class OwnLaunch:
-    """For the calls that share a product, whose M is fixed."""
+    """For the calls that share a product and an M. `reaches` are those of the call's own tensors."""
 
-    def __init__(self, product: TensorProduct, arguments: list[OwnArgument]) -> None:
+    def __init__(
+        self, product: TensorProduct, arguments: list[OwnArgument], m: int, reaches: list[int]
+    ) -> None:
         self._product = product
         self._arguments = arguments
         self._outputs = [i for i, x in enumerate(arguments) if x.port.writes]
-        self.reaches = [x.tensor.reach for x in arguments if x.tensor]
         # The epilogue's values, and then the call's own tensors.
         self._names = [*(x.name for x in arguments), *product.tensors]
-        self._reaches = [
-            x.reach if x else 0 for x in (*(x.tensor for x in arguments), *product.tensors.values())
-        ]
+        self._reaches = [*(x.reach(m) for x in arguments), *reaches]
+        self.reaches = [reach for x, reach in zip(arguments, self._reaches, strict=False) if x.tensor]
         self._apart = self._pairs_to_check() if product.target.device.type != "meta" else []
         self._strides = [(i, x.tensor and x.strides) for i, x in enumerate(arguments)]
         self._partials: list[_Partials] = []
         self._scratch_bytes = 0
-        shape, m, n = chips.kernel_for(product.lowered.choice.spec).staging.shape, *product.out.shape[-2:]
+        shape, n = product.accumulator, product.out.shape[-1]
         for index, argument in enumerate(arguments):
             if isinstance(argument.port, Reduction):
                 size, strides = argument.port.partials(shape, m, n, product.shape.groups)

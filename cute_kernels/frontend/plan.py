@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch._C import _increment_version
 
+from ..epilogues import DeclaredEpilogue
 from ..runtime.plans import CachedPlan
 from ..runtime.targets import Target, target_of
 from . import checking, fields, layouts, realign
@@ -23,7 +24,7 @@ from .shapes import MOST_EXTENT
 
 Signature = tuple[Any, ...]
 
-_GATHER = Call._fields.index("gather")
+_GATHER, _EPILOGUE = Call._fields.index("gather"), Call._fields.index("epilogue")
 _WITH_ROWS = [Call._fields.index(name) for name in WITH_ROWS]
 _MOST_RANGES = 1024  # for one signature
 _RECENT = 64
@@ -145,7 +146,7 @@ class _EpiloguePlan(CallPlan):
     def __init__(self, product: TensorProduct, m: int, reaches: list[int]) -> None:
         super().__init__(product, m, reaches)
         assert product.own is not None
-        self._own = OwnLaunch(product, product.own.arguments)
+        self._own = OwnLaunch(product, product.own.arguments, m, reaches)
         self._has_result = product.formula.formula.result
         self.reaches = [*reaches, *self._own.reaches]
 
@@ -196,7 +197,10 @@ def _plan_in_range(signature: Signature, rooms: list[int], target: Target) -> Ca
         return None
     if product.outdated and product.outdated():
         return None
-    plan = CallPlan(product, m, reaches)
+    if product.own is None:
+        plan = CallPlan(product, m, reaches)
+    elif any(map(lt, rooms, (plan := _EpiloguePlan(product, m, reaches)).reaches)):
+        return None
     return target.plans.add(signature, plan) if ranges.recurs(m) else plan
 
 
@@ -211,4 +215,16 @@ def _without_rows(signature: Signature) -> tuple[int, int, Signature]:
         for index in _WITH_ROWS:
             if (x := key[index]) is not True and (shape := tuple(x[0]))[:1] == (m,):
                 key[index] = shape[1:], x[1:]
+        if key[_EPILOGUE] is not True:
+            key[_EPILOGUE] = _epilogue_without_rows(key[_EPILOGUE], m)
     return m, a_rows, tuple(key)
+
+
+def _epilogue_without_rows(signature: Signature, m: int) -> Signature:
+    """It has each epilogue, and after it an entry for each of its arguments."""
+    key = list(signature)
+    for start, declared in enumerate(signature, 1):
+        for index in declared.with_rows if isinstance(declared, DeclaredEpilogue) else ():
+            if isinstance(x := key[start + index], tuple) and (shape := tuple(x[0]))[:1] == (m,):
+                key[start + index] = shape[1:], x[1:]
+    return tuple(key)

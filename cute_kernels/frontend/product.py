@@ -1,15 +1,18 @@
 """Validates a call of `gemm` or `grouped_mm`, and works out the copies that its operands need."""
 
 import dataclasses
+from functools import cached_property
 from operator import itemgetter
 
 import torch
 
 from ..device.columns import Halves
+from ..device.epilogue.layout import AccumulatorShape
 from ..device.epilogue.store import NoResult
 from ..device.parts import Matrix
 from ..heuristics.config import Config
 from ..heuristics.problem import Shape
+from ..runtime import chips
 from ..runtime.targets import Target
 from ..schedulers.spaces.builder import may_skip
 from . import fields, layouts, realign
@@ -71,6 +74,10 @@ class TensorProduct:
         dtype = read_output_type(self.tensors["a"].dtype, out and out.dtype, call.out_dtype)
         return out or Description(out_shape, packed_strides(out_shape), dtype)
 
+    @cached_property
+    def accumulator(self) -> AccumulatorShape:
+        return chips.kernel_for(self.lowered.choice.spec).staging.shape
+
     def reaches(self, m: int, a_rows: int) -> list[int]:
         """Its tensors' reaches at another M. With `gather`, the rows of `a` are not M."""
         reaches = [base + step * m for base, step in self._growth]
@@ -88,7 +95,7 @@ class TensorProduct:
         """The Ms to which its tensors could be cut or grown, with their strides, and be as valid."""
         out, rows = self.out, self.lowered.choice.rows
         scale = self.tensors.get("scale_a")
-        if self.own is not None:
+        if self.own is not None and not all(x.serves_any_m for x in self.own.arguments):
             return range(0)
         if self.idle or out.ndim > 2 or self.tensors["a"].ndim > 2 or (scale and scale.shape[1:-1] > (1,)):
             return range(0)  # some tensor has M on another axis than its first

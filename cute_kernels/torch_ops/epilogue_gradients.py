@@ -101,7 +101,7 @@ def reads_x(forward: DeclaredEpilogue) -> bool:
     return SAVED in forward.backward.arguments and SAVED not in forward.arguments
 
 
-class Backward:
+class EpilogueBackward:
     """The backward pass of the epilogues of one call, of which it needs the groups' sizes."""
 
     def __init__(self, call: Call, like: Tensor, config: Config | None, product: Callable[..., Any]) -> None:

@@ -12,7 +12,7 @@ from ..frontend.description import Description
 from ..frontend.own_epilogue import has_result
 from ..frontend.shapes import result_type
 from . import epilogue_arguments, epilogue_gradients, gradients, ops, static_options
-from .epilogue_gradients import SAVED
+from .epilogue_gradients import SAVED, EpilogueBackward
 from .operators import below_autograd, is_plain_meta, no_gradient, refuse_tangents, register, saved_tensors
 
 Key = str | tuple[int, str]
@@ -86,6 +86,9 @@ def _autograd(operator: Any, keys: Any, *arguments: Any) -> Tensor:
     gradients.require_offered(call)
     for each in chain_of(call.epilogue):
         epilogue_gradients.check_backward(each.declared)
+    wanted = {
+        key: x for key, x in wanted.items() if key not in _outputs(call)
+    }  # their old values have no effect
     d, *written = _Recorded.apply(call, list(wanted), *wanted.values())
     for key, alias in zip(_outputs(call), written, strict=True):
         given[key].copy_(alias)  # this moves no data, and tells autograd where the values came from
@@ -118,7 +121,7 @@ class _Recorded(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise ValueError("a call with epilogue= has no second derivatives: leave create_graph off")
         arrived = {key: x for key, x in zip(ctx.outputs, d_outputs, strict=True) if x is not None}
-        d_out = d_out if ctx.chain[-1].result else None
+        d_out = d_out if all(each.result for each in ctx.chain) else None
         found = _refusals(ctx, arrived)
         if not found and (arrived or d_out is not None):
             found = _gradients(ctx, d_out, arrived)
@@ -155,13 +158,17 @@ def _gradients(ctx: Any, d_x: Tensor | None, arrived: dict[Any, Tensor]) -> dict
     call = ctx.call._replace(**{key: x for key, x in known.items() if isinstance(key, str)})
     known |= {(place, f"d_{name}"): x.contiguous() for (place, name), x in arrived.items()}
     like = next(x for x in (d_x, *arrived.values()) if x is not None).new_empty(0, dtype=ctx.dtype)
-    backward = epilogue_gradients.Backward(call, like, gradients.backward_config(call.config), ops.product)
+    backward = EpilogueBackward(call, like, gradients.backward_config(call.config), ops.product)
     found: dict[Key, Tensor] = {}
     for place in reversed(range(len(ctx.chain))):
         forward: DeclaredEpilogue = ctx.chain[place]
-        wanted = [name for name in _at(place, ctx.wanted) if name not in forward.outputs]
         d_x, inputs = backward.gradients(
-            forward, ctx.shapes[place + 1], d_x, _at(place, known), _at(place, ctx.extents), wanted
+            forward,
+            ctx.shapes[place + 1],
+            d_x,
+            _at(place, known),
+            _at(place, ctx.extents),
+            _at(place, ctx.wanted),
         )
         found |= {(place, name): x.to(ctx.wanted[place, name][1]) for name, x in inputs.items()}
     assert d_x is not None

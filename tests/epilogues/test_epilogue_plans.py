@@ -10,8 +10,10 @@ from support.epilogues import check_chain
 
 import cute_kernels as ck
 from cute_kernels.epilogues import Read, Reduce, Write, epilogue
+from cute_kernels.frontend import lowering
 from cute_kernels.runtime import jit
 from cute_kernels.runtime.chips import kernel_for
+from cute_kernels.schedulers import Persistent
 
 SMALL = ck.Config(tile=(64, 16, 64), cluster=(1, 1), swap_ab=False)
 OFFSET = 1.0
@@ -58,6 +60,33 @@ def test_it_works_inside_an_autograd_function(chip):
 def heavy(x, scale, residual):
     y = x * scale + residual
     return y, dict(before=x, squares=y * y)
+
+
+def test_another_m_shares_the_plan_and_is_checked_as_well(chip, monkeypatch):
+    planned, choose = [], lowering.choose
+    monkeypatch.setattr(lowering, "choose", lambda *given: planned.append(given) or choose(*given))
+    a, b, scale, residual = chip.integers(64, 16), chip.integers(16, 32), chip.ones(64), chip.integers(64, 32)
+
+    def run(m, **changes):
+        given = dict(before=chip.nans(m, 32), squares=chip.nans(m, dtype=torch.float32))
+        given |= dict(scale=scale[:m], residual=residual[:m]) | changes
+        d = ck.gemm(a[:m], b, epilogue=heavy(**given), config=SMALL, scheduler=Persistent())
+        assert_exact(given["before"], x := a[:m].double() @ b.double())
+        assert_exact(d, x + residual[:m])
+        assert_exact(given["squares"], (x + residual[:m]).square().sum(1))
+
+    for m in (50, 64, 49, 57):
+        run(m)
+    assert len(planned) == 1
+    shrunk = scale.clone()[:60]
+    shrunk.untyped_storage().resize_(55 * shrunk.itemsize)
+    for changes, message in [
+        ({"scale": scale[:50]}, "scale of heavy must have shape"),
+        ({"scale": shrunk}, "freed or shrunk"),
+        ({"residual": (both := chip.nans(128, 32))[:60], "before": both[59:119]}, "shares memory"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            run(60, **changes)
 
 
 def choice_for_heavy(arch, k, config=None):

@@ -7,6 +7,7 @@ import torch
 from support import check
 
 import cute_kernels as ck
+from cute_kernels.epilogues import add_residual, swiglu
 from cute_kernels.frontend import lowering
 from cute_kernels.runtime import plans, targets
 from cute_kernels.schedulers import Persistent
@@ -27,6 +28,14 @@ CALLS = {
     "bare": lambda m: ck.gemm(meta(m, 512), meta(768, 512).mT),
     "epilogue": lambda m: ck.gemm(
         meta(m, 512), meta(512, 768), c=meta(m, 768), bias=meta(768), out=meta(m, 768)
+    ),
+    "own epilogue": lambda m: ck.gemm(
+        meta(m, 512),
+        meta(512, 768),
+        epilogue=[
+            swiglu(saved=meta(m, 768)),
+            add_residual(residual=meta(m, 384), squares=meta(m, dtype=F32)),
+        ],
     ),
     "ragged": lambda m: ck.grouped_mm(meta(m, 512), meta(4, 512, 768), offs=offs(), activation="swiglu"),
     "gather": lambda m: ck.grouped_mm(

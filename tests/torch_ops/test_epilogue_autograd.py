@@ -113,6 +113,15 @@ def test_an_epilogue_with_no_result(chip):
     assert_near(torch.autograd.grad(lse.sum(), (a, b)), torch.autograd.grad(expected.sum(), (a, b)))
 
 
+def test_a_training_loop_may_use_an_output_again(chip):
+    a, w = leaves(chip, (M, K), (N, K))
+    saved = chip.nans(M, N)
+    first, second = (
+        torch.autograd.grad(ck.gemm(a * a, w.mT, epilogue=geglu(saved=saved)).sum(), a)[0] for _ in range(2)
+    )
+    assert first.any() and torch.equal(first, second)
+
+
 def meta(*shape):
     return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
