@@ -9,7 +9,7 @@ from cutlass import Boolean, Float32
 
 from ..device.epilogue.activations import gelu, gelu_slope, magnitude, sigmoid
 from .declaration import BoundEpilogue, DeclaredEpilogue, epilogue
-from .fields import Pair, Read, Reduce, Write, check_pair
+from .fields import Pair, Read, Reduce, Write
 
 Unit = Callable[[Float32, Float32], tuple[Float32, Float32, Float32]]
 """Of a gate and an up value: the unit's value, and its two derivatives. The compiler drops what is unused."""
@@ -53,7 +53,8 @@ class GatedUnit:
         return self._forms(pair).backward(saved=saved, gradient=gradient)
 
     def _forms(self, pair: Pair) -> "_Forms":
-        check_pair(pair or "")
+        if pair not in ("halves", "adjacent"):
+            raise ValueError(f"pair must be 'halves' or 'adjacent', not {pair!r}")
         return self._halves if pair == "halves" else self._adjacent
 
 

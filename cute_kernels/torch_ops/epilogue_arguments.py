@@ -14,10 +14,12 @@ from ..frontend.call import Call, chain_of
 from ..frontend.own_epilogue import check_value
 from ..runtime import cache, fingerprint
 from .epilogue_gradients import batched_backward
-from .static_options import constant_result, pinned
+from .static_options import constant_result
 
 SCHEMA = "Tensor(a!)[] outputs, str chain, Tensor?[] inputs, float[] floats"
 """`chain` names the epilogues. Each None among the `inputs` stands for the next of the `floats`."""
+
+_NUMBERS = (float, int, torch.SymFloat, torch.SymInt, numbers.Real)
 
 _named: dict[str, DeclaredEpilogue] = {}
 _names: dict[str, str] = {}  # by token
@@ -30,12 +32,12 @@ def take_apart(call: Call) -> tuple[list[Tensor], str, list[Tensor | None], list
         declared = each.declared
         names.append(name_of(declared.token))
         for name, value in zip(declared.arguments, each.values, strict=True):
-            is_number = not isinstance(value, Tensor) and isinstance(
-                value, (float, int, torch.SymFloat, torch.SymInt, numbers.Real)
-            )
-            if is_number and name in declared.scalars:
-                inputs.append(None)
-                floats.append(float(pinned(value)))
+            if name in declared.scalars and isinstance(value, _NUMBERS):
+                if _is_symbol(value):  # as a float, it would be a constant of the graph
+                    inputs.append(call.a.new_ones((), dtype=torch.float32) * value)
+                else:
+                    inputs.append(None)
+                    floats.append(float(value))
                 continue
             check_value(declared, name, value, call.a.device)
             if name in declared.outputs:
@@ -43,6 +45,12 @@ def take_apart(call: Call) -> tuple[list[Tensor], str, list[Tensor | None], list
             else:
                 inputs.append(value)
     return outputs, " ".join(names), inputs, floats
+
+
+def _is_symbol(number: Any) -> bool:
+    if torch.compiler.is_dynamo_compiling():  # which shows a symbol as a plain number
+        return not torch.fx.experimental.symbolic_shapes.has_static_value(number)
+    return isinstance(number, torch.SymFloat | torch.SymInt)
 
 
 def put_together(

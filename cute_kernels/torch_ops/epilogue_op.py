@@ -106,7 +106,7 @@ class _Recorded(torch.autograd.Function):
         ctx.dtype = result_type(call.a.dtype, call.out_dtype)
         chain: list[BoundEpilogue] = []
         values = _values(call)
-        ctx.extents = {key: x.shape for key, x in values.items() if isinstance(x, Tensor)}
+        ctx.extents = {key: getattr(x, "shape", ()) for key, x in values.items()}
         for place, each in enumerate(chain_of(call.epilogue)):
             if epilogue_gradients.reads_x(each.declared):
                 values[place, SAVED] = call.a.new_empty(ctx.shapes[place], dtype=ctx.dtype)

@@ -53,6 +53,18 @@ def test_a_gradient_passes_through_an_output_that_a_compiled_function_was_given(
     check_both_passes(compiled, operands(chip), torch.empty(M, device=chip.device))
 
 
+def test_a_float_that_changes_is_no_constant_of_the_graph(chip):
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def shifted(a, b, scale, shift):
+        sums = torch.empty(M, device=a.device)
+        return ck.gemm(a, b, epilogue=affine(scale=scale, shift=shift, sums=sums))
+
+    a, b, _, _, scale = (x.detach() for x in operands(chip))
+    for shift in (2.0, 3.0, 4.0, -5.0):
+        with torch.compiler.set_stance("default" if shift in (2, 3) else "fail_on_recompile"):
+            assert_exact(shifted(a, b, scale, shift), (a.double() @ b.double() + shift) * scale)
+
+
 @pytest.mark.parametrize("tracer", ["strict", "loose", "make_fx"])
 @pytest.mark.parametrize("with_gradients", [False, True])
 def test_a_traced_graph_keeps_the_outputs_and_the_gradients(chip, tracer, with_gradients):
