@@ -10,7 +10,7 @@ from torch import Tensor
 from ..heuristics.config import Config
 from ..schedulers.fields import fields_of, take_tensors
 from ..schedulers.hooks import checked_hooks, defining
-from .call import Call
+from .call import Call, chain_of
 from .grouped_gemm.tensor import GroupedTensor
 from .overlap import overwritten
 from .storage import check_memory, reach
@@ -73,8 +73,11 @@ def passed(call: Call, outputs: Sequence[Tensor], device: torch.device, name: st
 
 
 def _arguments(call: Call) -> dict[str, Tensor]:
-    """With the matrices of `grouped_gemm`."""
+    """With the matrices of `grouped_gemm`, and an epilogue's tensors."""
     found = call.tensors()
+    for place, each in enumerate(chain_of(call.epilogue)):
+        for name, x in zip(each.declared.arguments, each.values, strict=True):
+            found |= {f"{name} of epilogue[{place}]": x} if isinstance(x, Tensor) else {}
     for name, value in zip(call._fields, call, strict=True):
         if isinstance(value, GroupedTensor):
             found[name] = value.data

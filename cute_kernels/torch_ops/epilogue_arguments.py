@@ -19,7 +19,7 @@ from .static_options import constant_result
 SCHEMA = "Tensor(a!)[] outputs, str chain, Tensor?[] inputs, float[] floats"
 """`chain` names the epilogues. Each None among the `inputs` stands for the next of the `floats`."""
 
-_NUMBERS = (float, int, torch.SymFloat, torch.SymInt, numbers.Real)
+_NUMBERS: Any = (float, int, torch.SymFloat, torch.SymInt, numbers.Real)
 
 _named: dict[str, DeclaredEpilogue] = {}
 _names: dict[str, str] = {}  # by token

@@ -193,6 +193,9 @@ def test_a_field_may_not_share_memory_with_what_is_written():
         counting = ck.Config((128, 64, 64), (1, 1), hooks=Counting(out.view(torch.int32)))
         with pytest.raises(ValueError, match=r"b\[1\] shares memory with a mutable field"):
             ck.grouped_gemm([a, a], [a.mT, out.mT], config=counting)
+        added = ck.epilogues.add_residual(residual=out, squares=torch.empty(64))
+        with pytest.raises(ValueError, match=r"residual of epilogue\[0\] shares memory with a mutable field"):
+            ck.gemm(a, a.mT, config=counting, epilogue=added)
     assert a.eq(1).all() and out.eq(1).all()
 
 
