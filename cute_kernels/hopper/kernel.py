@@ -58,7 +58,7 @@ class Hopper(Kernel):
         """The fixup spills if many sums meet FP8 promotion, a gate, several K loops or a large port."""
         spec = self.spec
         if spec.promoted:
-            return spec.splits and self.sums >= 128
+            return spec.splits and self.sums >= (96 if spec.scaled else 128)  # with scales it is slow sooner
         crowded = spec.mapping("n").inputs > 1 or spec.cut(spec.mma_axes[1]).granule > 0
         crowded |= any(port.registers for port in spec.epilogue.formula.ports)
         return spec.splits and crowded and self.sums >= 192

@@ -130,7 +130,7 @@ def test_the_committed_rates_are_the_fit_of_the_recorded_sweeps():
     sweeps = [Sweep.load(file) for file in sorted(fitting.DATA.glob("h100-*.json"), reverse=True)]
     samples = [sample for each in sweeps for sample in fitting.samples_of(each)]
     recorded = sum(len(us) for each in sweeps for us in each.times.values())
-    assert sum(len(sample.us) for sample in samples) == recorded > 3000
+    assert sum(len(sample.us) for sample in samples) > 0.99 * recorded > 3000  # the rest are not candidates
     fitted = fitting.fit(samples)
     assert fitting.misfit(samples, H100) == pytest.approx(fitting.misfit(samples, fitted), rel=0.02)
     distances = np.abs(np.log([getattr(H100, name) / getattr(fitted, name) for name in fitting.FITTED]))

@@ -37,26 +37,26 @@ class Rates(Thresholds):
     cluster: float = 0.298
     # One K step on one SM. A row is 128 bytes of an operand.
     mma: float = 1.63e-05  # an accumulator
-    smem: float = 0.000382  # a row that moves through shared memory
+    smem: float = 0.00038  # a row that moves through shared memory
     step: float = 0.00986  # to hand a stage over
     tall: float = 1.05  # factor for two bands of rows in each of two warpgroups
     turns: float = 0.995  # factor for pingpong
     promotion: float = 0.981  # factor for FP8
-    hidden_promotion: float = 1.81  # and again in pingpong or on Blackwell
+    hidden_promotion: float = 1.8  # and again in pingpong or on Blackwell
     swapped_scales: float = 1.92  # factor for block scales with swap_ab
     scale_run: float = 0.0594  # the part that each scale of B beyond the free ones adds
-    load: float = 0.000854  # a row that arrives
-    request: float = 0.000868  # a row that it asks L2 for
+    load: float = 0.000852  # a row that arrives
+    request: float = 0.00087  # a row that it asks L2 for
     misaligned: float = 0.204  # the part that it adds if it straddles L2's lines
     torn: float = 1.04  # and again if it starts within a sector
-    zero_fill: float = 0.00201  # a row past a tensor's end
+    zero_fill: float = 0.00204  # a row past a tensor's end
     zero_fill_decay: float = 0.205  # the power of the tiles by which that fades, as only the last has any
-    box: float = 0.039  # to issue one TMA load
+    box: float = 0.0389  # to issue one TMA load
     gather: float = 0.007  # a row by cp.async, from one warp
     latency: float = 0.301  # of a load, which the stages must cover
     far: float = 0.401  # what memory adds to it, for rows that no other SM has loaded
     tied: float = 0.0392  # the part that partners lose to each other's misses in L2
-    tied_power: float = 1.99  # of the unshared operand's part of the loads, with which that grows
+    tied_power: float = 1.98  # of the unshared operand's part of the loads, with which that grows
     tied_misses: float = 6.9  # all of it shows where one row in so many is new to L2
     shallow: float = 0.0498  # the part that a pipeline of three stages loses
     # One tile
@@ -69,7 +69,7 @@ class Rates(Thresholds):
     threaded: float = 2.52  # the part that ordinary stores add
     tile: float = 0.296  # between two tiles
     exposed: float = 0.0201  # the part of an exposed epilogue that no other limit hides
-    exchange_element: float = 0.000319
+    exchange_element: float = 0.00032
     # Balance
     skew: float = 1.1  # the deepest group, over the mean times the root of the number of groups
     tail: float = 0.393  # how far apart workers end, in longest tiles
@@ -77,33 +77,33 @@ class Rates(Thresholds):
     scatter: float = 0.098  # how far apart uneven tiles bring workers in one wave, in waves
     drift: float = 0.0968  # the part that fixed shares of uneven tiles lose
     wander: float = 0.00803  # and of equal tiles, over many waves, as workers fall out of step
-    streaming: float = 0.0389  # the part that the fixup's code costs whole tiles
+    streaming: float = 0.0388  # the part that the fixup's code costs whole tiles
     # The whole card, as time on one SM
     l2: float = 0.00181  # a row from L2
-    coalesced: float = 0.249  # the part saved on rows that a GPC's SMs load together
+    coalesced: float = 0.248  # the part saved on rows that a GPC's SMs load together
     remapped: float = 0.615  # the same, where its workers have neighbouring tiles
     remapped_k_slices: float = 0.386  # where they are in two split-K slices
-    remapped_multicast: float = 0.518  # and on rows that are multicast
+    remapped_multicast: float = 0.519  # and on rows that are multicast
     stray: float = 1.85  # the part that shows of the tiles that a GPC adds by starting in mid-band
     bend: float = 0.203  # and of those by turning into the next band
-    extra_workers: float = 2.0  # the tiles of each operand that the larger GPCs' extra workers add
+    extra_workers: float = 2.01  # the tiles of each operand that the larger GPCs' extra workers add
     parted: float = 1.95  # and a team that lies in two GPCs
     overfetch: float = 0.66  # the part that rows add if they straddle L2's lines
     dram: float = 3.15e-07  # a byte
     crowded: float = 0.312  # the part of a GPC's limit that shows, where CTAs can bunch in a few
     spread: float = 0.886  # the part of the SMs with which they cannot
     grain: float = 0.107  # of a tile: what memory loses while the last ones end
-    oversize: float = 0.00924  # the part lost for each doubling of a tile beyond its rows
+    oversize: float = 0.00925  # the part lost for each doubling of a tile beyond its rows
     reread: float = 0.795  # the part of their loads that teams at different K miss in L2
     # Joining a split tile
     fixup: float = 0.685
-    fixup_element: float = 0.000246  # to save one
+    fixup_element: float = 0.000247  # to save one
     fixup_round: float = 0.283  # of loads
     fixup_read: float = 9.67e-06  # an element that the busiest split reads
     midway: float = 0.53  # the part of a save that shows, where a worker goes on to another tile
     # Of the maxima that join the limits
     sharpness: float = 3.15
-    traffic_sharpness: float = 4.59
+    traffic_sharpness: float = 4.58
 
 
 H100 = Rates()
