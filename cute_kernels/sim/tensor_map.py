@@ -41,6 +41,7 @@ _FIELDS = {
     "box_dim": [(440 + 8 * axis, 8) for axis in range(5)],
 }
 _STORED_LESS_ONE = ("global_dim", "element_stride", "box_dim")
+_ADDRESS_MASK = 2**57 - 1  # Ragged descriptors rely on addresses that wrap, and a base keeps only these bits.
 EDITABLE = ("global_stride", *_FIELDS)  # The fields that `replace` takes.
 
 
@@ -170,9 +171,9 @@ class TensorMap:
         for start, extent, stride, count in outer_axes:
             steps = np.arange(max(-start, 0), min(extent - start, count))[:, None]
             rows = (rows + steps * pitch).ravel()
-            addresses = (addresses + (start + steps) * stride).ravel()  # Wraps at 64 bits, as TMA does.
+            addresses = (addresses + (start + steps) * stride).ravel()
             pitch *= count
-        return Window(rows, slice(first * size, last * size), addresses)
+        return Window(rows, slice(first * size, last * size), addresses & _ADDRESS_MASK)
 
     def chunks(self, offset: int) -> Array:
         """The chunks of shared memory that hold a box at `offset`, in the order of the box's bytes."""

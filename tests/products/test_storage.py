@@ -59,7 +59,7 @@ CALLS = {
         },
     ),
     "quantize": (ck.quantize_rows, {"x": SQUARE}),
-    "launch": (lambda x: ck.launch(print, x), {"x": SQUARE}),
+    "launch": (lambda x: ck.launch(lambda x, stream: None, x), {"x": SQUARE}),
 }
 
 

@@ -136,10 +136,10 @@ def test_the_printed_call_reproduces_a_fault_of_ragged_groups_alone():
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ("tile", r"worker 1 asks for space.tile\(1\), and the space has 1 tiles"),
-        ("find", r"worker 0 asks for space.find\(3\)"),
-        ("group", r"worker 0 asks for space.group\(-1\)"),
-        ("pushes", "worker 0 pushes without end"),
+        ("tile", r"in worker 1, the scheduler asks for space.tile\(1\), and the space has 1 tiles"),
+        ("find", r"in worker 0, the scheduler asks for space.find\(3\)"),
+        ("group", r"in worker 0, the scheduler asks for space.group\(-1\)"),
+        ("pushes", "in worker 0, the scheduler pushes without end"),
         ("spins", "worker 0 never ends"),
     ],
 )

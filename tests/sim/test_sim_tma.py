@@ -193,3 +193,10 @@ def test_fault(code, error, message):
 def test_the_driver_refuses(change, message):
     with pytest.raises(sim.LaunchError, match=message):
         encode(**{"address": 0, "shape": [8, 8], "strides": [32], "box": [4, 4]} | change)
+
+
+def test_a_base_that_was_moved_back_past_zero_wraps_around_to_its_tensor():
+    row, back = 256, 2**30  # as a ragged descriptor does, with a tensor at a low address
+    base = (0x4000 - back * row) % 2**57
+    view = tensor_map.decode(tensor_map.encode(7, base, (64, 2 * back), (row,), (64, 2), [1, 1], 0, 0, 0))
+    assert view.window((0, back)).addresses.tolist() == [0x4000, 0x4100]
