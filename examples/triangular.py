@@ -20,9 +20,10 @@ class UpToTheDiagonal(Dense):
         return self.tiling.m.count(self.block.m) - 1 - row, column
 
 
-def triangular_product(lower: Tensor, b: Tensor, scheduler: Scheduler, out: Tensor | None = None) -> Tensor:
+def triangular_product(lower: Tensor, b: Tensor, scheduler: Scheduler) -> Tensor:
     """The tiles on the diagonal are multiplied whole, so `lower` must hold its zeros there."""
     config = ck.Config(tile=(128, 256, 64), cluster=(2, 1), space=UpToTheDiagonal)
+    out = lower.new_empty(len(lower), b.shape[1])  # this space keeps every tile, so none needs zeroing
     return ck.gemm(lower, b, scheduler=scheduler, config=config, out=out)
 
 

@@ -14,7 +14,6 @@ from ..heuristics.config import Config
 from ..heuristics.problem import Shape
 from ..runtime import chips
 from ..runtime.targets import Target
-from ..schedulers.spaces.builder import may_skip
 from . import fields, layouts, realign
 from .call import Call
 from .description import Description, packed_strides
@@ -56,7 +55,7 @@ class TensorProduct:
             fix = "give it a stride of 1, and align its address and its other strides to 16 bytes"
             raise fields.copy_error("b" if self.copy_b else "a", "has a layout that TMA cannot read", fix)
         self.idle = not (self.out.numel and shape.groups)
-        self.clears = self.idle or (config.space is not None and may_skip(config.space))
+        self.clears = self.idle or config.space is not None  # as a space may skip tiles
         self.outdated = outdating(call, dtype)
         self.rows = self._valid_rows()
         self.inputs = itemgetter(*[Call._fields.index(name) for name in tensors if name != "out"])

@@ -51,12 +51,6 @@ def most_tiles(space: AnySpace, rows: int, columns: int) -> int:
     return min(bound, rows * columns)
 
 
-def may_skip(space: AnySpace) -> bool:
-    """Whether it may leave tiles out, and not only reorder them or shorten their K."""
-    deciding = "__init__", "count", "tile"
-    return not isinstance(space, type) or any(getattr(space, x) is not getattr(Dense, x) for x in deciding)
-
-
 def needs_table(space: AnySpace) -> bool:
     """Whether its tiles may differ in depth."""
     return not isinstance(space, type) or space.k_steps is not Dense.k_steps

@@ -9,6 +9,7 @@ from cutlass import Int32
 from support import SCHEDULERS, Case, Size, assert_exact, multiply, reference
 from support.authored import Sparse
 from support.compiles import Compiles
+from support.reference import dirty_memory
 
 import cute_kernels as ck
 from cute_kernels.schedulers import ContractError, Dense, Dynamic, Product, SplitK, StreamK, check, plan
@@ -111,3 +112,20 @@ def test_the_bound_sizes_the_launch():
         for scheduler in "persistent", "split-k":
             ck.gemm(a, a.mT, scheduler=SCHEDULERS[scheduler], config=config)
     assert (choices[0].workers, choices[1].slots) == (7, 21)
+
+
+class EvenRows(Dense):
+    """It keeps the count, and skips a tile by putting it past the product's end."""
+
+    def place(self, index):
+        row, column = super().place(index)
+        return row + 1000 * (row & 1), column
+
+
+def test_a_new_result_is_zero_wherever_a_space_stores_nothing(simulated):
+    case = Case(out=None)
+    call = case.arguments(simulated, Size(256, 64, 64)) | {"config": case.config(simulated, space=EvenRows)}
+    expected = reference(**call)
+    expected[128:] = 0
+    with dirty_memory():
+        assert_exact(multiply(**call), expected)
