@@ -53,11 +53,11 @@ class Lowered:
             without_shapes(checked_hooks(config.hooks)),
         )
         problem = Problem(shape, space, a, b, epilogue, group_shapes, hooks)
-        self.has_fields = bool(call.authored) and fields.check_tiling(call)
+        self._authored = call.authored
+        self.has_fields = bool(self._authored) and fields.check_tiling(call)
         self.waits = bool(defining(hooks, "before_loads"))
         self.choice = choose(problem, target, config, call.scheduler)
         self._target = target
-        self._authored = call.authored
         self._executor: Executor | None = None
 
     def launcher(self, m: int) -> Callable[..., None]:

@@ -8,11 +8,12 @@ import pytest
 import torch
 from cutlass.cute.nvgpu import cpasync
 from cutlass.memory import SmemAllocator
+from support.authored import InOrder
 
 import cute_kernels as ck
 from cute_kernels.device import Mailbox, WarpWorker, publish_barriers
 from cute_kernels.runtime import jit
-from cute_kernels.schedulers import Dense, Dynamic, Scheduler, Tiling, Traced, Work, block_of
+from cute_kernels.schedulers import Dense, Dynamic, Tiling, Traced, block_of
 
 
 @cute.kernel
@@ -200,16 +201,6 @@ def test_both_ctas_of_a_cluster_get_the_same_tickets(chip):
         ck.launch(launch_pairs, Dynamic(), log, tickets)
         first, second = log.T.tolist()
         assert first == second and len(set(first) - {-1}) == 23 and tickets.item() == 0
-
-
-@dataclass(frozen=True)
-class InOrder(Scheduler):
-    order: torch.Tensor
-
-    @cute.jit
-    def run(self, space, worker, queue):
-        for i in cutlass.range(worker.index, space.tiles, worker.count):
-            queue.push(Work.whole(space.tile(self.order[i])))
 
 
 @cute.kernel

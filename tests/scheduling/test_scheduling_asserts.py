@@ -8,7 +8,7 @@ import cutlass
 import cutlass.cute as cute
 import pytest
 from support import Case, Size, multiply
-from support.authored import Counting, InOrder, Listed, Sparse, Waiting
+from support.authored import Counting, InOrder, Listed, Miscounts, Sparse, Waiting
 from support.fatal import assert_fails_on_the_gpu, call_on_the_gpu
 
 import cute_kernels as ck
@@ -21,19 +21,6 @@ class Slotted(SplitK):
 
     def slots(self, workers, tiles):
         return self.room
-
-
-@dataclass(frozen=True)
-class Miscounting(Scheduler):
-    more: int
-
-    @cute.jit
-    def run(self, space, worker, queue):
-        draws = space.tiles + worker.count + self.more
-        index = worker.ticket(draws)
-        while index < space.tiles:
-            queue.push(Work.whole(space.tile(index)))
-            index = worker.ticket(draws)
 
 
 @dataclass(frozen=True)
@@ -76,8 +63,8 @@ MISTAKES = {
     "no slots": (under(Slotted(2)), r"cuts a tile into 2 splits, but its slots\(\) is 0"),
     "few slots": (under(Slotted(2, room=5)), r"need 6 slots, and the scheduler's slots\(\) gives 5"),
     "short": (under(Short()), "a record of 1 K steps does not fit its tile of 2"),
-    "high draws": (under(Miscounting(1)), "the workers draw only 6 tickets"),
-    "low draws": (under(Miscounting(-4)), "more tickets than the 2 that they announce"),
+    "high draws": (under(Miscounts(1)), "the workers draw only 6 tickets"),
+    "low draws": (under(Miscounts(-4)), "more tickets than the 2 that they announce"),
     "tile": (lambda chip: product(chip, InOrder(chip.indices([0, 3, 1]))), r"space.tile\(3\)"),
     "index": (
         lambda chip: product(chip, InOrder(chip.indices([0, 1]))),

@@ -6,6 +6,7 @@ import cutlass
 import cutlass.cute as cute
 import pytest
 from cutlass import Int32, const_expr
+from support.authored import Miscounts
 
 from cute_kernels import schedulers
 from cute_kernels.schedulers import ContractError, Product, Scheduler, Work, check, plan
@@ -63,19 +64,6 @@ class Runaway(Scheduler):
         if const_expr(self.fault == "spins"):
             while worker.index < space.tiles:
                 space.group(worker.index)
-
-
-@dataclass(frozen=True)
-class Miscounts(Scheduler):
-    error: int
-
-    @cute.jit
-    def run(self, space, worker, queue):
-        draws = space.tiles + worker.count + self.error
-        index = worker.ticket(draws)
-        while index < space.tiles:
-            queue.push(Work.whole(space.tile(index)))
-            index = worker.ticket(draws)
 
 
 @dataclass(frozen=True)

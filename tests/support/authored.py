@@ -19,6 +19,19 @@ class InOrder(Scheduler):
             queue.push(Work.whole(space.tile(self.order[i])))
 
 
+@dataclass(frozen=True)
+class Miscounts(Scheduler):
+    error: int
+
+    @cute.jit
+    def run(self, space, worker, queue):
+        draws = space.tiles + worker.count + self.error
+        index = worker.ticket(draws)
+        while index < space.tiles:
+            queue.push(Work.whole(space.tile(index)))
+            index = worker.ticket(draws)
+
+
 class Listed(Dense):
     """Each entry is a tile's row and column, and its first and last K step."""
 
