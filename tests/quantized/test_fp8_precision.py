@@ -28,7 +28,7 @@ def one_thread():
 @pytest.mark.parametrize(("first", "second"), list(itertools.product(FORMATS, repeat=2)))
 def test_any_two_formats_with_gathered_rows(hopper, first, second):
     (a, plain_a), (b, plain_b) = weights(hopper, first, 140, 272), weights(hopper, second, 2, 136, 272)
-    options = dict(offs=hopper.indices([5, 30]), gather=hopper.indices(torch.randint(-1, 141, (33,))))
+    options = dict(offs=hopper.indices([5, 30]), gather=hopper.indices(torch.randint(-1, 140, (33,))))
     found = ck.grouped_mm(a.mT, b, out_dtype=F32, **options, **TILED)
     assert_exact(found, reference(plain_a.mT, plain_b, **options))
 
