@@ -89,8 +89,10 @@ def pack(low: Float32, high: Float32, dtype: type[Numeric]) -> Int32:
 
 def unpack(word: Int32, dtype: type[Numeric]) -> list[Float32]:
     """The two 16-bit values of a word."""
-    name = TYPE_NAMES[dtype]
-    text = f"{{.reg .b16 l, h; mov.b32 {{l, h}}, $2; cvt.f32.{name} $0, l; cvt.f32.{name} $1, h;}}"
+    if dtype is BFloat16:  # ptxas makes three instructions of two conversions
+        text = "{.reg .b32 l, h; shl.b32 l, $2, 16; and.b32 h, $2, 0xffff0000; mov.b32 $0, l; mov.b32 $1, h;}"
+    else:
+        text = "{.reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h;}"
     return asm(text, word, returns=[Float32] * 2, pure=True)
 
 

@@ -124,7 +124,7 @@ class Encoder(Traced):
             encoding.store_scale(
                 self._scales.at(group, row, div(first + start, encoding.block)), scale.bits, stores
             )
-            ratios += map(scale.divide, values)
+            ratios += map(scale.divisor.divide, values)
         return ratios
 
     def _runs(self, upper: list[Float32], lower: list[Float32]) -> list[list[Int32]]:

@@ -1,26 +1,61 @@
 """How each format finds a block's scale from its *peak*, the largest magnitude, and rounds the values."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+import cutlass.cute as cute
 from cutlass import Boolean, Float16, Float32, Int32, Int64
 
 from ...schedulers import Traced
 from ...schedulers.spaces.tiling import choose
 from .. import ptx
-from ..floats import as_float, computed, larger, pick
-from ..weights.arithmetic import from_e4m3, word
+from ..floats import as_float, computed, larger, magnitude, pick
+from ..weights.arithmetic import from_e4m3, masked, word
 
 LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "e2m1": 6.0}
 _TINY, _HUGE = 2.0**-126, 3.4028234663852886e38  # of fp32's normal numbers
-_NAN = 0x7FFFFFFF
+_NAN, _BITS_OF_2_TO_23 = 0x7FFFFFFF, 0x4B000000
+_E2M1_LINES = (2, 0), (1, 2), (0.5, 4)  # the slope of each, and its start
+
+
+class PowerOfTwo(NamedTuple):
+    inverse: Float32
+
+    def divide(self, x: Float32) -> Float32:
+        return _product(x, self.inverse)
+
+
+class Divisor(NamedTuple):
+    """Rounds as a division does: it corrects the product with the reciprocal by its exact remainder.
+
+    The `gain` first moves both sides away from the subnormal numbers, where that remainder is not exact.
+    """
+
+    gain: Float32
+    inverse: Float32
+    finite: Float32
+
+    @staticmethod
+    def of(scale: Float32) -> "Divisor":
+        gain = pick(scale < 2.0**-60, 2.0**64, 1.0)
+        scale = _product(scale, gain)
+        finite = computed("min.f32 $0, $1, $2;", scale, _HUGE)
+        return Divisor(gain, computed("rcp.rn.f32 $0, $1;", scale), finite)
+
+    def divide(self, x: Float32) -> Float32:
+        text = """{.reg .f32 x, q, r; mul.rn.f32 x, $1, $2; mul.rn.f32 q, x, $3; neg.f32 x, x;
+            fma.rn.f32 r, q, $4, x; neg.f32 r, r; fma.rn.f32 $0, r, $3, q;}"""
+        return computed(text, x, *self)
 
 
 class Scale(NamedTuple):
     bits: Int32  # as it is stored
-    divide: Callable[[Float32], Float32]
+    divisor: PowerOfTwo | Divisor
+
+    def divisor_of(self, lane: Int32) -> PowerOfTwo | Divisor:
+        """That of another lane's scale."""
+        return type(self.divisor)(*(cute.arch.shuffle_sync(x, lane) for x in self.divisor))
 
 
 @dataclass(frozen=True)
@@ -59,7 +94,7 @@ class FloatScaled(Encoding):
 
     def scale(self, peak: Float32, outer: Float32 | None) -> Scale:
         scale = larger(_quotient(peak, LARGEST[self.element]), _TINY)
-        return Scale(word("mov.b32 $0, $1;", scale), divider(scale))
+        return Scale(word("mov.b32 $0, $1;", scale), Divisor.of(scale))
 
 
 @dataclass(frozen=True)
@@ -74,7 +109,7 @@ class PowerScaled(Encoding):
         )
         power, finite = word(text, peak, 0x7FFFFF - mantissa, exponent), peak <= _HUGE
         inverse = as_float(choose(finite, (254 - power) << 23, _NAN))
-        return Scale(choose(finite, power, 255), lambda x: _product(x, inverse))
+        return Scale(choose(finite, power, 255), PowerOfTwo(inverse))
 
 
 @dataclass(frozen=True)
@@ -87,7 +122,7 @@ class TwiceScaled(Encoding):
         wanted = pick(peak <= _HUGE, larger(wanted, 2.0**-9), as_float(Int32(_NAN)))
         bits = _converted([wanted, *[Float32(0)] * 3], "e4m3", "b16")
         scale, _ = ptx.unpack(from_e4m3(bits, 0), Float16)
-        return Scale(bits, divider(_product(scale, outer)))
+        return Scale(bits, Divisor.of(_product(scale, outer)))
 
 
 def _product(x: Float32, y: Float32) -> Float32:
@@ -96,19 +131,6 @@ def _product(x: Float32, y: Float32) -> Float32:
 
 def _quotient(x: Float32, by: Float32 | float) -> Float32:
     return computed("div.rn.f32 $0, $1, $2;", x, by)
-
-
-def divider(scale: Float32) -> Callable[[Float32], Float32]:
-    """Rounds as a division does: it corrects the product with the reciprocal by its exact remainder.
-
-    Both sides are first moved away from the subnormal numbers, where that remainder would not be exact.
-    """
-    gain = pick(scale < 2.0**-60, 2.0**64, 1.0)
-    scale = _product(scale, gain)
-    inverse, finite = computed("rcp.rn.f32 $0, $1;", scale), computed("min.f32 $0, $1, $2;", scale, _HUGE)
-    text = """{.reg .f32 x, q, r; mul.rn.f32 x, $1, $2; mul.rn.f32 q, x, $3; neg.f32 x, x;
-        fma.rn.f32 r, q, $4, x; neg.f32 r, r; fma.rn.f32 $0, r, $3, q;}"""
-    return lambda x: computed(text, x, gain, inverse, finite)
 
 
 def _converted(values: list[Float32], element: str, pair: str) -> Int32:
@@ -122,13 +144,17 @@ def _converted(values: list[Float32], element: str, pair: str) -> Int32:
 
 
 def _e2m1_by_steps(values: list[Float32]) -> Int32:
-    """Hopper has no such conversion. Adding 2^22 times a binade's first number rounds to that binade's step.
+    """Hopper has no such conversion. A code grows with the magnitude along three lines, each less steep.
 
-    The sum's last bits then count the steps, and each binade from 2 on starts two codes later.
+    Adding 2^23 rounds a line's value to its last bits. A funnel shift collects each value's first four bits,
+    which start with its sign.
     """
-    text = """.reg .f32 m, first; .reg .b32 t;
-        abs.f32 m, $1; min.f32 m, m, 0f40C00000; max.f32 first, m, 0f3F800000;
-        mov.b32 t, first; and.b32 t, t, 0x7F800000; mov.b32 first, t; fma.rn.f32 m, first, 0f4A800000, m;
-        mov.b32 $0, m; shr.u32 t, t, 22; add.u32 $0, $0, t; add.u32 $0, $0, 2; and.b32 $0, $0, 7;
-        mov.b32 t, $1; shr.u32 t, t, 28; and.b32 t, t, 8; or.b32 $0, $0, t;"""
-    return functools.reduce(Int32.__or__, (word(text, x) << 4 * i for i, x in enumerate(values)))
+    line = "fma.rn.f32 $0, $1, $2, $3;"
+    codes = signs = Int32(0)
+    for x in reversed(values):
+        lines = [computed(line, magnitude(x), slope, 2**23 + start) for slope, start in _E2M1_LINES]
+        code = functools.reduce(functools.partial(computed, "min.f32 $0, $1, $2;"), lines, 2**23 + 7)
+        codes = word("mov.b32 $0, $1; mad.lo.u32 $0, $2, 16, $0;", code, codes)
+        signs = word("mov.b32 $0, $1; shf.l.wrap.b32 $0, $0, $2, 4;", x, signs)
+    exponents = sum(_BITS_OF_2_TO_23 << 4 * i for i in range(len(values))) % 2**32
+    return word("sub.u32 $0, $1, $2;", codes, exponents) | masked(signs, 0, 0x88888888)

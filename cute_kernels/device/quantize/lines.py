@@ -1,6 +1,6 @@
 """Quantises each row to FP8 with one scale. A CTA reads its row twice, the second time from the caches."""
 
-import itertools
+import functools
 from typing import Any
 
 import cutlass
@@ -13,9 +13,9 @@ from .. import ptx
 from ..floats import as_float
 from ..naming import named
 from ..params import Strided
-from .encodings import divider
+from .encodings import Divisor
 from .peaks import MOST_WARPS, peak_of, peak_of_cta
-from .reading import RUN, load_run, store_run
+from .reading import RUN, Run, load_run, store_run
 from .tiles import TileRecipe
 
 _RUNS = 4  # that a thread loads at once
@@ -56,7 +56,7 @@ def quantize_lines(
     if cutlass.const_expr(peaks is None):
         peak = Float32(0)
         for first in cutlass.range(RUN * thread, x.shape[2], RUN * _RUNS * threads, unroll=1):
-            peak = peak_of(itertools.chain([peak], *_runs(recipe, x, group, row, first)))
+            peak = peak_of([peak, functools.reduce(Run.larger, _runs(recipe, x, group, row, first)).peak])
         peak, stores = peak_of_cta(peak, SmemAllocator()), thread == 0
     else:
         peak, stores = ptx.load(Strided.of(peaks).at(group), Float32)[0], (thread == 0) & (row == 0)
@@ -66,7 +66,7 @@ def quantize_lines(
         _store(recipe, x, values, group, row, first, bits)
 
 
-def _runs(recipe: TileRecipe, x: cute.Tensor, group: Int32, row: Int32, first: Int32) -> list[list[Float32]]:
+def _runs(recipe: TileRecipe, x: cute.Tensor, group: Int32, row: Int32, first: Int32) -> list[Run]:
     return [load_run(x, recipe.wide, group, row, column, cutlass.Boolean(True)) for column in _columns(first)]
 
 
@@ -83,7 +83,7 @@ def _store(
     first: Int32,
     scale: Int32,
 ) -> None:
-    divide = divider(as_float(scale))
+    divide = Divisor.of(as_float(scale)).divide
     for column, run in zip(_columns(first), _runs(recipe, x, group, row, first), strict=True):
-        words = recipe.encoding.words(list(map(divide, run)), recipe.arch)
+        words = recipe.encoding.words(list(map(divide, run.values)), recipe.arch)
         store_run(Strided.of(values).at(group, row, column), words, column < x.shape[2])

@@ -78,8 +78,15 @@ def _round_directed(exact: Array, mode: str) -> Array:
     return np.where(overshot, np.nextafter(nearest, toward), nearest)
 
 
+def _on_magnitudes(function: Function) -> Function:
+    """The result's sign is the product of the operands'."""
+    return lambda a, b: np.copysign(function(abs(a), abs(b)), np.copysign(1, a) * np.copysign(1, b))
+
+
 def arithmetic(op: Instruction, format: Format) -> Step:
     function = _FUNCTIONS[f"{op.name}.NaN" if op.name in ("min", "max") and op.take("NaN") else op.name]
+    if op.take("xorsign") and op.take("abs"):
+        function = _on_magnitudes(function)
     sources = [format] * (len(op.operands) - 1)
     if half := op.take("f16", "bf16"):  # Mixed precision: only the last operand is fp32.
         sources[:-1] = [FORMATS[half]] * (len(sources) - 1)
