@@ -11,12 +11,18 @@ import numpy as np
 from cute_kernels.bench.calibration.rated_case import RatedCase
 from cute_kernels.bench.calibration.sweep_file import Sweep
 from cute_kernels.heuristics.cost_model import rates_for
-from cute_kernels.heuristics.cost_model.rates import FUSED, Rates, Thresholds
+from cute_kernels.heuristics.cost_model.rates import FUSED, WIDENING, Rates, Thresholds
 from cute_kernels.runtime.chips import KERNELS
 
 DATA = Path(__file__).parent / "data"
 GUESSES = DATA / "guesses.json"
 FITTED = [field.name for field in dataclasses.fields(Rates)[len(dataclasses.fields(Thresholds)) :]]
+STAGES = {
+    "plain": [name for name in FITTED if name not in WIDENING],
+    "fused": FUSED,
+    "quantised": WIDENING,
+}
+"""The kinds of case, each with the rates that it decides."""
 
 _LEVEL_WEIGHT = 0.3  # of an error that all of a case's kernels share, which changes no choice
 _PRIOR_WEIGHT = 0.2  # of a rate's distance from its guess, which keeps one that the times say nothing of
@@ -33,8 +39,9 @@ class Sample(NamedTuple):
     us: np.ndarray  # measured, for each of its kernels
 
     @property
-    def is_fused(self) -> bool:
-        return self.rated.case.gather or self.rated.case.has_epilogue
+    def stage(self) -> str:
+        case = self.rated.case
+        return "quantised" if case.is_quantized else "fused" if case.gather or case.has_epilogue else "plain"
 
     def regret(self, rates: Rates) -> float:
         """The part by which the kernel with the best prediction is slower than the fastest."""
@@ -88,14 +95,12 @@ def misfit(samples: Sequence[Sample], rates: Rates) -> float:
 
 
 def fit(samples: Sequence[Sample]) -> Rates:
-    """Plain products decide all but the `FUSED` rates, which the other cases decide afterwards.
-
-    With no plain products, the first stage gives the present rates.
-    """
-    plain, fused = ([x for x in samples if x.is_fused == wanted] for wanted in (False, True))
-    arch = arch_of(samples)
-    rates = _fit_some(plain, FITTED, guesses(arch)) if plain else rates_for(arch)
-    return _fit_some(fused, FUSED, rates) if fused else rates
+    """Each of the `STAGES` in turn, with the others' rates held. One without cases keeps the present ones."""
+    rates = rates_for(arch_of(samples))
+    for stage, names in STAGES.items():
+        if own := [x for x in samples if x.stage == stage]:
+            rates = _fit_some(own, names, rates)
+    return rates
 
 
 def _fit_some(samples: Sequence[Sample], names: Sequence[str], held: Rates) -> Rates:

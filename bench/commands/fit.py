@@ -8,7 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from cute_kernels.bench.calibration.fitting import FITTED, GUESSES, Sample, arch_of, fit, guesses, samples_of
+from cute_kernels.bench.calibration.fitting import (
+    FITTED,
+    GUESSES,
+    STAGES,
+    Sample,
+    arch_of,
+    fit,
+    guesses,
+    samples_of,
+)
 from cute_kernels.bench.calibration.sweep_file import Sweep
 from cute_kernels.bench.commands import outputs
 from cute_kernels.bench.render.display import Table, figure, say
@@ -45,9 +54,9 @@ def run(args: argparse.Namespace) -> int:
     ]
     rows = [
         [name, f"{stage}, {which}", *_scores(scored, tried)]
-        for stage in ("plain", "fused")
+        for stage in STAGES
         for name, which, cases, tried in trials
-        if (scored := [x for x in cases if x.is_fused == (stage == "fused")])
+        if (scored := [x for x in cases if x.stage == stage])
     ]
     Table(["rates", "cases", "mean regret %", "worst regret %", "time error %"], rows, text_columns=2).show()
     if args.rates:

@@ -21,7 +21,7 @@ from cute_kernels.bench.precompile import Request, describe, precompile
 from cute_kernels.bench.render.display import say
 from cute_kernels.bench.results import describe_setup
 from cute_kernels.bench.suites.cases import Case, load_suite
-from cute_kernels.bench.suites.draw import FAMILIES, draw_cases
+from cute_kernels.bench.suites.draw import FAMILIES, draw_cases, draw_quantized
 from cute_kernels.bench.suites.layer_products import draw_layer_products
 from cute_kernels.bench.target import CompileTarget
 from cute_kernels.device.spec import Spec
@@ -30,6 +30,7 @@ from cute_kernels.heuristics.config import Config
 
 MOST_SECONDS = 3600
 SECONDS_A_CASE = 10  # of the budget, for one case of each family
+SECONDS_A_QUANTIZED_TURN = 3
 LAYER_CASES_A_SECOND = 1.2
 COMPILING = 0.4  # the part of the budget for compiles
 LAYERS_COMPILING = 0.5  # more, as each form has its own kernels
@@ -51,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     cases = parser.add_mutually_exclusive_group()
     cases.add_argument("--all", action="store_true", help="time the suite's cases, not drawn ones")
     cases.add_argument("--layers", action="store_true", help="draw the fused products of experts layers")
+    cases.add_argument("--quantized", action="store_true", help="draw products with quantised weights")
     options.add_jobs(parser)
 
 
@@ -85,6 +87,8 @@ def _cases(args: argparse.Namespace) -> list[Case]:
     """Drawn families take turns, so a sweep that is cut short has them all."""
     if args.all:
         return load_suite()
+    if args.quantized:
+        return draw_quantized(math.ceil(args.seconds / SECONDS_A_QUANTIZED_TURN), args.seed)
     if args.layers:
         return draw_layer_products(math.ceil(LAYER_CASES_A_SECOND * args.seconds), args.seed)
     count = math.ceil(args.seconds / SECONDS_A_CASE)

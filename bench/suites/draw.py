@@ -1,12 +1,13 @@
 """Random cases from the suite's families, to show that a speed-up is not fitted to the suite's shapes."""
 
+import itertools
 import math
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cute_kernels.bench.suites.cases import Case
+from cute_kernels.bench.suites.cases import QUANTIZED_FAMILIES, QUANTIZED_FORMATS, Case, quantized_suite
 
 Fields = dict[str, Any]
 
@@ -21,6 +22,17 @@ def draw_cases(families: Sequence[str], count: int, seed: int) -> list[Case]:
         for number in range(1, count + 1):
             fields = FAMILIES[family](rng)
             cases.append(Case(f"{_name(fields)}-r{number}", family, **fields))
+    return cases
+
+
+def draw_quantized(count: int, seed: int) -> list[Case]:
+    """So many turns, each with a forward product of the quantised suite's families, in the next format."""
+    rng, cases = random.Random(f"quantized {seed}"), []
+    for number, format in zip(range(1, count + 1), itertools.cycle(QUANTIZED_FORMATS)):
+        for family in QUANTIZED_FAMILIES:
+            fields = FAMILIES[family](rng)
+            fields |= {"op": "forward"} if "sizes" in fields else {}
+            cases += quantized_suite([Case(f"{_name(fields)}-r{number}", family, **fields)], [format])
     return cases
 
 

@@ -47,6 +47,8 @@ class HopperRoles(Traced):
 class Hopper(Kernel):
     """Cooperative consumers share each tile by rows. In pingpong they take whole tiles in turn."""
 
+    widest_subtile = 64
+
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self.sharers = 1 if spec.pingpong or spec.mma_tile[0] == wgmma.ROWS else 2  # consumers of one tile
@@ -99,7 +101,7 @@ class Hopper(Kernel):
     def staging(self) -> Staging:
         spec, held = self.spec, self.needs.registers
         joins = spec.splits or spec.cluster_k > 1
-        widest = 64 if held <= 128 and not joins else 32
+        widest = self.widest_subtile if held <= 128 and not joins else 32
         reads = any(port.registers and not port.writes for port in spec.epilogue.formula.ports)
         if held > 160 and joins + reads + (spec.mapping("n").inputs > 1) > 1:
             widest = 16  # partial sums, a full-size input and a second input each add a subtile to hold

@@ -27,6 +27,7 @@ from .kernel import Hopper, HopperRoles
 from .mainloop import HopperMainloop
 
 _FRAGMENT_REGISTERS = 4
+LEAST_WIDTH = 32  # below which an MMA gets little faster
 
 
 def _batch(spec: Spec, sums: int) -> int:
@@ -41,6 +42,8 @@ def _batch(spec: Spec, sums: int) -> int:
 
 
 class WideningHopper(Hopper):
+    widest_subtile = 32  # stages are large, and smaller staging buffers may leave room for one more
+
     def smem_tile(self, axis: Axis) -> SmemTile:
         return weight_source(self.spec).smem_tile(self.spec) if axis == "n" else super().smem_tile(axis)
 
@@ -71,8 +74,8 @@ class WideningMainloop(HopperMainloop):
 
     @staticmethod
     def widths(columns: int) -> tuple[int, ...]:
-        """So few bytes come that loads do not bound a narrow tile. Below 32 an MMA gets no faster."""
-        return tuple(sorted({min(columns, 32), *(n for n in HopperMainloop.widths(columns) if n > 32)}))
+        """So few bytes come that loads do not bound a narrow tile."""
+        return min(columns, LEAST_WIDTH), *(n for n in HopperMainloop.widths(columns) if n > LEAST_WIDTH)
 
     def run(self, coords: OutputCoords, issued: Callable[[], None]) -> None:
         self.multiply(coords)

@@ -60,7 +60,17 @@ class Rates(Thresholds):
     tied_power: float = 1.98  # of the unshared operand's part of the loads, with which that grows
     tied_misses: float = 6.9  # all of it shows where one row in so many is new to L2
     shallow: float = 0.0498  # the part that a pipeline of three stages loses
+    # One K step of quantised weights. A band is 64 rows of those.
+    decoding: float = 0.0007  # an instruction of each thread of a band
+    band: float = 0.04  # its loads, descriptors and waits
+    widened_mma: float = 0.002  # a column of a band
+    picking: float = 0.05  # what reading a plain layout takes from the MMA's shared memory
+    unhidden: float = 0.3  # the part of the shorter of decoding and multiplying that the longer does not hide
+    unhidden_alone: float = 0.8  # the same, with one warpgroup at a time
+    widened_step: float = 0.04  # to hand a stage over
+    widened_shallow: float = 0.03  # the part that a pipeline of three stages loses
     # One tile
+    widened_tile: float = 0.2  # to decode its first weights
     store: float = 4.51e-05  # an output element
     activation: float = 2.0  # the part that one other than ReLU adds to it
     term: float = 0.201  # and each scale, bias or C
@@ -104,6 +114,7 @@ class Rates(Thresholds):
     spread: float = 0.886  # the part of the SMs with which they cannot
     grain: float = 0.107  # of a tile: what memory loses while the last ones end
     oversize: float = 0.00925  # the part lost for each doubling of a tile beyond its rows
+    widened_oversize: float = 0.02  # what quantised weights add to it
     reread: float = 0.795  # the part of their loads that teams at different K miss in L2
     # Joining a split tile
     fixup: float = 0.685
@@ -111,9 +122,11 @@ class Rates(Thresholds):
     fixup_round: float = 0.283  # of loads
     fixup_read: float = 9.67e-06  # an element that the busiest split reads
     midway: float = 0.53  # the part of a save that shows, where a worker goes on to another tile
+    widened_split: float = 0.5  # what quantised weights add, with their short launches
     # Of the maxima that join the limits
     sharpness: float = 3.15
     traffic_sharpness: float = 4.58
+    widened_sharpness: float = 5.0  # in place of the first, for quantised weights
 
 
 H100 = Rates()
@@ -122,4 +135,10 @@ H100 = Rates()
 FUSED = (
     *("gather", "gather_lag", "gathered_l2", "gathered_dram", "refetched"),
     *("gathered_streaming", "gathered_turns", "gathered_oversize", "gate", "waiting", "field_l2"),
+)
+# Those of quantised weights, which it fits likewise.
+WIDENING = (
+    *("decoding", "band", "widened_mma", "picking", "unhidden", "unhidden_alone"),
+    *("widened_step", "widened_shallow", "widened_tile", "widened_split", "widened_oversize"),
+    "widened_sharpness",
 )

@@ -44,10 +44,11 @@ def estimate(problem: Problem, groups: Groups, kernels: Kernels, sm_count: int, 
     spread = balance(problem, kernels, load, sm_count, rates)
     limits = _limits(kernels, load, spread, sm_count, rates)
     traffic = soft_maximum(rates.traffic_sharpness, limits.l2, limits.memory)
+    sharpness = rates.widened_sharpness if problem.widens else rates.sharpness
 
     def phase(busiest: Array, work: Array) -> Array:
         """The time for a part of the work, of which the busiest SM's share takes `busiest`."""
-        return soft_maximum(rates.sharpness, busiest, work * traffic)
+        return soft_maximum(sharpness, busiest, work * traffic)
 
     # One at a time, which keeps the temporaries in the CPU's cache.
     ways = [
@@ -58,11 +59,13 @@ def estimate(problem: Problem, groups: Groups, kernels: Kernels, sm_count: int, 
     stores = load.total(load.store + rates.tile) * (kernels.ctas / sm_count)
     shown = (rates.exposed * ~kernels.hidden + rates.upright * ~kernels.transposed) * stores
     last = kernels.hidden * _largest(load.store)  # which nothing hides
-    fixup = _fixup(kernels, spread, rates)
+    fixup = _fixup(kernels, spread, rates) + rates.widened_split * problem.widens * (spread.peers > 1)
     time = sum(ways[1:], ways[0]) * ((1 + rates.oversize * oversize) / len(ways)) + shown + last + fixup
     if problem.gathers:
         forms = rates.gathered_streaming * kernels.streams + rates.gathered_turns * kernels.pingpong
         time = time * (1 + forms + rates.gathered_oversize * oversize)
+    if problem.widens:
+        time = time * (1 + rates.widened_oversize * oversize)
     time = time + _start(problem, kernels, rates)
     return Estimate(time[0], load.remapped[0], load, spread, limits, fixup)
 

@@ -1,23 +1,15 @@
-"""What a K step costs where the kernel decodes quantised weights.
-
-It counts clocks, and has no rate of its own: the rate of an accumulator gives the length of a clock.
-"""
+"""What a K step costs where the kernel decodes quantised weights."""
 
 import numpy as np
 
-from ...device.weights.format import CHUNK_DEPTH, LANE_PAIRS, WeightFormat
+from ...device.weights.format import LANE_PAIRS, PlainFormat, WeightFormat
+from ...hopper.widening import LEAST_WIDTH
 from ..problem import Problem
 from .arrays import Array
 from .kernels import Kernels
 from .rates import Rates
 
 _BAND_ROWS = 64
-_MMAS = CHUNK_DEPTH // 16  # for one band in one step
-_ACCUMULATORS_PER_CLOCK = 32  # that the tensor cores take through a 16-bit step of 64
-_LEAST_MMA_CLOCKS = 16  # of an instruction whose A is in registers. A wider one takes half its N
-_OTHER_INSTRUCTIONS = 64  # for one band in one step: loads, descriptors, waits
-# The part of the shorter of decoding and multiplying that the longer does not hide.
-_SHOWN_BY_TWO_CONSUMERS, _SHOWN_BY_ONE = 0.25, 0.75
 TMEM_LANES = 128  # Blackwell's instruction takes as long as if it had a row in each
 _SMEM_ROWS = 2  # of 128 bytes, that a 16-bit row of a step fills
 
@@ -27,17 +19,19 @@ def widening_time(problem: Problem, kernels: Kernels, columns: Array, rates: Rat
     format = problem.b.format
     assert isinstance(format, WeightFormat)
     bands = kernels.tile["n"] / _BAND_ROWS
-    decoding = 2 * LANE_PAIRS * format.instructions(problem.a.dtype) + _OTHER_INSTRUCTIONS
+    decoding = rates.decoding * (2 * LANE_PAIRS * format.instructions(problem.a.dtype)) + rates.band
     if kernels.blackwell.all():
         return _through_shared_memory(kernels, bands * decoding, columns, rates)
-    multiplying = _MMAS * np.maximum(columns / 2, _LEAST_MMA_CLOCKS)
-    shown = np.where(kernels.alone, np.float32(_SHOWN_BY_ONE), np.float32(_SHOWN_BY_TWO_CONSUMERS))
-    clocks = np.maximum(multiplying, decoding) + shown * np.minimum(multiplying, decoding)
-    return bands * clocks * (_ACCUMULATORS_PER_CLOCK * rates.mma)
+    columns = np.maximum(columns, np.minimum(kernels.tile["m"], LEAST_WIDTH))
+    multiplying = rates.widened_mma * columns + rates.picking * isinstance(format, PlainFormat)
+    shown = np.where(kernels.alone, rates.unhidden_alone, rates.unhidden)
+    each = np.maximum(multiplying, decoding) + shown * np.minimum(multiplying, decoding)
+    starved = 1 + rates.widened_shallow / np.maximum(kernels.stages - 2, 1 / 2) ** 2
+    return (bands * each + rates.widened_step) * starved
 
 
 def _through_shared_memory(kernels: Kernels, decoding: Array, columns: Array, rates: Rates) -> Array:
-    """Blackwell decodes beside its MMAs, which are twice as fast. Operands are written, and then read."""
+    """Blackwell decodes beside its MMAs. Operands are written, and then read."""
     moved = 2 * _SMEM_ROWS * (kernels.tile["n"] + columns)
-    accumulators = np.maximum(_SMEM_ROWS * TMEM_LANES * columns, 2 * _ACCUMULATORS_PER_CLOCK * decoding)
-    return np.maximum(rates.mma * accumulators, rates.smem * moved)
+    multiplying = rates.mma * _SMEM_ROWS * TMEM_LANES * columns
+    return np.maximum(np.maximum(multiplying, decoding), rates.smem * moved)

@@ -58,6 +58,7 @@ def workload(problem: Problem, groups: Groups, kernels: Kernels, sm_count: int, 
     asked, fetched = _traffic(problem, kernels, groups, (m, n), shared, rates)
     fetched = fetched + area * (rates.field_l2 * _field_bytes(problem) / ROW_BYTES) / np.maximum(depth, 1)
     loop = depth * _step_time(problem, kernels, m, n, asked, rates)
+    loop = loop + rates.widened_tile * problem.widens
     store = _epilogue(problem, kernels, area, rates)
     time = np.where(kernels.hidden, np.maximum(loop, store), loop + store + rates.tile)
     doubt = np.sqrt(groups.number) * (m.doubt * n.tiles + n.doubt * m.tiles) if problem.uneven else m.doubt
