@@ -101,7 +101,7 @@ class _SortedPlan:
     def __init__(self, target: Target, given: Tensors, gate: Gate) -> None:
         x, ids, weights, up, down, bias = given
         self._empty, self._out = target.empty, ((x.shape[0], down.shape[2]), (down.shape[2], 1), x.dtype)
-        self._sort = launchers.sorter(ids, up.shape[0])
+        self._sort = launchers.sorter(ids, up.shape[0], with_pairs=False)
         offs, tokens, _, rows = launchers.new_routing(ids, up.shape[0])
         self._up = plan_of(Call(x, up, True, offs, gather=tokens, epilogue=gate))
         self._down = plan_of(Call(target.empty(*self._up.new_out), down, True, offs, bias=bias))

@@ -21,6 +21,7 @@ NAMED: dict[str, Any] = {
     "gelu": library.gelu_unit,
     "silu": library.silu_unit,
 }
+_BOUND = {name: unit() for name, unit in NAMED.items()}
 
 
 @epilogue(d_bias=Reduce("gn", "add"))
@@ -44,7 +45,7 @@ def row_scaled(x: Float32, by: Float32) -> Float32:
 
 
 def gate_of(activation: str | Epilogues, bias: Tensor | None) -> Gate:
-    chain = [NAMED[activation]()] if isinstance(activation, str) else list(chain_of(activation))
+    chain = [_BOUND[activation]] if isinstance(activation, str) else list(chain_of(activation))
     return chain if bias is None else [biased(bias=bias), *chain]
 
 

@@ -34,17 +34,22 @@ def sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return offs.zero_(), *others  # type: ignore[return-value]
 
 
-def sorter(like: Tensor, experts: int) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """`sort` for packed ids of one shape and type, with all lookups done."""
+def sorter(
+    like: Tensor, experts: int, with_pairs: bool = True
+) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """`sort` for packed ids of one shape and type, with all lookups done. Its pairs may be left empty."""
     target, index, choices, size = targets.target_of(like), torch.int32, (*like.shape,), (like.numel(),)
     kinds = choices[1], (like.dtype, 2), (index, 2), (index, 1), (index, 1), (index, 1), (index, 2)
     kernel, empty = target.kernel(sort_kernels.sort, kinds, launching.fake_arguments), target.empty
     chunks = sort_kernels.counts_shape(size[0], experts)
+    no_counts, no_pairs = empty((0, 1), (1, 1), index), empty((0,), (1,), index)  # which hold no memory
 
     def run(ids: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         offs, rows = empty((experts,), (1,), index), empty(choices, (choices[1], 1), index)
-        tokens, pairs = empty(size, (1,), index), empty(size, (1,), index)
-        kernel(ids, empty(chunks, (chunks[1], 1), index), offs, tokens, pairs, rows)
+        tokens, pairs = empty(size, (1,), index), empty(size, (1,), index) if with_pairs else no_pairs
+        kernel(
+            ids, empty(chunks, (chunks[1], 1), index) if chunks[0] else no_counts, offs, tokens, pairs, rows
+        )
         return offs, tokens, pairs, rows
 
     return run

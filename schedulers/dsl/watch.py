@@ -64,7 +64,8 @@ class Watch:
         if isinstance(value, types.FunctionType):
             self._visit_function(value)
         elif isinstance(value, functools.partial):
-            self._visit_all((value.func, value.args, value.keywords))
+            ours = authored.module_name(value.func).startswith("cute_kernels.epilogues.")
+            self._visit_all((value.func, value.args, None if ours else value.keywords))
         elif isinstance(value, types.MethodType):
             self._visit_all((value.__self__, value.__func__))
         elif isinstance(value, types.BuiltinMethodType):

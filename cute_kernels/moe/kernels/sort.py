@@ -42,7 +42,8 @@ def sort(
     rows: cute.Tensor,
     stream: Any,
 ) -> None:
-    experts, size, counted = Int32(offs.shape[0]), Int32(pairs.shape[0]), counts.shape[0] > 0
+    """`pairs` may be empty."""
+    experts, size, counted = Int32(offs.shape[0]), Int32(tokens.shape[0]), counts.shape[0] > 0
     bins, chunks = _bins(experts), choose(counted, counts.shape[0], ceil_div(size, _SHORT_CHUNK))
     wanted = ceil_div(ceil_div(size, chunks), WARP * _BATCH)
     owners = least(least(wanted, WARP), div(_COUNTERS, bins) - 2)  # the warps that have pairs
@@ -154,7 +155,8 @@ def sort_by_expert(
         for pair, bin in chunk.batch(first):
             row, local = _next_row(chunk, most(bin, 0)), bin + chunk.below < chunk.experts
             if bin > 0:
-                pairs[row] = pair
+                if row < pairs.shape[0]:
+                    pairs[row] = pair
                 tokens[row] = choose(local, div(pair, top_k), -1)
                 rows[pair] = choose(local, row, -1)
 
