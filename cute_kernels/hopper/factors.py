@@ -19,6 +19,8 @@ Factors = tuple[Float32, ...]
 class ScaleReader(Traced):
     """For a scale of B for each granule. `stage` gives the address of the current stage's scales."""
 
+    early = False  # whether to read them before the MMAs are issued, and not while those run
+
     def __init__(self, warpgroup: EpilogueWarpgroup, stage: Callable[[PipelineState], Int32]) -> None:
         self._spec = spec = warpgroup.shape.spec
         self._stage = stage
@@ -38,6 +40,7 @@ class ScaleReader(Traced):
             for m, n in zip(coords.offsets(subtile, "m"), coords.offsets(subtile, "n"), strict=True)
         ][columns.start // 2 : columns.stop // 2]
         a_start, b_start = start + self._a, start + self._b
+        cute.arch.sync_warp()  # or ptxas would put the loads, and the wait for them, between two MMAs
         a = {m: ptx.load(a_start + 4 * m, Float32)[0] for m in sorted({m for m, _ in keys})}
         b = {n: ptx.load(b_start + 4 * n // GRANULE, Float32)[0] for n in sorted({n for _, n in keys})}
         cute.arch.sync_warp()  # one lane releases the stage for all
@@ -47,6 +50,8 @@ class ScaleReader(Traced):
 
 class ColumnScaleReader(ScaleReader):
     """For a scale of B for each column."""
+
+    early = True  # so many loads would outlast the MMAs
 
     def __init__(self, warpgroup: EpilogueWarpgroup, stage: Callable[[PipelineState], Int32]) -> None:
         super().__init__(warpgroup, stage)

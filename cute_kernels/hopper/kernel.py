@@ -81,14 +81,15 @@ class Hopper(Kernel):
     def spills(self) -> bool:
         """The fixup spills if many sums meet FP8 promotion or a large port.
 
-        An epilogue with five or more such ports needs room of its own. Promotion in parts is only for an
-        epilogue that needs so wide a tile.
+        An epilogue with five or more such ports needs room of its own. Promotion in parts is only for
+        blocks of 128 x 128, or an epilogue that needs so wide a tile.
         """
         spec, formula = self.spec, self.spec.epilogue.formula
         if formula.registers >= 20 and self.sums > 128:
             return True
         if spec.promoted and product_columns(spec) < spec.mma_tile[1]:
-            return spec.splits or formula.span * spec.mapping("n").inputs < spec.mma_tile[1]
+            square = spec.scaled and not isinstance(spec.b.format, ColumnScaled) and not formula.registers
+            return spec.splits or not (square or formula.span * spec.mapping("n").inputs >= spec.mma_tile[1])
         if isinstance(spec.b.format, ColumnScaled):
             return spec.splits and self.sums >= 80
         if spec.promoted:

@@ -180,12 +180,14 @@ class PromotingMainloop(HopperMainloop):
         smem_tiles = self.loader.stages.smem_tiles
         a, b = (Rows(smem_tiles[axis], self._starts[i]) for i, axis in enumerate(self.spec.mma_axes))
         parts = list(itertools.product(range(self.sums.bands), range(0, width, each)))
+        early = self._scales is not None and self._scales.early
         for band, column in parts:
+            factors = self._factors(coords, band, range(column, column + each)) if early else []
             fence()
             never = coords.work_tile.group < 0
             product = wgmma.step(a.skipping(band * wgmma.ROWS), b.skipping(column), each, spent, keep=never)
             commit_group()
-            factors = self._factors(coords, band, range(column, column + each))
+            factors = factors or self._factors(coords, band, range(column, column + each))
             terms = (
                 self._finish_stage(product, more) if (band, column) == parts[-1] else wgmma.finish(product)
             )

@@ -14,10 +14,11 @@ from ..device.params import Params, Strided, WorkTile
 from ..device.pipeline import PipelineState
 from ..device.resources import Needs
 from ..device.spec import BLOCK, GRANULE, Spec
-from ..schedulers.spaces.tiling import choose, div, least
+from ..schedulers.spaces.tiling import choose, choose64, div, least, most
 from .factors import ColumnScaleReader, ScaleReader
 
 _COPY = "setp.gt.s32 p, $4, {}; @p cp.async.ca.shared.global [$3+{}], [a], 4; add.u64 a, a, $2;"
+_COPY_FOUR = "setp.lt.s32 p, $4, -{0}; @p cp.async.cg.shared.global [$5+{1}], [a+{1}], 16;"
 
 
 def product_columns(spec: Spec) -> int:
@@ -48,6 +49,14 @@ class _Run(NamedTuple):
     stride: Int64
     live: Int32  # how many the work tile has, counted from the lane's first
 
+    def by_fours(self) -> "_Run":
+        """If the scales lie in aligned fours, a lane copies every 32nd four. Then `live` is negated."""
+        lane = cute.arch.lane_idx()
+        start, count = self.source - 4 * Int64(lane), self.live + lane
+        aligned = (self.stride == 4) & (((start | self.step) & 15) == 0) & ((count & 3) == 0)
+        live = choose(aligned, least(4 * lane - count, 0), most(self.live, 0))
+        return self._replace(source=choose64(aligned, start + 16 * Int64(lane), self.source), live=live)
+
 
 class StagedScales(SideLoad):
     """A stage has a run of A's scales, with one for each row, and then one of B's, for each granule."""
@@ -69,18 +78,19 @@ class StagedScales(SideLoad):
         first = spec.cut("m").origin(work_tile.m)
         rows = least(work_tile.m.end - first, spec.tile[0])
         of_a = _Run(a.at(work_tile.group, first + lane, block), a.column, a.row, rows - lane)
-        for index, run in enumerate([of_a, *self._runs_of_b(work_tile, b, block)]):
+        for index, run in enumerate([of_a.by_fours(), *self._runs_of_b(work_tile, b, block)]):
             self._live[index] = run.live
             for i, value in enumerate((run.source, run.step, 32 * run.stride)):
                 self._addresses[index][i] = value
 
     def load(self, work_tile: WorkTile, state: PipelineState) -> None:
-        """As PTX, so that the compiler does not work out each address anew."""
-        target = self._stage(state) + 4 * cute.arch.lane_idx()
+        """As PTX, so that the compiler does not work out each address anew. Only A's may come by fours."""
+        target, lane = self._stage(state), cute.arch.lane_idx()
         for index, (length, own) in enumerate(zip(self._lengths, self._addresses, strict=True)):
-            copies = " ".join(_COPY.format(first, 4 * first) for first in range(0, length, 32))
+            fours = [_COPY_FOUR.format(first, 4 * first) for first in range(0, length, 128) if index == 0]
+            copies = " ".join(fours + [_COPY.format(first, 4 * first) for first in range(0, length, 32)])
             text = f"{{.reg .b64 a; .reg .pred p; mov.b64 a, $0; add.u64 $0, $0, $1; {copies}}}"
-            inputs = own[1], own[2], target, self._live[index]
+            inputs = own[1], own[2], target + 4 * lane, self._live[index], target + 16 * lane
             (own[0],) = ptx.asm(text, *inputs, returns=[Int64], updates=[own[0]])
             target += 4 * length
         cute.arch.cp_async_mbarrier_arrive_noinc(state.full)

@@ -18,6 +18,7 @@ class Thresholds:
     fewest_busy: float = 0.4  # the part of the SMs below which crowding gets no worse
     free_scales: float = 3  # of B in a tile, that cost nothing
     costly_scales: float = 4  # and those beyond them that each cost more
+    column_scales: float = 0.25  # what a scale for each column of B adds to a step. No sweep has such cases
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():  # or else a product with an array of flags would be float64
@@ -61,16 +62,16 @@ class Rates(Thresholds):
     tied_misses: float = 6.9  # all of it shows where one row in so many is new to L2
     shallow: float = 0.0498  # the part that a pipeline of three stages loses
     # One K step of quantised weights. A band is 64 rows of those.
-    decoding: float = 0.0007  # an instruction of each thread of a band
-    band: float = 0.04  # its loads, descriptors and waits
-    widened_mma: float = 0.002  # a column of a band
-    picking: float = 0.05  # what reading a plain layout takes from the MMA's shared memory
-    unhidden: float = 0.3  # the part of the shorter of decoding and multiplying that the longer does not hide
-    unhidden_alone: float = 0.8  # the same, with one warpgroup at a time
-    widened_step: float = 0.04  # to hand a stage over
-    widened_shallow: float = 0.03  # the part that a pipeline of three stages loses
+    decoding: float = 0.000534  # an instruction of each thread of a band
+    band: float = 0.0427  # its loads, descriptors and waits
+    widened_mma: float = 0.00188  # a column of a band
+    picking: float = 0.0473  # what reading a plain layout takes from the MMA's shared memory
+    unhidden: float = 0.391  # the part that shows of the shorter of decoding and multiplying
+    unhidden_alone: float = 1.25  # the same, with one warpgroup at a time
+    widened_step: float = 0.0261  # to hand a stage over
+    widened_shallow: float = 0.0244  # the part that a pipeline of three stages loses
     # One tile
-    widened_tile: float = 0.2  # to decode its first weights
+    widened_tile: float = 0.12  # to decode its first weights
     store: float = 4.51e-05  # an output element
     activation: float = 2.0  # the part that one other than ReLU adds to it
     term: float = 0.201  # and each scale, bias or C
@@ -114,7 +115,7 @@ class Rates(Thresholds):
     spread: float = 0.886  # the part of the SMs with which they cannot
     grain: float = 0.107  # of a tile: what memory loses while the last ones end
     oversize: float = 0.00925  # the part lost for each doubling of a tile beyond its rows
-    widened_oversize: float = 0.02  # what quantised weights add to it
+    widened_oversize: float = 0.0332  # what quantised weights add to it
     reread: float = 0.795  # the part of their loads that teams at different K miss in L2
     # Joining a split tile
     fixup: float = 0.685
@@ -122,11 +123,11 @@ class Rates(Thresholds):
     fixup_round: float = 0.283  # of loads
     fixup_read: float = 9.67e-06  # an element that the busiest split reads
     midway: float = 0.53  # the part of a save that shows, where a worker goes on to another tile
-    widened_split: float = 0.5  # what quantised weights add, with their short launches
+    widened_split: float = 0.762  # what quantised weights add, with their short launches
     # Of the maxima that join the limits
     sharpness: float = 3.15
     traffic_sharpness: float = 4.58
-    widened_sharpness: float = 5.0  # in place of the first, for quantised weights
+    widened_sharpness: float = 7.25  # in place of the first, for quantised weights
 
 
 H100 = Rates()

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...device.epilogue.reads import FullSize
 from ...device.epilogue.reductions import Reduction
+from ...device.formats import ColumnScaled
 from ...device.parts import ROW_BYTES, Axis, Port
 from ...device.spec import BLOCK, GRANULE, OUTPUT_AXES
 from ..problem import Problem
@@ -164,12 +165,15 @@ def _multiply_time(
     if problem.a.format.promoted:
         slowed = np.where(kernels.blackwell, problem.a.format.scaled, kernels.hidden)
         factor = factor * rates.promotion * np.where(slowed, rates.hidden_promotion, 1)
-    if problem.a.format.scaled:
-        factor = factor * np.where(kernels.swap_ab, rates.swapped_scales, 1)
-        aligned = columns.astype(np.int32) | BLOCK
-        runs = columns / floats(aligned & -aligned)  # of columns, each with a scale of its own
-        factor = factor * (1 + rates.scale_run * (runs - rates.free_scales).clip(0, rates.costly_scales))
-    return np.maximum(rates.mma * occupied * columns, rates.smem * moved) * factor
+    time = np.maximum(rates.mma * occupied * columns, rates.smem * moved) * factor
+    if not problem.a.format.scaled:
+        return time
+    time = time * np.where(kernels.swap_ab, rates.swapped_scales, 1)
+    if isinstance(problem.b.format, ColumnScaled):
+        return time + rates.column_scales
+    aligned = columns.astype(np.int32) | BLOCK
+    runs = columns / floats(aligned & -aligned)  # of columns, each with a scale of its own
+    return time * (1 + rates.scale_run * (runs - rates.free_scales).clip(0, rates.costly_scales))
 
 
 def _epilogue(problem: Problem, kernels: Kernels, area: Array, rates: Rates) -> Array:
