@@ -48,6 +48,7 @@ _CLUSTER_SPLIT_K = {
 _WIDENING: dict[str, list[tuple[int, tuple[int, ...], tuple[int, ...]]]] = {
     "sm_90a": [
         (64, (16, 32, 64), (1, 2, 3)),
+        (64, (96, 128), (1, 2)),
         (128, (16, 32, 64), (1, 2, 3, 4)),
         (128, (96, 128), (1, 2)),
         (128, (160, 192), (1,)),
@@ -112,7 +113,9 @@ def _default_forms(template: Spec) -> Iterator[Config]:
 def _widening_forms(arch: str, step: int) -> Iterator[Config]:
     for rows, widths, depths in _WIDENING[arch]:
         for columns, k_slices in itertools.product(widths, depths):
-            yield Config((columns, rows, step), (1, 1), pingpong=False, swap_ab=True, cluster_k=k_slices)
+            shares = arch == "sm_90a" and k_slices == 1 and min(rows, columns) >= 128  # a large tile of A
+            for cluster in [(1, 1), (1, 2)][: 1 + shares]:
+                yield Config((columns, rows, step), cluster, pingpong=False, swap_ab=True, cluster_k=k_slices)
     for rows, widths in _WIDENING_IN_PINGPONG.get(arch, []):
         for columns in widths:
             yield Config((columns, rows, step), (1, 1), pingpong=True, swap_ab=True, cluster_k=1)

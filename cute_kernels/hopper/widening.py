@@ -33,11 +33,12 @@ LEAST_WIDTH = 32  # below which an MMA gets little faster
 def _batch(spec: Spec, sums: int) -> int:
     """The fragments in a batch, beside a thread's sums and the words of two bands.
 
-    With too few registers, ptxas waits for each WGMMA before it issues the next. A plain row's values
-    count twice, as they are loaded in halves.
+    With too few registers, ptxas waits for each WGMMA before it issues the next. A plain row's 4-bit
+    values take more, as a lane picks them from whole units.
     """
     assert isinstance(spec.b.format, WeightFormat)
-    words = sum(spec.b.format.word_counts.values()) + spec.b.bits * isinstance(spec.b.format, PlainFormat)
+    picked = isinstance(spec.b.format, PlainFormat) and spec.b.format.bits == 4
+    words = sum(spec.b.format.word_counts.values()) + 8 * picked
     return 4 if sums + 4 * words <= 176 else 2
 
 
@@ -53,7 +54,8 @@ class WideningHopper(Hopper):
     @property
     def spills(self) -> bool:
         """A plain row takes more registers to read."""
-        return self.sums > (128 if isinstance(self.spec.b.format, PlainFormat) else 160)
+        format = self.spec.b.format
+        return self.sums > ({4: 128, 8: 112}[format.bits] if isinstance(format, PlainFormat) else 160)
 
     def roles(self, smem: SmemAllocator, loader: Loader) -> HopperRoles:
         return HopperRoles(loader, WideningMainloop)

@@ -10,11 +10,11 @@ from ..floats import as_float
 from .arithmetic import converted, from_e4m3, from_e8m0, masked
 from .format import CHUNK_DEPTH, LANE_PAIRS, PlainFormat, SideTensor, Words
 
-_PICKING = 1.5  # instructions to load a pair from a plain row
+_PICKING = 1  # instructions to load a pair from a plain row
 
 
 def _fp16_pairs(words: Words) -> Iterator[Int32]:
-    return (from_e4m3(x, half) for x in words["values"] for half in (0, 1))
+    return (from_e4m3(x, 0) for x in words["values"])
 
 
 def _scaled_pairs(words: Words, scales: list[Float32], dtype: type[Numeric]) -> Iterator[Int32]:

@@ -82,8 +82,9 @@ class WeightFormat(OperandFormat):
 
     @property
     def word_counts(self) -> dict[str, int]:
-        """Those of a lane's `Words`."""
-        return {"values": self.bits} | {x.name: -(-x.row_bytes // 4) for x in self.sides if x.span}
+        """Those of a lane's `Words`. One holds four pairs of 4-bit values, or one pair of bytes."""
+        values = LANE_PAIRS // 4 if self.bits == 4 else LANE_PAIRS
+        return {"values": values} | {x.name: -(-x.row_bytes // 4) for x in self.sides if x.span}
 
 
 class PlainFormat(WeightFormat):

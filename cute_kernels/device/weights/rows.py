@@ -20,11 +20,11 @@ def load_values(format: PlainFormat, unit: Callable[[int], Any]) -> list[Int32]:
     for index in range(CHUNK_DEPTH * format.bits // 8 // UNIT):
         if format.bits == 8:
             start = unit(index) + 2 * lane
-            halves = [x for offset in (0, UNIT // 2) for x in ptx.load_bytes(start + offset, 2)]
+            words += [x for offset in (0, UNIT // 2) for x in ptx.load_bytes(start + offset, 2)]
         else:
             quad, selector = ptx.load(unit(index), Int32, 4), 0x40 + 0x11 * lane
             halves = [word("prmt.b32 $0, $1, $2, $3;", *quad[i : i + 2], selector) for i in (0, 2)]
-        words.append(word("prmt.b32 $0, $1, $2, 0x5410;", *halves))
+            words.append(word("prmt.b32 $0, $1, $2, 0x5410;", *halves))
     return words
 
 
