@@ -34,9 +34,7 @@ def sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return offs.zero_(), *others  # type: ignore[return-value]
 
 
-def sorter(
-    like: Tensor, experts: int, with_pairs: bool = True
-) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor, Tensor]]:
+def sorter(like: Tensor, experts: int, with_pairs: bool = True) -> Callable[[Tensor], Any]:
     """`sort` for packed ids of one shape and type, with all lookups done. Its pairs may be left empty."""
     target, index, choices, size = targets.target_of(like), torch.int32, (*like.shape,), (like.numel(),)
     kinds = choices[1], (like.dtype, 2), (index, 2), (index, 1), (index, 1), (index, 1), (index, 2)
@@ -47,9 +45,8 @@ def sorter(
     def run(ids: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         offs, rows = empty((experts,), (1,), index), empty(choices, (choices[1], 1), index)
         tokens, pairs = empty(size, (1,), index), empty(size, (1,), index) if with_pairs else no_pairs
-        kernel(
-            ids, empty(chunks, (chunks[1], 1), index) if chunks[0] else no_counts, offs, tokens, pairs, rows
-        )
+        counts = empty(chunks, (chunks[1], 1), index) if chunks[0] else no_counts
+        kernel(ids, counts, offs, tokens, pairs, rows)
         return offs, tokens, pairs, rows
 
     return run

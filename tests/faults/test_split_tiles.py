@@ -175,7 +175,7 @@ def test_a_groups_bits_do_not_depend_on_where_its_k_starts(chip, tf32, dtype, ac
 def test_offsets_that_batch_invariance_moves_are_asserted_on_too(simulated):
     a = simulated.ones(16, 32, dtype=torch.float8_e4m3fn)
     for cuts in ([5, 4], [5, 33], [-1, 4]):
-        with pytest.raises(RuntimeError, match="offs must not decrease"):
+        with pytest.raises(ck.sim.DeviceAssertError, match=r"offs\[[01]\] is"):
             ck.grouped_mm(a, a.mT, offs=simulated.indices(cuts), config=ck.Config(batch_invariant=True))
 
 

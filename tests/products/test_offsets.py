@@ -1,10 +1,13 @@
 """Offsets and counts may cut anywhere, and what no group owns is left alone."""
 
+import itertools
+
 import pytest
 import torch
 from support import Case, Size, assert_exact, check, multiply, reference
 
 import cute_kernels as ck
+from cute_kernels.frontend import realign
 from cute_kernels.schedulers import Persistent
 
 CUT = ["ragged-m", "ragged-k", "ragged-n", "masked"]
@@ -50,3 +53,22 @@ def test_offsets_that_the_launch_before_is_still_writing(chip, form):
     expected = [reference(a, b, offs=offs) for offs in ends]
     for turn, result in enumerate(results):
         assert_exact(result, expected[turn % 3])
+
+
+@pytest.mark.parametrize(("unit", "dtype"), [(8, torch.int32), (128, torch.int64)], ids=str)
+@pytest.mark.sanitizer
+def test_groups_along_k_move_to_multiples_of_a_unit(hopper, unit, dtype):
+    """There are more groups than a warp has lanes, and places after the last."""
+    sizes = torch.randint(4, (40,)) * torch.randint(70, (40,))
+    k, gather = int(sizes.sum()) + 3, torch.randint(-1, 50, (int(sizes.sum()) + 3,))
+    gather[0] = 2**32 + 1 if dtype == torch.int64 else 0
+    depth = realign.aligned_depth(k, len(sizes), unit)
+    found = realign.aligned_places(
+        hopper.indices(sizes.cumsum(0), dtype), k, unit, depth, hopper.indices(gather, dtype)
+    )
+    groups = [[*x.tolist(), *[-1] * (-len(x) % unit)] for x in torch.arange(k - 3).split(sizes.tolist())]
+    places = [place for group in groups for place in group]
+    places += [-1] * (depth - len(places))
+    assert found.ends.tolist() == list(itertools.accumulate(map(len, groups)))
+    assert found.places.tolist() == places
+    assert found.gathered.tolist() == [gather[x] if x >= 0 and gather[x] < 2**31 else -1 for x in places]

@@ -68,6 +68,12 @@ class Uniform(SpaceSpec):
         return GuardedSpace(space, functools.partial(require_index, report), whole)
 
 
+def check_offset(offs: cute.Tensor, group: Int32, extent: Int32, report: Int64) -> None:
+    end, before = Int64(offs[group]), Int64(offs[most(group - 1, 0)])
+    fail_if((end < before) | (end < 0), report, Fault.FALLING_OFFSET, group, end)
+    fail_if(end > Int64(extent), report, Fault.LONG_OFFSET, group, end)
+
+
 def table_entries(groups: int) -> int:
     """A small table is quick to fill, and a large one shortens the search for a tile's group."""
     return 32 if groups <= 32 else 128 if groups <= 1024 else 2048
@@ -129,13 +135,8 @@ class Ragged(Scanned):
         return Offsets(params.sizes, self.ragged, block_of(params.m, params.n, params.k))
 
     def check(self, spec: Spec, params: Params, share: GridShare) -> None:
-        def check_offset(group: Int32) -> None:
-            end, before = Int64(params.sizes[group]), Int64(params.sizes[most(group - 1, 0)])
-            report = params.workspace.report
-            fail_if((end < before) | (end < 0), report, Fault.FALLING_OFFSET, group, end)
-            fail_if(end > Int64(getattr(params, self.ragged)), report, Fault.LONG_OFFSET, group, end)
-
-        _for_own_groups(params, share, check_offset)
+        extent, report = getattr(params, self.ragged), params.workspace.report
+        _for_own_groups(params, share, lambda group: check_offset(params.sizes, group, extent, report))
 
     def zero_ungrouped(self, spec: Spec, params: Params, share: GridShare) -> None:
         if self.ragged == "k":

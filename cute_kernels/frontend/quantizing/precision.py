@@ -117,10 +117,7 @@ def _by_groups_of_k(call: Call) -> Call:
     depth = realign.aligned_depth(k, len(call.offs), BLOCK)
     if depth == BLOCK:  # one block would count as row scales, which round otherwise than beside other groups
         depth *= 2
-    places, ends = realign.aligned_places(call.offs, k, BLOCK, depth)
-    sources = places = places.int()
-    if call.gather is not None and k:
-        sources = _as_int32(call.gather, call.a.shape[1])[places].where(places >= 0, -1)
+    ends, places, sources = realign.aligned_places(call.offs, k, BLOCK, depth, call.gather)
     a = PlainOperand("fp8_1x128", *kernels.by_blocks(call.a.mT, sources=sources, transposed=True))
     b = PlainOperand("fp8_1x128", *kernels.by_blocks(call.b, sources=places, transposed=True))
     return with_pair(call._replace(offs=ends, gather=None), a, b)
