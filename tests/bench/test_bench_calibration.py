@@ -18,8 +18,8 @@ from cute_kernels.bench.commands import fit, sweep
 from cute_kernels.bench.contender import Race
 from cute_kernels.bench.precompile import describe
 from cute_kernels.bench.results import describe_setup
-from cute_kernels.bench.suites.cases import Case
-from cute_kernels.bench.suites.draw import FAMILIES, draw_cases
+from cute_kernels.bench.suites.cases import QUANTIZED_FORMATS, Case
+from cute_kernels.bench.suites.draw import FAMILIES, draw_cases, draw_quantized
 from cute_kernels.bench.suites.layer_products import draw_layer_products
 from cute_kernels.bench.target import CompileTarget
 from cute_kernels.heuristics.cost_model import rates, rates_for
@@ -92,10 +92,9 @@ def test_a_wrong_result_is_reported_and_not_recorded(small_sweep, fake_gpu, caps
 def synthetic(cases, seed=0):
     """The times of a GPU whose rates are about 35% off ours, with 0.5% of noise."""
     rng, made = np.random.default_rng(seed), Sweep(SETUP)
-    factors = np.exp(rng.normal(0, 0.3, len(fitting.FITTED)))
-    true = dataclasses.replace(
-        H100, **{x: getattr(H100, x) * y for x, y in zip(fitting.FITTED, factors, strict=True)}
-    )
+    moved = [*fitting.STAGES["plain"], *rates.WIDENING]
+    factors = np.exp(rng.normal(0, 0.3, len(moved)))
+    true = dataclasses.replace(H100, **{x: getattr(H100, x) * y for x, y in zip(moved, factors, strict=True)})
     for case, specs in sweep._wishes(cases, TARGET, seed).items():
         rated = RatedCase.of(case, TARGET)
         us = rated.predicted(true)[0] * np.exp(rng.normal(0, 0.005, len(rated.kernels)))
@@ -121,6 +120,15 @@ def test_fused_cases_move_only_their_own_rates():
     for held, samples in ((fitting.fit(plain), plain + fused), (H100, fused)):
         fitted = fitting.fit(samples)
         assert {name for name, x in vars(fitted).items() if x != getattr(held, name)} == set(rates.FUSED)
+
+
+def test_quantised_cases_move_only_their_own_rates():
+    cases = draw_quantized(4, seed=0)
+    assert {(case.op, case.weights) for case in cases} == set(
+        itertools.product(("dense", "forward"), QUANTIZED_FORMATS)
+    )
+    fitted = fitting.fit(fitting.samples_of(synthetic(cases)))
+    assert {name for name, x in vars(fitted).items() if x != getattr(H100, name)} == set(rates.WIDENING)
 
 
 def test_a_sweep_of_layers_gives_every_form_its_kernels(small_sweep, monkeypatch):
