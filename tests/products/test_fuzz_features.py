@@ -28,6 +28,7 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600, method="thread")  # on a GPU, the references of quantised results take minutes
 def test_random_mixes_of_features_equal_the_reference(chip, tf32, kernel, pytestconfig):
     seed, cases = pytestconfig.option.fuzz_seed, pytestconfig.option.fuzz_cases
     left = math.ceil(cases / kernel_count(cases)) if cases else chip.size(20, 2)

@@ -1,5 +1,6 @@
 """Arrays of other libraries: no copy, and the right order between streams."""
 
+import gc
 import os
 import time
 
@@ -195,6 +196,7 @@ def test_an_array_is_kept_during_its_launch_and_no_longer(gpu):
 def test_an_array_that_is_being_kept_does_not_end_a_capture(gpu):
     a = gpu.ones(SIZE, SIZE, dtype=torch.float16)
     expected, graph = ck.gemm(a, a), torch.cuda.CUDAGraph()
+    gc.collect()  # as `torch.cuda.graph` does: freeing another test's CuPy pool would end the capture
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(2):  # the second is first waited for during the capture
             torch.cuda._sleep(DELAY_CYCLES)
