@@ -15,7 +15,7 @@ from ..naming import named
 from ..params import Strided
 from .encodings import Divisor
 from .peaks import MOST_WARPS, peak_of, peak_of_cta
-from .reading import RUN, Run, load_run, store_run
+from .reading import RUN, LoadedRun, load_run, store_run
 from .tiles import TileRecipe
 
 _RUNS = 4  # that a thread loads at once
@@ -56,7 +56,9 @@ def quantize_lines(
     if cutlass.const_expr(peaks is None):
         peak = Float32(0)
         for first in cutlass.range(RUN * thread, x.shape[2], RUN * _RUNS * threads, unroll=1):
-            peak = peak_of([peak, functools.reduce(Run.larger, _runs(recipe, x, group, row, first)).peak])
+            peak = peak_of(
+                [peak, functools.reduce(LoadedRun.larger, _runs(recipe, x, group, row, first)).peak]
+            )
         peak, stores = peak_of_cta(peak, SmemAllocator()), thread == 0
     else:
         peak, stores = ptx.load(Strided.of(peaks).at(group), Float32)[0], (thread == 0) & (row == 0)
@@ -66,7 +68,7 @@ def quantize_lines(
         _store(recipe, x, values, group, row, first, bits)
 
 
-def _runs(recipe: TileRecipe, x: cute.Tensor, group: Int32, row: Int32, first: Int32) -> list[Run]:
+def _runs(recipe: TileRecipe, x: cute.Tensor, group: Int32, row: Int32, first: Int32) -> list[LoadedRun]:
     return [load_run(x, recipe.wide, group, row, column, cutlass.Boolean(True)) for column in _columns(first)]
 
 

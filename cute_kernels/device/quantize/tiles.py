@@ -20,7 +20,7 @@ from ..naming import named
 from ..params import Strided
 from .encodings import Divisor, Encoding, PowerOfTwo, Scale
 from .peaks import peak_among, peak_of, peak_of_cta, peaks_dealt
-from .reading import RUN, Run, load_run, store_run
+from .reading import RUN, LoadedRun, load_run, store_run
 
 TILE = 128
 _SIDE = TILE // RUN  # threads
@@ -31,7 +31,7 @@ _SMEM_PERCENT = 42  # of an SM's, which they need
 _BAND = 4
 """Tiles. So narrow a band stays in L2 while a gather repeats its rows, and its transpose has long lines."""
 
-Patch = list[Run]
+Patch = list[LoadedRun]
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class _Tile(Traced):
         else:
             self._by_rows(patch)
 
-    def _load(self, row: Int32) -> Run:
+    def _load(self, row: Int32) -> LoadedRun:
         x, sources, live = self._tensors.x, self._tensors.sources, row < self._rows
         if sources is not None:
             row = ptx.load_float(Strided.of(sources).at(0, 0, row), Int32, live)
@@ -143,7 +143,7 @@ class _Tile(Traced):
         """Each warp leaves its peaks in shared memory, and then one thread finds each column's scale."""
         start = ptx.allocate(self._smem, 4 * TILE * _WARPS, 16)
         own = start + 4 * RUN * self._own[1]
-        peaks = [peak_among(magnitude(x), [_SIDE]) for x in functools.reduce(Run.larger, patch).values]
+        peaks = [peak_among(magnitude(x), [_SIDE]) for x in functools.reduce(LoadedRun.larger, patch).values]
         self._share(own + 4 * TILE * (self._thread >> 5), peaks, self._own[0] & 1)
         cute.arch.sync_threads()
         column = self._thread & (TILE - 1)
@@ -160,7 +160,9 @@ class _Tile(Traced):
         self._store_transposed(patch, (Divisor(*x) for four in fours for x in zip(*four, strict=True)))
 
     def _by_square(self, patch: Patch) -> None:
-        scale = self._encoding.scale(peak_of_cta(functools.reduce(Run.larger, patch).peak, self._smem), None)
+        scale = self._encoding.scale(
+            peak_of_cta(functools.reduce(LoadedRun.larger, patch).peak, self._smem), None
+        )
         place = self._place[::-1] if self._recipe.transposed else self._place
         address = Strided.of(self._tensors.scales).at(self._group, *place)
         self._encoding.store_scale(address, scale.bits, self._thread == 0)
