@@ -56,9 +56,8 @@ def quantize_lines(
     if cutlass.const_expr(peaks is None):
         peak = Float32(0)
         for first in cutlass.range(RUN * thread, x.shape[2], RUN * _RUNS * threads, unroll=1):
-            peak = peak_of(
-                [peak, functools.reduce(LoadedRun.larger, _runs(recipe, x, group, row, first)).peak]
-            )
+            runs = _runs(recipe, x, group, row, first)
+            peak = peak_of([peak, functools.reduce(LoadedRun.larger, runs).peak])
         peak, stores = peak_of_cta(peak, SmemAllocator()), thread == 0
     else:
         peak, stores = ptx.load(Strided.of(peaks).at(group), Float32)[0], (thread == 0) & (row == 0)

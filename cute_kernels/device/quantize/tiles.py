@@ -160,9 +160,8 @@ class _Tile(Traced):
         self._store_transposed(patch, (Divisor(*x) for four in fours for x in zip(*four, strict=True)))
 
     def _by_square(self, patch: Patch) -> None:
-        scale = self._encoding.scale(
-            peak_of_cta(functools.reduce(LoadedRun.larger, patch).peak, self._smem), None
-        )
+        peak = peak_of_cta(functools.reduce(LoadedRun.larger, patch).peak, self._smem)
+        scale = self._encoding.scale(peak, None)
         place = self._place[::-1] if self._recipe.transposed else self._place
         address = Strided.of(self._tensors.scales).at(self._group, *place)
         self._encoding.store_scale(address, scale.bits, self._thread == 0)
