@@ -40,7 +40,9 @@ def sorter(like: Tensor, experts: int, with_pairs: bool = True) -> Callable[[Ten
     kinds = choices[1], (like.dtype, 2), (index, 2), (index, 1), (index, 1), (index, 1), (index, 2)
     kernel, empty = target.kernel(sort_kernels.sort, kinds, launching.fake_arguments), target.empty
     chunks = sort_kernels.counts_shape(size[0], experts)
-    no_counts, no_pairs = empty((0, 1), (1, 1), index), empty((0,), (1,), index)  # which hold no memory
+    # A tensor with no elements holds no memory, so every run can be given the same one.
+    no_counts = None if chunks[0] else empty(chunks, (chunks[1], 1), index)
+    no_pairs: Any = None if with_pairs else empty((0,), (1,), index)
 
     def run(ids: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         offs, rows = empty((experts,), (1,), index), empty(choices, (choices[1], 1), index)
