@@ -5,7 +5,7 @@ import functools
 import multiprocessing.forkserver
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -84,11 +84,22 @@ def precompile(requests: Sequence[Request], jobs: int, quack: Sequence[Case] = (
         futures += [pool.submit(quack_peer.compile_only, *kernel) for kernel in theirs]
         for future in progress(futures, "Compiling"):
             future.exception()
-    for request, future in ours.items():
-        crash = future.exception()
-        if failure := explain(crash) if crash else future.result():
-            failures[request] = failure
-    return failures
+    return failures | {request: why for request, future in ours.items() if (why := _failure(future))}
+
+
+def compile_for(seconds: float, requests: Sequence[Request], jobs: int) -> dict[Request, str | None]:
+    """Compile in order until the time is up. Returns those that were tried, each with its failure, if any."""
+    if not requests:
+        return {}
+    with blind_workers(requests[0].target, min(jobs, len(requests))) as pool:
+        futures = {request: pool.submit(_compile, request) for request in requests}
+        wait(futures.values(), max(seconds, 0))
+    return {request: _failure(future) for request, future in futures.items() if not future.cancelled()}
+
+
+def _failure(future: Future[str | None]) -> str | None:
+    crash = future.exception()
+    return explain(crash) if crash else future.result()
 
 
 def _sort_out(requests: Sequence[Request]) -> tuple[list[Request], list[Request], dict[Request, str]]:

@@ -7,6 +7,7 @@ times = time_interleaved(clock, captured)  # name -> microseconds a call, in eac
 import math
 import statistics
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -52,26 +53,29 @@ class Eager:
 
 
 class CudaClock:
-    """CUDA graphs and events on the current GPU."""
+    """CUDA graphs and events on the current GPU. The graphs share memory, so they must take turns."""
 
     def __init__(self) -> None:
         self.stream = torch.cuda.Stream()
+        self._graphs = weakref.WeakSet[torch.cuda.CUDAGraph]()
 
     def capture(self, calls: Sequence[Call], repeats: int) -> torch.cuda.CUDAGraph:
         """A graph that makes `calls` in order, `repeats` times."""
-        graph = torch.cuda.CUDAGraph()
+        graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
         torch.cuda.synchronize()
         with torch.cuda.stream(self.stream):
             for call in calls:  # libraries set up their workspaces per stream, on first use
                 call()
             torch.cuda.synchronize()
             # torch.cuda.graph would also empty the allocator's cache, which takes longer than the timing.
-            graph.capture_begin(capture_error_mode="relaxed")  # a stray finaliser must not end it
+            pool = other.pool() if other else None
+            graph.capture_begin(pool, capture_error_mode="relaxed")  # a stray finaliser must not end it
             try:
                 for call in list(calls) * repeats:
                     call()
             finally:
                 graph.capture_end()
+        self._graphs.add(graph)
         return graph
 
     def replay(self, graph: torch.cuda.CUDAGraph | Eager, times: int) -> float:

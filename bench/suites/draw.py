@@ -10,6 +10,8 @@ from typing import Any
 from cute_kernels.bench.suites.cases import QUANTIZED_FAMILIES, QUANTIZED_FORMATS, Case, quantized_suite
 
 Fields = dict[str, Any]
+# A number of experts, and the least and the greatest side of their matrices.
+_EXPERTS = [(8, 4096, 14336), (32, 2048, 7168), (64, 1024, 4096), (128, 768, 2048), (512, 512, 2048)]
 
 
 def draw_cases(families: Sequence[str], count: int, seed: int) -> list[Case]:
@@ -61,7 +63,7 @@ def _route(rng: random.Random, rows: int, groups: int, skew: float) -> list[int]
 
 def _experts(rng: random.Random) -> tuple[int, Fields]:
     """A number of experts and a layer shape: the more there are, the smaller each is."""
-    groups, low, high = rng.choice([(8, 4096, 14336), (32, 2048, 7168), (64, 1024, 4096), (128, 768, 2048)])
+    groups, low, high = rng.choice(_EXPERTS)
     return groups, {"n": _extent(rng, low, high, 128), "k": _extent(rng, low, high, 128)}
 
 
@@ -72,8 +74,8 @@ def _dense_large(rng: random.Random) -> Fields:
 
 def _dense_awkward(rng: random.Random) -> Fields:
     step = rng.choice([8, 128])
-    m, n = _extent(rng, 256, 3072, step), _extent(rng, 256, 4096, step)
-    return {"m": m, "n": n, "k": _extent(rng, 3000, 32768, step)}
+    m, n = _extent(rng, 160, 3072, step), _extent(rng, 256, 8192, step)
+    return {"m": m, "n": n, "k": _extent(rng, 2048, 32768, step)}
 
 
 def _dense_decode(rng: random.Random) -> Fields:
@@ -92,7 +94,7 @@ def _moe_train(rng: random.Random) -> Fields:
 
 def _moe_decode(rng: random.Random) -> Fields:
     groups, layer = _experts(rng)
-    sizes = _route(rng, _extent(rng, 2, 16 * groups, 2), groups, rng.choice([0.0, 0.5]))
+    sizes = _route(rng, _extent(rng, 2, 32 * groups, 2), groups, rng.choice([0.0, 0.5]))
     return {"op": "forward", "sizes": sizes, **layer}
 
 

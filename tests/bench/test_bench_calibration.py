@@ -16,12 +16,13 @@ from cute_kernels.bench.calibration.sweep_file import Sweep
 from cute_kernels.bench.cli import main
 from cute_kernels.bench.commands import fit, sweep
 from cute_kernels.bench.contender import Race
-from cute_kernels.bench.precompile import describe
+from cute_kernels.bench.precompile import Request, compile_for, describe
 from cute_kernels.bench.results import describe_setup
 from cute_kernels.bench.suites.cases import QUANTIZED_FORMATS, Case
 from cute_kernels.bench.suites.draw import FAMILIES, draw_cases, draw_quantized
 from cute_kernels.bench.suites.layer_products import draw_layer_products
 from cute_kernels.bench.target import CompileTarget
+from cute_kernels.heuristics.config import Config
 from cute_kernels.heuristics.cost_model import rates, rates_for
 from cute_kernels.heuristics.cost_model.rates import H100
 from cute_kernels.runtime.memory_systems import MemorySystem
@@ -35,10 +36,11 @@ def small_sweep(fake_gpu, monkeypatch, tmp_path):
     """Sweeps small dense cases. By its clock a compile takes 0.1 s, and a case `seconds_a_case`."""
     state = types.SimpleNamespace(now=0.0, seconds_a_case=0.1, compiled=[], file=tmp_path / "sweep.json")
 
-    def precompile(requests, jobs):
+    def compile_for(seconds, requests, jobs):
+        requests = requests[: round(seconds / 0.1)]
         state.now += 0.1 * len(requests)
         state.compiled += [describe(x.config, x.options()["scheduler"]) for x in requests]
-        return {}
+        return dict.fromkeys(requests)
 
     def race(case, clock):
         state.now += state.seconds_a_case
@@ -47,7 +49,7 @@ def small_sweep(fake_gpu, monkeypatch, tmp_path):
     def draw(families, count, seed):
         return [Case(f"{families[0]}-{i}", families[0], m=8 + 40 * i, n=64, k=128) for i in range(count)]
 
-    for name, value in {"precompile": precompile, "Race": race, "draw_cases": draw}.items():
+    for name, value in {"compile_for": compile_for, "Race": race, "draw_cases": draw}.items():
         monkeypatch.setattr(sweep, name, value)
     monkeypatch.setattr(sweep, "monotonic", lambda: state.now)
     monkeypatch.setattr(sweep, "KERNELS_A_CASE", 5)
@@ -59,7 +61,7 @@ def test_a_sweep_times_compiled_kernels_and_shares_them(small_sweep, fake_gpu):
     fake_gpu.duration = lambda options: options["config"].tile[0] / 4
     assert small_sweep.run(seconds=20) == 0
     times = Sweep.load(small_sweep.file).times
-    assert [case.family for case in times] == [*FAMILIES] * 2
+    assert [case.family for case in times] == [*FAMILIES] * 4
     assert len(set(small_sweep.compiled)) == len(small_sweep.compiled) < 5 * len(times)
     for case, us in times.items():
         rated = RatedCase.of(case, TARGET)
@@ -74,10 +76,26 @@ def test_a_sweep_can_take_the_suite_s_cases(small_sweep, monkeypatch):
     assert [case.name for case in Sweep.load(small_sweep.file).times] == ["listed"]
 
 
+def test_a_sweep_takes_the_families_cases_and_kernels_that_it_is_told(small_sweep):
+    flags = "--family", "fp8", "few-tiles", "--turns=2", "--kernels=3"
+    assert main(["sweep", *flags, f"--json={small_sweep.file}", "--jobs=1"]) == 0
+    times = Sweep.load(small_sweep.file).times
+    assert [(case.family, len(us)) for case, us in times.items()] == [("fp8", 3), ("few-tiles", 3)] * 2
+
+
+@pytest.mark.slow
+def test_compiling_for_a_time_stops_then_and_tells_what_failed():
+    case = Case("small", m=8, n=64, k=128)
+    wrong = [Request(case, TARGET, config=Config(tile=(24, 8 * n, 64))) for n in range(1, 100)]
+    hasty, patient = compile_for(0, wrong, jobs=1), compile_for(60, [Request(case, TARGET), wrong[0]], jobs=1)
+    assert list(hasty) == wrong[: len(hasty)] and len(hasty) < 10
+    assert patient[Request(case, TARGET)] is None and "cannot work" in patient[wrong[0]]
+
+
 def test_a_sweep_keeps_to_its_budget(small_sweep):
     small_sweep.seconds_a_case = 0.5
     assert small_sweep.run(seconds=2) == 0
-    assert len(small_sweep.compiled) == sweep.BATCH + 2  # the second batch ends at 0.8 s
+    assert len(small_sweep.compiled) == 8
     assert len(Sweep.load(small_sweep.file).times) == 3
 
 
