@@ -21,10 +21,10 @@ def _peaks(x, block):
 
 
 def _nearest_e2m1(ratios):
-    """The even codes come first, so that they win a tie."""
-    order = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])
-    distances = (ratios.double().abs().clamp(max=6)[..., None] - E2M1[order]).abs()
-    codes = (order[distances.argmin(-1)] + 8 * ratios.signbit()).to(torch.uint8)
+    """The even code wins a tie."""
+    halfway, magnitudes = (E2M1[:7] + E2M1[1:8]).float() / 2, ratios.abs().contiguous()
+    down, up = (torch.bucketize(magnitudes, halfway, right=x).to(torch.uint8) for x in (False, True))
+    codes = down.where(down % 2 == 0, up) | ratios.signbit().to(torch.uint8) << 3
     return codes[..., 0::2] | codes[..., 1::2] << 4
 
 

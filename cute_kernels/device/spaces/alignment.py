@@ -12,6 +12,7 @@ from cutlass import Int32, Int64
 from ...schedulers.spaces.tiling import ceil_div, choose, div, least, most
 from .. import ptx
 from ..naming import named
+from ..scan import warp_scan
 from .forms import check_offset
 
 _THREADS = 256
@@ -48,9 +49,7 @@ def align_groups(offs: cute.Tensor, ends: cute.Tensor, k: Int32, unit: Int32, re
     for first in cutlass.range(0, groups, 32, unroll=1):
         group = least(first + lane, groups - 1)
         check_offset(offs, group, k, report)
-        end = ceil_div(Int32(offs[group]) - _start(offs, group), unit) * unit
-        for distance in (1, 2, 4, 8, 16):
-            end += choose(lane >= distance, cute.arch.shuffle_sync(end, (lane - distance) & 31), 0)
+        end = warp_scan(ceil_div(Int32(offs[group]) - _start(offs, group), unit) * unit)
         if first + lane < groups:
             ends[group] = ends.element_type(total + end)
         total += cute.arch.shuffle_sync(end, 31)

@@ -20,6 +20,7 @@ from ...schedulers.spaces.tiling import choose64, clamp
 from .. import ptx
 from ..assertions import GROUP_RULES
 from ..naming import named
+from ..scan import warp_scan
 from ..spec import BLOCK
 from .group_table import UNORDERED, GroupTable, Role, extents
 
@@ -103,10 +104,7 @@ class BufferReader(Traced):
 
     def _scan(self, index: int, value: Int64, combine: Callable[..., Int64] = operator.add) -> Int64:
         """A total up to and with this lane's value."""
-        lane = cute.arch.lane_idx()
-        for distance in (1, 2, 4, 8, 16):
-            value = combine(value, choose64(lane >= distance, cute.arch.shuffle_sync_up(value, distance), 0))
-        value = combine(value, self._totals[index])
+        value = combine(warp_scan(value, combine), self._totals[index])
         self._totals[index] = cute.arch.shuffle_sync(value, 31)
         return value
 

@@ -13,6 +13,7 @@ from cutlass import Constexpr, Int32, Int64, Uint32
 
 from ...device import ptx
 from ...device.naming import named
+from ...device.scan import warp_scan
 from ...schedulers import Traced
 from ...schedulers.spaces.tiling import ceil_div, choose, div, least, most
 from . import WARP, by_pair
@@ -211,10 +212,9 @@ def _scan(chunk: _Chunk, offs: cute.Tensor) -> None:
 
 
 def _sum_of_earlier_threads(chunk: _Chunk, own: Int32) -> Int32:
-    lane, running, spare = cute.arch.lane_idx(), own, _WARPS + chunk.owners
+    lane, spare = cute.arch.lane_idx(), _WARPS + chunk.owners
     cute.arch.sync_warp()
-    for distance in (1, 2, 4, 8, 16):
-        running += choose(lane >= distance, cute.arch.shuffle_sync(running, (lane - distance) & 31), 0)
+    running = warp_scan(own)
     chunk.set(spare, chunk.warp, running, lane == WARP - 1)
     cute.arch.sync_threads()
     earlier = choose(lane < chunk.warp, chunk.get(spare, least(lane, chunk.warp)), 0)
