@@ -76,7 +76,7 @@ def gemm(a: Any, b: Any, **options: Unpack[GemmOptions]) -> Any:
         bias: `(N,)`, or `(G, N)` for G groups or a batch of G.
         activation: "relu", "gelu", "silu", "swiglu" (which halves N), or a `@cute.jit` function.
         scale_a: fp32 scales of an FP8 `a`: for the tensor, each group, each row or each 1 x 128 block.
-        scale_b: The same for `b`, by columns or by 128 x 128 blocks.
+        scale_b: The same for `b`, with columns for rows. Its blocks are 128 x 128 or 128 x 1.
         out: A tensor to write into and return.
         out_dtype: bf16, fp16 or fp32. By default that of `out` or `a`, and bf16 for FP8.
         scheduler: Deals the tiles to the SMs. By default the cost model picks one.
@@ -259,7 +259,8 @@ def grouped_gemm(a: Any, b: Any, **options: Any) -> Any:
     """`a[i] @ b[i]` for groups whose M, N and K may all differ, with no host synchronisation.
 
     `a` and `b` are two lists of matrices, which give a list, or two `GroupedTensor`s, which give a third.
-    The options are those of `gemm`, but for `epilogue`. There is no gradient.
+    The options are those of `gemm`, except `epilogue`, `precision`, `out_format` and `outer`.
+    There is no gradient.
     """
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(grouped_gemm)(a, b, **options)

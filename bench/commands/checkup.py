@@ -21,7 +21,7 @@ from cute_kernels.user_files import files
 
 PARTS = ("check", "race", "fit")
 RACE_SECONDS = 1800  # the limit for one family, with its compiles, and what a sweep may run over
-SWEEPS = {"sweep": [], "sweep-layers": ["--layers"]}
+SWEEPS = {"sweep": [], "sweep-layers": ["--layers"], "sweep-quantized": ["--quantized"]}
 # Each tensor then has an allocation of its own, so that a read past its end is more likely to fault.
 UNCACHED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--parts", nargs="+", choices=PARTS, help="default: all")
     add("--kind", nargs="+", action="extend", metavar="NAME", help="check only these kinds")
     add("--limit", **seconds, default=180, help="for one kind (default: 180)")
-    add("--sweep", **seconds, default=200, help="for each of the fit's two sweeps (default: 200)")
+    add("--sweep", **seconds, default=200, help="for each of the fit's three sweeps (default: 200)")
     add("--simulate", choices=TYPICAL_SM_COUNTS, help="check the kinds in the simulator, and time nothing")
     options.add_jobs(parser)
 

@@ -132,7 +132,7 @@ def refuse_unknown(function: str, given: Iterable[str], accepted: Collection[str
         return
     if name in ("offs", "counts", "gather"):
         advice = "that is for grouped_mm"
-    elif name == "epilogue":
+    elif name in ("epilogue", "precision", "out_format", "outer"):
         advice = "that is for gemm and grouped_mm"
     elif name in Config.__dataclass_fields__:
         advice = f"pass config=Config({name}=...)"

@@ -12,7 +12,7 @@ class Config:
     """How to compute a product. What is left as None is chosen for the problem."""
 
     tile: tuple[int, int, int] | None = None
-    """One CTA's tile (m, n, k). k spans 128 bytes: 64 for 16-bit inputs, 128 for FP8, 32 for TF32."""
+    """One CTA's tile (m, n, k). k is 64 for 16-bit inputs, 128 for FP8 or quantised weights, 32 for TF32."""
     cluster: tuple[int, int] | None = None
     """CTAs along (m, n) that share their loads."""
     sm_count: int | None = None

@@ -150,6 +150,7 @@ def test_grouped_mm(chip, changes, error, message):
     [
         (ck.gemm, "activaton", "the nearest is 'activation'"),
         (ck.gemm, "offs", "that is for grouped_mm"),
+        (ck.grouped_gemm, "precision", "that is for gemm and grouped_mm"),
         (ck.gemm, "grouped", "the nearest is"),
         (ck.gemm, "trans_b", "a transpose is a view"),
         (ck.grouped_mm, "offsets", "the nearest is 'offs'"),
