@@ -13,7 +13,7 @@ from .kernel import Kernel
 from .memory import Mapped, fake_tensor
 from .naming import named, words_of
 from .params import Params, Strided, Workspace
-from .parts import Axis
+from .parts import Axis, Reading
 from .spec import Spec
 
 _NEIGHBOURS = 4  # up to this many neighbouring CTAs keep in step, and read an operand as if once
@@ -29,7 +29,7 @@ def fake_arguments(spec: Spec) -> tuple[Any, ...]:
     extras = (*(fake for fake in _fake_extras(spec) if fake is not None), *fields) or None
     workspace = Workspace(*[Int64(0)] * len(Workspace._fields))
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)
-    return *tensors, spec.space.fake, terms, extras, workspace, *[Int32(0)] * 4, stream
+    return *tensors, spec.space.fake, terms, extras, workspace, *[Int32(0)] * 5, stream
 
 
 def _fake_extras(spec: Spec) -> list[Any]:
@@ -49,6 +49,7 @@ def launch(
     ctas: Int32,
     workers: Int32,
     quota: Int32,
+    wide_fetches: Int32,
     zero_ungrouped: Int32,
     stream: Any,
 ) -> None:
@@ -59,13 +60,15 @@ def launch(
     spec = kernel.spec
     a_source, a_format, b_source, b_format, fields = _spread(spec, extras)
     m, n = Int32(d.shape[-2]), Int32(d.shape[-1])
+    a_reading = Reading(_read_once(spec, "n", n, sizes), wide_fetches != 0)
+    b_reading = Reading(_read_once(spec, "m", m, sizes), wide_fetches != 0)
     params = Params(
         m=m,
         n=n,
         k=_depth(spec, a, b),
         groups=Int32(d.shape[0] if spec.d.batched else 1),
-        a=spec.a.source.describe(kernel.smem_tile("m"), a, a_source, _read_once(spec, "n", n, sizes)),
-        b=spec.b.source.describe(kernel.smem_tile("n"), b, b_source, _read_once(spec, "m", m, sizes)),
+        a=spec.a.source.describe(kernel.smem_tile("m"), a, a_source, a_reading),
+        b=spec.b.source.describe(kernel.smem_tile("n"), b, b_source, b_reading),
         d=Mapped.of(spec, d, "mn", spec.d, kernel.staging.box) if spec.d.tma else None,
         out=Strided.of(d),
         sizes=sizes,

@@ -12,7 +12,7 @@ from cutlass.experimental.cuda import tensor_map
 
 from ..schedulers.spaces.tiling import choose, choose64, least, most
 from . import ptx
-from .parts import Matrix, Operand
+from .parts import Matrix, Operand, Reading
 from .spec import Spec
 
 _WINDOW = 1 << 30
@@ -85,7 +85,7 @@ class Mapped:
         axes: str,
         matrix: Matrix,
         box: tuple[int, int],
-        streamed: Boolean | bool = False,
+        reading: Reading = Reading(),  # noqa: B008
         trim_below: int = 0,
     ) -> "Mapped":
         """Describe a tensor whose last two axes are named by `axes`. Runs in the launcher.
@@ -103,8 +103,9 @@ class Mapped:
             slow.append((Int32(_WINDOW + 1), _WRAP - stride))
         if matrix.batched:
             slow.append((extents[0], units[0]))
-        # Fetching 256 bytes for each 128 pays where lines are aligned and the rest is soon wanted.
-        wide = ((units[outer] & 15) == 0) & (Boolean(streamed) | (matrix.minor == "k"))
+        # Fetching 256 bytes for each 128 can pay where lines are aligned and the rest is soon wanted.
+        streamed = Boolean(reading.once)
+        wide = Boolean(reading.wide) & ((units[outer] & 15) == 0) & (streamed | (matrix.minor == "k"))
         trimmed = choose(extents[outer] < trim_below, extents[outer], 0)
         promotions = tensor_map.TensorMapL2Promotion
         value = tensor_map.create_tensor_map_tiled(
@@ -119,7 +120,7 @@ class Mapped:
         descriptor = Descriptor(value)
         if (clipped or held is not matrix) and spec.may_overfetch:
             descriptor.forbid_overfetch()
-        return Mapped(descriptor, Boolean(streamed), trimmed, matrix.batched, clipped)
+        return Mapped(descriptor, streamed, trimmed, matrix.batched, clipped)
 
     def box(self, group: Int32, inner: Int32, outer: Int32, outer_end: Int32) -> "Box":
         coordinates = [inner, outer]

@@ -7,7 +7,7 @@ own argument, and for the types that are built on these: `Spec`, `SmemTile`, `Ou
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Numeric, Uint8
@@ -20,6 +20,13 @@ from .resources import Needs
 
 Axis = Literal["m", "n", "k"]
 ROW_BYTES = 128  # the span of TMA's widest swizzle, which a K step of the wider operand fills
+
+
+class Reading(NamedTuple):
+    """How a launch reads an operand."""
+
+    once: Boolean | bool = False  # so that L2 need not keep it
+    wide: Boolean | bool = False  # whether the GPU's memory is faster if L2 fetches two lines for one
 
 
 class Part(Traced):
@@ -114,8 +121,8 @@ class OperandSource(Part):
         """Whether an operand with fewer rows than a tile is loaded at its own height."""
         return spec.space.ragged != "k"
 
-    def describe(self, smem_tile: Any, tensor: cute.Tensor, argument: Any, streamed: Boolean) -> Any:
-        """What the kernel is passed for the operand. `streamed`: it is read once. Runs in the launcher."""
+    def describe(self, smem_tile: Any, tensor: cute.Tensor, argument: Any, reading: Reading) -> Any:
+        """What the kernel is passed for the operand. Runs in the launcher."""
         raise NotImplementedError
 
     def open(self, smem: SmemAllocator, smem_tile: Any, described: Any, params: Params) -> Any:

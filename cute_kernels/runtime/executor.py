@@ -41,6 +41,7 @@ class Executor:
         self._target = target
         self._kernel = target.kernel(launcher.launch, spec, product_arguments, authored)
         self._grid = _, _, quota = grid
+        self._wide = int(target.memory_system is None or target.memory_system.fetches_wide)
         self._constants = target.report() if self._kernel.asserts else 0, *room
         slots, tiles = room
         counters = slots * spec.ctas * COUNTER_BYTES + tiles * STORED_BYTES * bool(spec.hooks)
@@ -74,7 +75,7 @@ class Executor:
         kernel, (ctas, workers, quota), (last_zeros, workspace) = self._kernel, self._grid, self._last
         launch = kernel if kernel.lacks_context() else kernel.launch_in_context
         if not self._zero_bytes:
-            launch(a, b, d, sizes, terms, extras, workspace, ctas, workers, quota, zero_ungrouped)
+            launch(a, b, d, sizes, terms, extras, workspace, ctas, workers, quota, self._wide, zero_ungrouped)
             return
         # Once it is dropped, the scratch goes only to later work on this stream.
         target = self._target
@@ -89,7 +90,7 @@ class Executor:
                     (tickets, zeros + _TICKET_BYTES, zeros + self._partials_at, *self._constants)
                 )
                 self._last = zeros, workspace
-            launch(a, b, d, sizes, terms, extras, workspace, ctas, workers, quota, zero_ungrouped)
+            launch(a, b, d, sizes, terms, extras, workspace, ctas, workers, quota, self._wide, zero_ungrouped)
         finally:
             target.launched(zeros)
 

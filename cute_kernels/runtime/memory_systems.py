@@ -9,6 +9,11 @@ class MemorySystem(NamedTuple):
     bandwidth: float  # bytes a second, at the pins
     l2_bytes: int
 
+    @property
+    def fetches_wide(self) -> bool:
+        """Whether L2 should fetch 256 bytes for each 128. An H100 gains 1 to 2%; an H200 loses 3 to 5%."""
+        return self.bandwidth < 3.5e12
+
 
 def _of(megahertz: float, bus_bits: int, l2_mib: float) -> MemorySystem:
     return MemorySystem(2e6 * megahertz * bus_bits / 8, int(l2_mib * 2**20))

@@ -12,6 +12,7 @@ from cute_kernels.heuristics.cost_model import Kernels, rates_for
 from cute_kernels.heuristics.cost_model.rates import H100
 from cute_kernels.runtime import chips, memory_systems, targets
 from cute_kernels.schedulers import Persistent
+from cute_kernels.sim import driver
 
 FREE = ck.Config()
 
@@ -104,3 +105,14 @@ def test_the_widest_2_cta_candidates_are_exact(arch, swap_ab, rows):
     with ck.sim.simulate(arch):
         found = ck.gemm(a, w.mT, config=config, scheduler=Persistent())
     assert torch.equal(found, (a.float() @ w.float().mT).bfloat16())
+
+
+@pytest.mark.parametrize(("name", "wide"), [("NVIDIA H100 80GB HBM3", True), ("NVIDIA H200", False)])
+def test_only_a_card_that_gains_by_it_fetches_two_lines_for_one(name, wide, monkeypatch):
+    promotions, encode = [], driver._encode_tensor_map
+    monkeypatch.setattr(driver, "_encode_tensor_map", lambda *x: promotions.append(x[-2]) or encode(*x))
+    monkeypatch.setattr(memory_systems, "named", lambda _: memory_systems.BY_NAME[name])
+    a, w = torch.randint(-2, 3, (2, 16, 128)).bfloat16()
+    with ck.sim.simulate("sm_90a", sm_count=4):
+        assert torch.equal(ck.gemm(a, w.mT), a @ w.mT)
+    assert [64 << (code - 1) for code in promotions] == [256 if wide else 128] * 2 + [128]

@@ -19,7 +19,7 @@ from .. import ptx
 from ..assertions import Fault, fail_if
 from ..memory import fake_tensor
 from ..params import Params, Strided, WorkTile
-from ..parts import ROW_BYTES, OperandSource
+from ..parts import ROW_BYTES, OperandSource, Reading
 from ..pipeline import Pipeline, PipelineState
 from ..scheduling.queue import WorkTileQueue
 from ..spec import Spec
@@ -68,7 +68,7 @@ class GatherSource(OperandSource):
         return gatherers(spec)
 
     def describe(
-        self, smem_tile: SmemTile, tensor: cute.Tensor, argument: cute.Tensor, streamed: Boolean
+        self, smem_tile: SmemTile, tensor: cute.Tensor, argument: cute.Tensor, reading: Reading
     ) -> Lines:
         matrix = Strided.of(tensor)
         stride, count = (

@@ -11,6 +11,7 @@ from ...schedulers.spaces.tiling import ceil_div, choose, div
 from .. import ptx
 from ..memory import cache_policy
 from ..params import Params, Strided, WorkTile
+from ..parts import Reading
 from ..spec import Spec
 from ..weights.format import CHUNK_DEPTH, STRIP_ROWS, Words
 from ..weights.records import PackedFormat, PackedMatrices, load_row
@@ -44,8 +45,8 @@ class PackedSource(WeightSource):
     def reader(self, loader: Loader, row: Int32, lower: int) -> RowReader:
         return _PackedRow(loader, row, lower)
 
-    def describe(self, smem_tile: Any, tensor: cute.Tensor, argument: None, streamed: Boolean) -> Any:
-        return Unmapped(Strided.of(tensor), Boolean(streamed))
+    def describe(self, smem_tile: Any, tensor: cute.Tensor, argument: None, reading: Reading) -> Any:
+        return Unmapped(Strided.of(tensor), Boolean(reading.once))
 
     def open(self, smem: SmemAllocator, smem_tile: Any, described: Any, params: Params) -> "PackedCopy":
         return PackedCopy(smem_tile, described, params)

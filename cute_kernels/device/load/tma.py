@@ -11,7 +11,7 @@ from ...schedulers import Traced
 from ...schedulers.spaces.tiling import choose, div
 from ..memory import Box, Mapped
 from ..params import Params, WorkTile
-from ..parts import Axis, OperandSource
+from ..parts import Axis, OperandSource, Reading
 from ..scheduling.queue import k_slice_in_cluster, place_in_cluster
 from .smem_tile import SmemTile
 
@@ -20,9 +20,9 @@ from .smem_tile import SmemTile
 class TmaSource(OperandSource):
     interleaves = True
 
-    def describe(self, smem_tile: SmemTile, tensor: cute.Tensor, argument: None, streamed: Boolean) -> Mapped:
+    def describe(self, smem_tile: SmemTile, tensor: cute.Tensor, argument: None, reading: Reading) -> Mapped:
         axes, trim_below = "mk" if smem_tile.axis == "m" else "kn", smem_tile.rows * smem_tile.trims
-        return Mapped.of(smem_tile.spec, tensor, axes, smem_tile.operand, smem_tile.box, streamed, trim_below)
+        return Mapped.of(smem_tile.spec, tensor, axes, smem_tile.operand, smem_tile.box, reading, trim_below)
 
     def open(self, smem: SmemAllocator, smem_tile: SmemTile, described: Mapped, params: Params) -> "TmaCopy":
         return TmaCopy(smem_tile, described, params.n)
