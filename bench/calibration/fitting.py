@@ -26,12 +26,19 @@ STAGES = {
 
 _LEVEL_WEIGHT = 0.3  # of an error that all of a case's kernels share, which changes no choice
 _PRIOR_WEIGHT = 0.2  # of a rate's distance from its guess, which keeps one that the times say nothing of
-_REGRET_WEIGHT = 30  # of the time that a case loses by the kernel which the rates would choose
-_DOUBT = 0.01  # predictions within about this part of the best share that choice, which makes it smooth
 _NOISE = 0.03  # an error beyond this counts in proportion, and no longer by its square
 _REACH = np.log(4)  # how far the fit may move a rate
-_STEP = 0.01  # of the central differences: far above float32's rounding
-_MOST_EVALUATIONS = 40
+_MOST_EVALUATIONS = 15  # in each pass
+
+
+class Pass(NamedTuple):
+    regret: float  # the weight of the time that a case loses by the kernel which the rates would choose
+    doubt: float  # predictions within about this part of the best share that choice, which makes it smooth
+    step: float  # of the central differences: far above float32's rounding
+
+
+# Regret is a rough function of the rates, in which a search soon stalls. So it comes in by degrees.
+_PASSES = Pass(0, 0.03, 0.02), Pass(10, 0.03, 0.02), Pass(30, 0.01, 0.01)
 
 
 class Sample(NamedTuple):
@@ -50,16 +57,16 @@ class Sample(NamedTuple):
     def errors(self, rates: Rates) -> np.ndarray:
         return np.log(self.rated.predicted(rates).clip(1e-3) / self.us)
 
-    def residuals(self, rates: Rates) -> np.ndarray:
+    def residuals(self, rates: Rates, stress: Pass = _PASSES[-1]) -> np.ndarray:
         """Each kernel's error beyond the case's, weighted towards the fastest; the case's; and its regret."""
         errors, weights = self.errors(rates), (self.us.min() / self.us) ** 2
         level = np.average(errors, axis=1, weights=weights)[:, None]
         losses = np.log(self.us / self.us.min())
         predicted = errors + losses
-        chances = np.exp((predicted.min(axis=1, keepdims=True) - predicted) / _DOUBT)
+        chances = np.exp((predicted.min(axis=1, keepdims=True) - predicted) / stress.doubt)
         regret = (chances @ losses / chances.sum(axis=1))[:, None]
         shared = _LEVEL_WEIGHT * np.sqrt(len(self.us)) * level
-        return np.hstack([weights * (errors - level), shared, _REGRET_WEIGHT * regret])
+        return np.hstack([weights * (errors - level), shared, stress.regret * regret])
 
 
 def samples_of(sweep: Sweep) -> list[Sample]:
@@ -95,11 +102,15 @@ def misfit(samples: Sequence[Sample], rates: Rates) -> float:
 
 
 def fit(samples: Sequence[Sample]) -> Rates:
-    """Each of the `STAGES` in turn, with the others' rates held. One without cases keeps the present ones."""
+    """Each of the `STAGES` in turn, with the others' rates held. One without cases keeps the present ones.
+
+    Fused cases count in the plain stage too, for some of its rates matter most to them.
+    """
     rates = rates_for(arch_of(samples))
     for stage, names in STAGES.items():
         if own := [x for x in samples if x.stage == stage]:
-            rates = _fit_some(own, names, rates)
+            others = [x for x in samples if (stage, x.stage) == ("plain", "fused")]
+            rates = _fit_some(own + others, names, rates)
     return rates
 
 
@@ -112,26 +123,29 @@ def _fit_some(samples: Sequence[Sample], names: Sequence[str], held: Rates) -> R
     start = guesses(arch_of(samples))
     origin = np.array([getattr(start, name) for name in names], float)
 
-    def residuals(points: np.ndarray) -> np.ndarray:
+    def residuals(points: np.ndarray, stress: Pass) -> np.ndarray:
         """A row for each point. The model rates them all at once, in place of many values of M."""
         columns = (origin * np.exp(points)).T[:, None, :, None]
         rates = dataclasses.replace(held, **dict(zip(names, columns, strict=True)))
-        return np.hstack([*(sample.residuals(rates) for sample in samples), _PRIOR_WEIGHT * points])
+        return np.hstack([*(sample.residuals(rates, stress) for sample in samples), _PRIOR_WEIGHT * points])
 
-    def jacobian(point: np.ndarray) -> np.ndarray:
-        steps = _STEP * np.eye(len(point))
-        above, below = np.split(residuals(np.vstack([point + steps, point - steps])), 2)
-        return (above - below).T / (2 * _STEP)
+    def jacobian(point: np.ndarray, stress: Pass) -> np.ndarray:
+        steps = stress.step * np.eye(len(point))
+        above, below = np.split(residuals(np.vstack([point + steps, point - steps]), stress), 2)
+        return (above - below).T / (2 * stress.step)
 
-    result = least_squares(
-        lambda point: residuals(point[None])[0],
-        np.zeros(len(names)),
-        jacobian,
-        bounds=(-_REACH, _REACH),
-        loss="soft_l1",
-        f_scale=_NOISE,
-        ftol=1e-3,
-        max_nfev=_MOST_EVALUATIONS,
-    )
-    values = (float(f"{value:.3g}") for value in origin * np.exp(result.x))
+    best = np.zeros(len(names))
+    for stress in _PASSES:
+        best = least_squares(
+            lambda point, stress: residuals(point[None], stress)[0],
+            best,
+            jacobian,
+            bounds=(-_REACH, _REACH),
+            loss="soft_l1",
+            f_scale=_NOISE,
+            ftol=1e-4,
+            max_nfev=_MOST_EVALUATIONS,
+            args=(stress,),
+        ).x
+    values = (float(f"{value:.3g}") for value in origin * np.exp(best))
     return dataclasses.replace(held, **dict(zip(names, values, strict=True)))

@@ -105,12 +105,13 @@ def _cases(args: argparse.Namespace) -> list[Case]:
 
 
 def _wishes(cases: Iterable[Case], target: CompileTarget, seed: int, noise: float = EXPLORATION) -> Wishes:
-    """The model's best comes first. Noise mixes the rest, so that kernels which it underrates get timed."""
+    """The model's best, then the shortlist's. Noise mixes the rest, so that underrated kernels get timed."""
     wishes, rng = {}, np.random.default_rng(abs(seed))
     for case in cases:
         rated = RatedCase.of(case, target)
         predicted = np.log(rated.predicted()[0])
         shuffled = predicted + rng.normal(0, noise, len(predicted))
+        shuffled[rated.names.index(Request(case, target).describe())] = predicted.min() - 1
         shuffled[predicted.argmin()] = -np.inf
         wishes[case] = list(rated.kernels.specs[shuffled.argsort(kind="stable")])
     return wishes

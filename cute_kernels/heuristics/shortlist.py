@@ -17,6 +17,7 @@ _WORTH_A_KERNEL = 1.0175  # the speed-up at any usual size for which a ragged pr
 # Rows that a batch may have, and again those that it most often has.
 _USUAL_ROWS = [48, 96, 192, 320, 448, *range(128, 2560, 128), *range(2560, 4096, 512), 6144, 16384, 32768]
 _USUAL_ROWS += [1, 8, 16, 32, *[64, 128, 256, 384] * 2, 512, 1024, 1536, 2048, 4096, 4096, 8192]
+_USUAL_ROWS += [*[4096] * 4, *[8192] * 6, *[12288, 16384] * 2]  # where a percent is much time
 _FEW_GROUPS, _MANY_ROWS = 16, 512
 
 

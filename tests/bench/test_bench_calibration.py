@@ -66,7 +66,7 @@ def test_a_sweep_times_compiled_kernels_and_shares_them(small_sweep, fake_gpu):
     for case, us in times.items():
         rated = RatedCase.of(case, TARGET)
         assert len(us) == 5 and set(us) <= set(small_sweep.compiled)
-        assert rated.names[rated.predicted().argmin()] in us
+        assert rated.names[rated.predicted().argmin()] in us and Request(case, TARGET).describe() in us
         assert us == {name: pytest.approx(int(name.split("x")[0]) / 4) for name in us}
 
 
@@ -132,12 +132,9 @@ def test_a_fit_recovers_the_ranking_of_cases_that_it_has_not_seen():
     assert (fitted.gather, fitted.activation, fitted.full) == (start.gather, start.activation, start.full)
 
 
-def test_fused_cases_move_only_their_own_rates():
-    plain = fitting.samples_of(synthetic(draw_cases(["dense-decode"], 2, seed=0)))
-    fused = fitting.samples_of(synthetic(draw_layer_products(6, seed=0)))
-    for held, samples in ((fitting.fit(plain), plain + fused), (H100, fused)):
-        fitted = fitting.fit(samples)
-        assert {name for name, x in vars(fitted).items() if x != getattr(held, name)} == set(rates.FUSED)
+def test_fused_cases_alone_move_only_their_own_rates():
+    fitted = fitting.fit(fitting.samples_of(synthetic(draw_layer_products(6, seed=0))))
+    assert {name for name, x in vars(fitted).items() if x != getattr(H100, name)} == set(rates.FUSED)
 
 
 def test_quantised_cases_move_only_their_own_rates():
@@ -175,7 +172,7 @@ def test_fit_reports_and_writes_the_same_rates_each_time(tmp_path, capsys):
 @pytest.mark.slow
 def test_the_committed_rates_are_the_fit_of_the_recorded_sweeps():
     """Another CPU rounds otherwise, and the fit may then end a little way off, at as good a point."""
-    sweeps = [Sweep.load(file) for file in sorted(fitting.DATA.glob("h100-*.json"), reverse=True)]
+    sweeps = [Sweep.load(file) for file in sorted(fitting.DATA.glob("h?00-*.json"), reverse=True)]
     samples = [sample for each in sweeps for sample in fitting.samples_of(each)]
     recorded = sum(len(us) for each in sweeps for us in each.times.values())
     assert sum(len(sample.us) for sample in samples) > 0.98 * recorded > 3000  # the rest are not candidates

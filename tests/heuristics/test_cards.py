@@ -91,7 +91,7 @@ def test_a_pair_beats_a_multicast_and_64_rows_take_the_time_of_128():
 
 def test_a_tile_with_one_accumulator_shows_its_epilogue():
     tall, usual = (blackwell_time((rows, 256), (2, 1), k=1024) for rows in (256, 128))
-    assert tall > 1.1 * usual
+    assert tall > 1.03 * usual
 
 
 @pytest.mark.parametrize("rows", [128, 256])

@@ -28,6 +28,7 @@ class Balance(NamedTuple):
     peers: Array  # of the tile with the most splits
     staggered: Array  # whether workers go on from one split tile to another
     reread: Array  # bytes that teams at different K load apart
+    lag: Array  # of the last worker behind the mean, where tiles differ in depth
 
 
 class _Tiles(NamedTuple):
@@ -50,6 +51,7 @@ def balance(problem: Problem, kernels: Kernels, load: Workload, sm_count: int, r
     workers = resident(kernels.ctas, sm_count)
     waves = count / workers
     drift = rates.drift if _varied(problem) else rates.wander * (waves > rates.many_waves)
+    drift = rates.deep_drift if problem.uneven == "k" else drift
     tiles = _Tiles(count, workers, waves, mean, longest, depth, 1 + drift * ~kernels.dynamic)
     streamed = _streamed(problem, kernels, load, tiles, sm_count, rates)
     dealt = _dealt(problem, kernels, load, tiles, rates)
@@ -65,13 +67,15 @@ def _dealt(problem: Problem, kernels: Kernels, load: Workload, tiles: _Tiles, ra
         longest = tiles.longest / splits
         late = rates.tail if problem.group_shapes else (waves / rates.early).clip(0, 1)
         ending = (waves > 1) * (waves * mean * tiles.drift + late * longest)
-        return Balance(np.maximum(ending, longest), _NONE, _NONE, busy, splits, _NONE, _NONE)
+        ending = np.maximum(ending, np.maximum(longest, rates.last_wave * np.ceil(waves) * mean))
+        lag = ending - np.maximum(waves, 1) * mean
+        return Balance(ending, _NONE, _NONE, busy, splits, _NONE, _NONE, lag)
     if problem.uneven:
         variance = (load.doubt / tiles.workers) ** 2 + rates.scatter**2 * (waves - busy)
         waves = waves + np.sqrt(variance) * _QUANTILES
     waves = waves.clip(1e-5, np.inf)
     whole = np.ceil(waves - 1e-6) - 1
-    return Balance(whole * (mean * tiles.drift), mean, 1 - whole / waves, busy, splits, _NONE, _NONE)
+    return Balance(whole * (mean * tiles.drift), mean, 1 - whole / waves, busy, splits, _NONE, _NONE, _NONE)
 
 
 def _streamed(
@@ -95,10 +99,11 @@ def _streamed(
     rows = np.sqrt(team * (4 * kernels.ctas * kernels.tile["m"] * kernels.tile["n"]))  # of a square team
     tail_work = rest / count
     reread = (turns * rows * (depth * problem.row_bytes[1]) - load.bytes * tail_work).clip(0, np.inf)
-    reread = reread * (staggered & (load.bytes > rates.l2_bytes))
+    reread = reread * staggered * np.where(load.bytes > rates.l2_bytes, 1, rates.near_reread)
     each = mean * (1 + rates.streaming) * np.where(whole > 0, drift, 1)
     tail, busy = np.where(cuts, share / cost, remains) * each, np.maximum(waves.clip(0, 1), cuts)
-    return Balance(whole * each, tail, tail_work, busy, peers, staggered, reread)
+    lag = rates.streamed_tile * waves * (problem.uneven == "k")
+    return Balance(whole * each, tail, tail_work, busy, peers, staggered, reread, lag)
 
 
 def _varied(problem: Problem) -> bool:

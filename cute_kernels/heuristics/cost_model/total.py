@@ -57,10 +57,13 @@ def estimate(problem: Problem, groups: Groups, kernels: Kernels, sm_count: int, 
     ]
     oversize = np.log2(kernels.tile["m"] * kernels.tile["n"] / _largest(load.area))
     stores = load.total(load.store + rates.tile) * (kernels.ctas / sm_count)
-    shown = (rates.exposed * ~kernels.hidden + rates.upright * ~kernels.transposed) * stores
-    last = kernels.hidden * _largest(load.store)  # which nothing hides
+    cuts_k = problem.shape.ragged == "k"
+    awkward = rates.transposing * kernels.transposed if cuts_k else rates.upright * ~kernels.transposed
+    shown = (rates.exposed * ~kernels.hidden + awkward) * stores
+    last = rates.last_store * kernels.hidden * _largest(load.store)  # which nothing hides
     fixup = _fixup(kernels, spread, rates) + rates.widened_split * problem.widens * (spread.peers > 1)
     time = sum(ways[1:], ways[0]) * ((1 + rates.oversize * oversize) / len(ways)) + shown + last + fixup
+    time = (time + rates.lag * spread.lag) * (1 - rates.relief * (1 - spread.busy))
     if problem.gathers:
         forms = rates.gathered_streaming * kernels.streams + rates.gathered_turns * kernels.pingpong
         time = time * (1 + forms + rates.gathered_oversize * oversize)
@@ -90,7 +93,8 @@ def _fixup(kernels: Kernels, spread: Balance, rates: Rates) -> Array:
     saving = rates.fixup_element * elements * (midway - 1 / peers)
     reading = rates.fixup_read * elements / kernels.subtiles * (peers - 1)
     rounds = rates.fixup_round * np.ceil(peers / kernels.ranks_at_once)
-    return (peers > 1) * (rates.fixup * midway + saving + subtiles_each * (reading + rounds))
+    joining = rates.fixup * midway + saving + subtiles_each * (reading + rounds)
+    return (peers > 1) * joining * (1 + rates.narrow_fixup * kernels.narrow)
 
 
 def _start(problem: Problem, kernels: Kernels, rates: Rates) -> Array:

@@ -56,9 +56,9 @@ def workload(problem: Problem, groups: Groups, kernels: Kernels, sm_count: int, 
         depth = groups.tiles("k", floats([problem.step])) / kernels.k_slices
     area = m.computed * n.computed
     shared = sharing(problem, kernels, groups, {"m": m.tiles, "n": n.tiles}, sm_count, rates)
-    asked, fetched = _traffic(problem, kernels, groups, (m, n), shared, rates)
+    asked, arrived, fetched = _traffic(problem, kernels, groups, (m, n), shared, rates)
     fetched = fetched + area * (rates.field_l2 * _field_bytes(problem) / ROW_BYTES) / np.maximum(depth, 1)
-    loop = depth * _step_time(problem, kernels, m, n, asked, rates)
+    loop = depth * _step_time(problem, kernels, m, n, asked, arrived, rates)
     loop = loop + rates.widened_tile * problem.widens
     store = _epilogue(problem, kernels, area, rates)
     time = np.where(kernels.hidden, np.maximum(loop, store), loop + store + rates.tile)
@@ -103,9 +103,9 @@ def _in_rows(axis: _Axis, row_bytes: float) -> _Axis:
 
 def _traffic(
     problem: Problem, kernels: Kernels, groups: Groups, axes: tuple[_Axis, ...], shared: Sharing, rates: Rates
-) -> tuple[Array, Array]:
-    """The rows that a CTA asks for in a step, and those that L2 sends for it. Partners share the asking."""
-    asked, sent = [], []
+) -> tuple[Array, Array, Array]:
+    """The rows that a CTA asks for in a step, that reach it, and that L2 sends. Partners share the asking."""
+    asked, arrived, sent = [], [], []
     in_step = not (problem.gathers or (problem.epilogue.loaded and problem.uneven))  # enough to share loads
     for axis, other, own, matrix in zip(
         OUTPUT_AXES, OUTPUT_AXES[::-1], axes, (problem.a, problem.b), strict=True
@@ -114,14 +114,20 @@ def _traffic(
         straddling = floats((1 - np.gcd(pitch, ROW_BYTES) / ROW_BYTES) * (pitch > ROW_BYTES))
         torn = straddling * (pitch % _SECTOR > 0)
         gathered = axis == "m" and problem.gathers
-        rows = own.loaded / ((1 if gathered else kernels.partners[other]) * np.sqrt(kernels.line[axis]))
+        rows = own.loaded / (
+            (1 if gathered else kernels.partners[other]) * power(kernels.line[axis], rates.short_lines)
+        )
         asked.append(rows * (1 + rates.misaligned * straddling + rates.torn * torn))
+        held = own.loaded * kernels.held[axis]
+        arrived.append(held * (1 + rates.misaligned_load * straddling + rates.torn_load * torn))
         unshared = rates.gathered_l2 if gathered else 1 - shared.saved[axis] * in_step
         sent.append(rows * (1 + rates.overfetch * straddling) * unshared)
-    return asked[0] + asked[1], sent[0] + sent[1]
+    return asked[0] + asked[1], arrived[0] + arrived[1], sent[0] + sent[1]
 
 
-def _step_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, asked: Array, rates: Rates) -> Array:
+def _step_time(
+    problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, asked: Array, arrived: Array, rates: Rates
+) -> Array:
     loaded = m.loaded + n.loaded
     held = m.loaded * kernels.held["m"] + n.loaded * kernels.held["n"]
     zeros = sum(x.zeros * power(x.tiles, -rates.zero_fill_decay) for x in (n, m) if x.zeros.any())
@@ -130,7 +136,7 @@ def _step_time(problem: Problem, kernels: Kernels, m: _Axis, n: _Axis, asked: Ar
     limits = [
         rates.box * kernels.boxes,
         multiply * (1 + _tied(kernels, m, n, loaded, first_use, rates)) + rates.step,
-        np.maximum(rates.load * held, rates.request * asked) + rates.zero_fill * zeros,
+        np.maximum(rates.load * arrived, rates.request * asked) + rates.zero_fill * zeros,
         (rates.latency + rates.far * first_use) / (kernels.stages - 1),
     ]
     lost = rates.shallow / np.maximum(kernels.stages - 2, 1 / 2) ** 2
