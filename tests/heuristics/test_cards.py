@@ -116,3 +116,13 @@ def test_only_a_card_that_gains_by_it_fetches_two_lines_for_one(name, wide, monk
     with ck.sim.simulate("sm_90a", sm_count=4):
         assert torch.equal(ck.gemm(a, w.mT), a @ w.mT)
     assert [64 << (code - 1) for code in promotions] == [256 if wide else 128] * 2 + [128]
+
+
+def test_stream_k_is_not_counted_on_to_meet_whole_waves_of_groups_that_the_host_cannot_see():
+    """The mean sizes give 3.07 waves. Others leave many tiles to be cut, and their weights are read again."""
+    a, w = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in [(512, 14336), (8, 4096, 14336)]
+    )
+    with ck.dry_run("sm_90a", compile=False) as choices:
+        ck.grouped_mm(a, w.mT, offs=torch.empty(8, dtype=torch.int32, device="meta"))
+    assert not choices[0].spec.splits

@@ -177,10 +177,12 @@ def test_streams_that_share_a_handle_keep_their_own_counters(gpu, place, schedul
     together = threading.Barrier(len(calls))
 
     def work(call):
+        # It outlives its launch, or else the other thread could be given its memory.
+        spare = torch.empty_like(call["out"])
         outs = gpu.nans(20, 8, call["b"].shape[2])
         torch.cuda.synchronize()
         with place():
-            multiply(**call | {"out": torch.empty_like(call["out"])}, c=call["out"])
+            multiply(**call | {"out": spare}, c=call["out"])
             together.wait(timeout=60)
             streams.stall()  # so that both have queued all their launches when the first runs
             for _ in range(200):

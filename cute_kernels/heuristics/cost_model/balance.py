@@ -98,7 +98,8 @@ def _streamed(
     staggered = cuts if _varied(problem) else cuts & ~divides(turns.clip(1, np.inf), teams)
     rows = np.sqrt(team * (4 * kernels.ctas * kernels.tile["m"] * kernels.tile["n"]))  # of a square team
     tail_work = rest / count
-    reread = (turns * rows * (depth * problem.row_bytes[1]) - load.bytes * tail_work).clip(0, np.inf)
+    apart = np.maximum(rest, np.minimum(load.doubt, workers / 2))  # the device seldom finds just whole waves
+    reread = (apart * (rows * depth * problem.row_bytes[1] / team - load.bytes / count)).clip(0, np.inf)
     reread = reread * staggered * np.where(load.bytes > rates.l2_bytes, 1, rates.near_reread)
     each = mean * (1 + rates.streaming) * np.where(whole > 0, drift, 1)
     tail, busy = np.where(cuts, share / cost, remains) * each, np.maximum(waves.clip(0, 1), cuts)
