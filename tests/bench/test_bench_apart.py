@@ -11,7 +11,7 @@ from cute_kernels.bench.cli import main
 from cute_kernels.bench.results import CaseResult, Outcome, Run
 from cute_kernels.bench.suites.cases import Case
 
-STORED = Path(__file__).parents[2] / "docs" / "results" / "h100.json"
+STORED = Path(__file__).with_name("results_without_times_apart.json")  # as version 0.1.0 wrote it
 
 
 def test_a_call_loses_its_overlap_and_the_spacer_is_subtracted(clock):
