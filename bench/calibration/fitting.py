@@ -31,14 +31,16 @@ _REACH = np.log(4)  # how far the fit may move a rate
 _MOST_EVALUATIONS = 15  # in each pass
 
 
-class Pass(NamedTuple):
+class Stress(NamedTuple):
+    """Of one pass of the fit."""
+
     regret: float  # the weight of the time that a case loses by the kernel which the rates would choose
     doubt: float  # predictions within about this part of the best share that choice, which makes it smooth
     step: float  # of the central differences: far above float32's rounding
 
 
 # Regret is a rough function of the rates, in which a search soon stalls. So it comes in by degrees.
-_PASSES = Pass(0, 0.03, 0.02), Pass(10, 0.03, 0.02), Pass(30, 0.01, 0.01)
+_PASSES = Stress(0, 0.03, 0.02), Stress(10, 0.03, 0.02), Stress(30, 0.01, 0.01)
 
 
 class Sample(NamedTuple):
@@ -57,7 +59,7 @@ class Sample(NamedTuple):
     def errors(self, rates: Rates) -> np.ndarray:
         return np.log(self.rated.predicted(rates).clip(1e-3) / self.us)
 
-    def residuals(self, rates: Rates, stress: Pass = _PASSES[-1]) -> np.ndarray:
+    def residuals(self, rates: Rates, stress: Stress = _PASSES[-1]) -> np.ndarray:
         """Each kernel's error beyond the case's, weighted towards the fastest; the case's; and its regret."""
         errors, weights = self.errors(rates), (self.us.min() / self.us) ** 2
         level = np.average(errors, axis=1, weights=weights)[:, None]
@@ -123,13 +125,13 @@ def _fit_some(samples: Sequence[Sample], names: Sequence[str], held: Rates) -> R
     start = guesses(arch_of(samples))
     origin = np.array([getattr(start, name) for name in names], float)
 
-    def residuals(points: np.ndarray, stress: Pass) -> np.ndarray:
+    def residuals(points: np.ndarray, stress: Stress) -> np.ndarray:
         """A row for each point. The model rates them all at once, in place of many values of M."""
         columns = (origin * np.exp(points)).T[:, None, :, None]
         rates = dataclasses.replace(held, **dict(zip(names, columns, strict=True)))
         return np.hstack([*(sample.residuals(rates, stress) for sample in samples), _PRIOR_WEIGHT * points])
 
-    def jacobian(point: np.ndarray, stress: Pass) -> np.ndarray:
+    def jacobian(point: np.ndarray, stress: Stress) -> np.ndarray:
         steps = stress.step * np.eye(len(point))
         above, below = np.split(residuals(np.vstack([point + steps, point - steps]), stress), 2)
         return (above - below).T / (2 * stress.step)
