@@ -26,6 +26,7 @@ from cute_kernels.bench.suites.draw import FAMILIES, draw_cases, draw_quantized
 from cute_kernels.bench.suites.layer_products import draw_layer_products
 from cute_kernels.bench.target import CompileTarget
 from cute_kernels.device.spec import Spec
+from cute_kernels.heuristics import ranking
 from cute_kernels.heuristics.choice import completed
 from cute_kernels.heuristics.config import Config
 
@@ -111,7 +112,8 @@ def _wishes(cases: Iterable[Case], target: CompileTarget, seed: int, noise: floa
         rated = RatedCase.of(case, target)
         predicted = np.log(rated.predicted()[0])
         shuffled = predicted + rng.normal(0, noise, len(predicted))
-        shuffled[rated.names.index(Request(case, target).describe())] = predicted.min() - 1
+        usual = ranking.winner(rated.problem, rated.limits).spec
+        shuffled[rated.kernels.specs == usual] = predicted.min() - 1
         shuffled[predicted.argmin()] = -np.inf
         wishes[case] = list(rated.kernels.specs[shuffled.argsort(kind="stable")])
     return wishes

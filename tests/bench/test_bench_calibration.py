@@ -22,10 +22,12 @@ from cute_kernels.bench.suites.cases import QUANTIZED_FORMATS, Case
 from cute_kernels.bench.suites.draw import FAMILIES, draw_cases, draw_quantized
 from cute_kernels.bench.suites.layer_products import draw_layer_products
 from cute_kernels.bench.target import CompileTarget
+from cute_kernels.heuristics import tuning
 from cute_kernels.heuristics.config import Config
 from cute_kernels.heuristics.cost_model import rates, rates_for
 from cute_kernels.heuristics.cost_model.rates import H100
 from cute_kernels.runtime.memory_systems import MemorySystem
+from cute_kernels.schedulers import SplitK
 
 TARGET = CompileTarget("sm_90a", 132)
 SETUP = {"arch": "sm_90a", "sm_count": 132}
@@ -68,6 +70,16 @@ def test_a_sweep_times_compiled_kernels_and_shares_them(small_sweep, fake_gpu):
         assert len(us) == 5 and set(us) <= set(small_sweep.compiled)
         assert rated.names[rated.predicted().argmin()] in us and Request(case, TARGET).describe() in us
         assert us == {name: pytest.approx(int(name.split("x")[0]) / 4) for name in us}
+
+
+def test_a_tuned_kernel_that_is_no_candidate_changes_no_sweep(tmp_path, monkeypatch):
+    case, target = Case("tuned", m=8, n=64, k=4096), dataclasses.replace(TARGET, name="A tuned GPU")
+    untuned = sweep._wishes([case], target, seed=0)
+    monkeypatch.setenv("CUTE_KERNELS_TUNING_FILE", str(tmp_path / "tuning.json"))
+    key = RatedCase.of(case, target).problem.key
+    tuning.store(target.name, {key: (Config((64, 16, 64), (1, 1)), SplitK(2))})
+    assert "SplitK" in Request(case, target).describe()
+    assert sweep._wishes([case], target, seed=0) == untuned
 
 
 def test_a_sweep_can_take_the_suite_s_cases(small_sweep, monkeypatch):
