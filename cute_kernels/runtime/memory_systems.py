@@ -11,7 +11,7 @@ class MemorySystem(NamedTuple):
 
     @property
     def fetches_wide(self) -> bool:
-        """Whether L2 should fetch 256 bytes for each 128. An H100 gains 1 to 2%; an H200 loses 3 to 5%."""
+        """Whether L2 should fetch 256 bytes for each 128. That costs an H200 up to 5%."""
         return self.bandwidth < 3.5e12
 
 
