@@ -127,9 +127,8 @@ class Loader(Traced):
 
     @cute.jit
     def run(self, queue: WorkTileQueue) -> None:
-        with cute.arch.elect_one():
-            for tma_copy in self.tma_copies:
-                tma_copy.mapped.prefetch()
+        for tma_copy in self.tma_copies:
+            tma_copy.start()
         hooks, work_tile = HookCalls(self.spec, self.params), queue.pop()
         side_load = SideLoad() if cutlass.const_expr(self.side_apart) else self.side_load
         cute.arch.griddepcontrol_wait()
@@ -163,6 +162,8 @@ class Loader(Traced):
     def _begin(self, work_tile: WorkTile) -> None:
         for tma_copy in self.tma_copies:
             tma_copy.begin(work_tile)
+        for tma_copy in self.tma_copies:
+            tma_copy.settle()
         if self._addressable is not None:
             each = [tma_copy.addressable(work_tile) for tma_copy in self.tma_copies]
             self._addressable[0] = choose(functools.reduce(operator.and_, each), 1, 0)

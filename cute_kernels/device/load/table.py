@@ -62,18 +62,33 @@ class GroupTmaCopy(TmaCopy):
         self._params = params
         self._group_table = table_of(smem_tile.spec)
         self._draft = ptx.allocate(smem, DESCRIPTOR_BYTES, alignment=128)
-        self._state = cute.make_rmem_tensor(2, Int32)  # the group described last, and its slot
-        self._state[0], self._state[1] = -1, 0
+        # The group described last, its slot, and whether TMA has yet to be told of it.
+        self._state = cute.make_rmem_tensor(3, Int32)
+        self._state[0], self._state[1], self._state[2] = -1, 0, 0
+
+    def start(self) -> None:
+        """Copy the template to the draft."""
+        offset = 4 * cute.arch.lane_idx()
+        source = self.mapped.descriptor.address + Int64(offset)
+        ptx.store(self._draft + offset, *ptx.asm("ld.b32 $0, [$1];", source, returns=[Int32]))
 
     @cute.jit
     def begin(self, work_tile: WorkTile) -> None:
         if (work_tile.steps > 0) & (work_tile.group != self._state[0]):
-            if self._state[0] < 0:
-                self._copy_template()
             self._state[0] = work_tile.group
             if self.addressable(work_tile):
                 self._edit(work_tile)
                 self._publish()
+
+    @cute.jit
+    def settle(self) -> None:
+        """The acquire drops what TMA has cached of the slot's last use."""
+        if self._state[2] != 0:
+            self._state[2] = 0
+            ptx.asm(f"fence.proxy.tensormap::generic.acquire.gpu [$0], {DESCRIPTOR_BYTES};", self._descriptor)
+            # With CUDA 12's compiler, the acquire does not flush TMA's cache unless these follow it.
+            cute.arch.cp_async_bulk_commit_group()
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
 
     def boxes(
         self, work_tile: WorkTile, k: Int32, part: Int32 | int, first_row: Int32 | int = 0
@@ -134,11 +149,6 @@ class GroupTmaCopy(TmaCopy):
         inner_stride = choose64(inner > 1, inner_stride, self._size)
         return matrix.address, (inner, inner_stride), (outer, choose64(outer > 1, outer_stride, 16))
 
-    def _copy_template(self) -> None:
-        offset = 4 * cute.arch.lane_idx()
-        source = self.mapped.descriptor.address + Int64(offset)
-        ptx.store(self._draft + offset, *ptx.asm("ld.b32 $0, [$1];", source, returns=[Int32]))
-
     def _edit(self, work_tile: WorkTile) -> None:
         address, (inner, _), (outer, stride) = self._axes(work_tile)
         replace = "tensormap.replace.tile.{}.shared::cta.b1024.b{} [$0], {}$1;"
@@ -154,7 +164,7 @@ class GroupTmaCopy(TmaCopy):
         cute.arch.sync_warp()
 
     def _publish(self) -> None:
-        """Copy the draft to the next slot. The acquire drops what TMA has cached of that slot's last use."""
+        """Copy the draft to the next slot."""
         slot = self._state[1] + 1
         self._state[1] = choose(slot == descriptor_slots(self.smem_tile.spec), 0, slot)
         ptx.asm(
@@ -163,10 +173,7 @@ class GroupTmaCopy(TmaCopy):
             self._descriptor,
             self._draft,
         )
-        ptx.asm(f"fence.proxy.tensormap::generic.acquire.gpu [$0], {DESCRIPTOR_BYTES};", self._descriptor)
-        # With CUDA 12's compiler, the acquire does not flush TMA's cache unless these follow it.
-        cute.arch.cp_async_bulk_commit_group()
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        self._state[2] = 1
 
     @property
     def _descriptor(self) -> Int64:

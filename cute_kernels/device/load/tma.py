@@ -44,8 +44,16 @@ class TmaCopy(Traced):
         self._columns = columns
         self._policy = mapped.policy() if smem_tile.sharers == 1 else None
 
+    def start(self) -> None:
+        """Get ready for the launch, perhaps before the previous one has ended. The whole warp calls it."""
+        with cute.arch.elect_one():
+            self.mapped.prefetch()
+
     def begin(self, work_tile: WorkTile) -> None:
         """Get ready for a work tile's loads. The whole warp calls it."""
+
+    def settle(self) -> None:
+        """Wait for what `begin` has started. Both operands begin first, so that their waits overlap."""
 
     def boxes(
         self, work_tile: WorkTile, k: Int32, part: Int32 | int, first_row: Int32 | int = 0
