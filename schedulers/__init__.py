@@ -5,6 +5,7 @@ from .checker.plan import ContractError, Plan, plan
 from .checker.product import Product
 from .dynamic import Dynamic
 from .fields import mutable
+from .heavy_first import HeavyFirst
 from .hooks import Hooks
 from .persistent import Persistent
 from .protocol import (
@@ -41,6 +42,7 @@ __all__ = [
     "FieldAccess",
     "Group",
     "Grouped",
+    "HeavyFirst",
     "Hooks",
     "Offsets",
     "Persistent",

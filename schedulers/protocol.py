@@ -13,7 +13,7 @@ TILE_CHARGE = 2
 WORK_WORDS = 16  # the integers in a `Work`
 MOST_LOOKAHEAD = 256  # each record takes 64 bytes of shared memory
 
-LoadBalancing = Literal["static", "dynamic", "stream-k"]
+LoadBalancing = Literal["static", "dynamic", "heavy-first", "stream-k"]
 
 
 class Traced:
@@ -215,6 +215,7 @@ class Scheduler(Traced, ABC):
     def load_balancing(self) -> LoadBalancing:
         """Whether tiles are dealt in turn, go to whichever worker is free, or are cut into equal shares.
 
+        "heavy-first" is "dynamic" that starts with the deepest tiles.
         Like `equal_splits`, it only steers the choice of a kernel: a wrong answer costs time alone.
         """
         return "static"

@@ -12,7 +12,7 @@ from cute_kernels.bench.suites.cases import BACKWARD_GATE, SAVING_GATE
 from cute_kernels.bench.suites.quantizers import OUT_FORMATS, QUANTIZERS
 from cute_kernels.frontend.packing import NATIVE_PAIRS
 from cute_kernels.quantized.checkpoint import RECIPES
-from cute_kernels.schedulers import Dynamic, Persistent, SplitK, StreamK
+from cute_kernels.schedulers import Dynamic, HeavyFirst, Persistent, SplitK, StreamK
 
 PLAIN = Config((128, 128, 64), (1, 1), pingpong=False, swap_ab=False)
 PAIR = Config((128, 256, 64), (2, 1), swap_ab=False)  # a 2-CTA MMA on Blackwell, and a multicast on Hopper
@@ -29,6 +29,7 @@ KINDS: dict[str, Kind] = {
     "cluster-of-4": product("dense", Config((128, 128, 64), (2, 2), swap_ab=False), Persistent()),
     "dynamic": product("dense", PLAIN, Dynamic()),
     "dynamic-pair": product("forward", PAIR, Dynamic()),
+    "heavy-first": product("wgrad", PLAIN, HeavyFirst()),
     "split-k": product("dense", PLAIN, SplitK(2)),
     "stream-k": product("dense", PLAIN, StreamK()),
     "stream-k-pair": product("wgrad", PAIR, StreamK()),

@@ -29,6 +29,7 @@ _AROUND_M = re.compile(r"(\S+ \d+x)(\d{1,10})(x.*)", re.DOTALL)  # in a problem'
 _EXTENTS = re.compile(r"\S+ \d+x(?P<m>\d{1,10})x(?P<n>\d{1,10})x(?P<k>\d{1,10}) ")
 _SCHEDULERS: dict[str, type[schedulers.Scheduler]] = {  # by the names that stored files hold
     "Dynamic": schedulers.Dynamic,
+    "HeavyFirst": schedulers.HeavyFirst,
     "Persistent": schedulers.Persistent,
     "SplitK": schedulers.SplitK,
     "StreamK": schedulers.StreamK,

@@ -15,7 +15,7 @@ from support import Case, Size, assert_exact, multiply, reference
 
 import cute_kernels as ck
 from cute_kernels.runtime import targets
-from cute_kernels.schedulers import Dense, Dynamic, Persistent, Scheduler, SplitK, StreamK, Work
+from cute_kernels.schedulers import Dense, Dynamic, HeavyFirst, Persistent, Scheduler, SplitK, StreamK, Work
 from cute_kernels.schedulers.checker.count import count_tiles
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -59,7 +59,9 @@ def launches(scheduler):
     return [(x.config, x.workers, x.quota, x.ctas, x.slots, x.partial_bytes, x.rows) for x in choices]
 
 
-@pytest.mark.parametrize("original", [Persistent(), Dynamic(), SplitK(3), SplitK(5000), StreamK()], ids=repr)
+@pytest.mark.parametrize(
+    "original", [Persistent(), Dynamic(), HeavyFirst(), SplitK(3), SplitK(5000), StreamK()], ids=repr
+)
 def test_a_copy_and_a_subclass_get_the_originals_launch(original, tmp_path):
     kind, fields = type(original), dataclasses.asdict(original)
     source = inspect.getsource(inspect.getmodule(kind)).replace("from .", "from cute_kernels.schedulers.")

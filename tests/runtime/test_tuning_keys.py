@@ -8,7 +8,7 @@ import torch
 
 import cute_kernels as ck
 from cute_kernels.heuristics import tuning
-from cute_kernels.schedulers import Dynamic, Persistent, SplitK, StreamK
+from cute_kernels.schedulers import Dynamic, HeavyFirst, Persistent, SplitK, StreamK
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -95,6 +95,7 @@ def test_a_problems_key(name):
 def test_the_schedulers_names(tmp_path, monkeypatch):
     monkeypatch.setenv("CUTE_KERNELS_TUNING_FILE", str(file := tmp_path / "tuning.json"))
     named = {"Persistent": Persistent(), "Dynamic": Dynamic(), "SplitK": SplitK(2), "StreamK": StreamK()}
+    named["HeavyFirst"] = HeavyFirst()
     choices = {name: (ck.Config(), scheduler) for name, scheduler in named.items()}
     tuning.store("gpu", choices)
     entries = json.loads(file.read_text())["gpus"]["gpu"]

@@ -12,6 +12,7 @@ import pytest
 from cute_kernels.schedulers import (
     TILE_CHARGE,
     Dynamic,
+    HeavyFirst,
     Persistent,
     Product,
     SplitK,
@@ -24,17 +25,18 @@ from cute_kernels.schedulers.checker.check import random_launch
 from cute_kernels.schedulers.checker.plan import LaunchSetup, plans
 from cute_kernels.schedulers.checker.rules import violations
 
+SHIPPED = [Persistent(), Dynamic(), HeavyFirst(), SplitK(3), StreamK()]
 TILING = Tiling.of(128, 128, 64)
 SKEWED = Product(512, 1024, 65536, offs=[13978, 18848, 58027, 65536], axis="k")
 
 
-@pytest.mark.parametrize("scheduler", [Persistent(), Dynamic(), SplitK(3), StreamK()], ids=repr)
+@pytest.mark.parametrize("scheduler", SHIPPED, ids=repr)
 @pytest.mark.slow
 def test_it_keeps_the_contract(scheduler):
     check(scheduler, problems=60)
 
 
-@pytest.mark.parametrize("scheduler", [Persistent(), Dynamic(), SplitK(3), StreamK()], ids=repr)
+@pytest.mark.parametrize("scheduler", SHIPPED, ids=repr)
 @pytest.mark.slow
 def test_it_keeps_the_contract_on_thousands_of_groups(scheduler):
     offs = list(itertools.accumulate(random.Random(0).choices([0, 1, 64, 65, 3000], k=3000)))
@@ -61,6 +63,23 @@ def test_a_ticket_goes_to_the_least_loaded_worker():
         for tile in result.tiles:
             loads[loads.index(min(loads))] += tile.depth + TILE_CHARGE
         assert sorted(result.loads) == sorted(loads)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "order"),
+    [([64, 64, 800, 128], [2, 3, 0, 1]), ([800, 64, 0, 64], [0, 1, 2, 3]), ([64, 6400, 0, 6400], [3, 0, 1, 2])],
+)
+def test_heavy_first_starts_at_the_deepest_group_and_wraps_around(sizes, order):
+    product = Product(256, 128, sum(sizes), offs=list(itertools.accumulate(sizes)), axis="k")
+    (records,) = plan(HeavyFirst(), product, workers=1).work
+    assert [work.tile.group for work in records] == [group for group in order for _ in range(2)]
+
+
+def test_heavy_first_leaves_no_deep_group_for_the_end():
+    sizes = [*[128] * 120, 12_000, *[128] * 7]
+    product = Product(1024, 512, sum(sizes), offs=list(itertools.accumulate(sizes)), axis="k")
+    dynamic, heavy_first = (plan(each, product, workers=66).balance for each in (Dynamic(), HeavyFirst()))
+    assert dynamic < 0.85 and heavy_first > 0.98
 
 
 @pytest.mark.parametrize(("depth", "counts"), [(0, [0]), (2, [1, 1]), (3, [1, 1, 1]), (11, [4, 4, 3])])

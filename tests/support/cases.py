@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 import cute_kernels as ck
-from cute_kernels.schedulers import Dynamic, Persistent, SplitK, StreamK
+from cute_kernels.schedulers import Dynamic, HeavyFirst, Persistent, SplitK, StreamK
 
 from .reference import check, spans
 
@@ -24,6 +24,7 @@ DTYPES = {
 SCHEDULERS = {
     "persistent": Persistent(),
     "dynamic": Dynamic(),
+    "heavy-first": HeavyFirst(),
     "split-k": SplitK(3),
     "stream-k": StreamK(),
     "atomic": StreamK(deterministic=False),
@@ -34,6 +35,7 @@ FORMS = {
     "pair-m": {"tile": (128, 128), "cluster": (2, 1)},
     "pair-n": {"tile": (128, 64), "cluster": (1, 2)},
     "quad": {"tile": (128, 64), "cluster": (2, 2)},
+    "swapped-row-of-four": {"tile": (96, 64), "cluster": (1, 4), "swap_ab": True},
     "pingpong": {"tile": (128, 32), "cluster": (1, 1), "pingpong": True},
     "pingpong-pair": {"tile": (128, 64), "cluster": (2, 1), "pingpong": True},
     "swapped": {"tile": (32, 128), "cluster": (1, 1), "swap_ab": True},
