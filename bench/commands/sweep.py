@@ -95,6 +95,8 @@ def run(args: argparse.Namespace) -> int:
 def _cases(args: argparse.Namespace) -> list[Case]:
     """Drawn families take turns, so a sweep that is cut short has them all."""
     if args.all:
+        if args.turns:
+            raise ValueError("--all times each of the suite's cases once, so it takes no --turns")
         return load_suite()
     if args.quantized:
         return draw_quantized(args.turns or math.ceil(args.seconds / SECONDS_A_QUANTIZED_TURN), args.seed)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from ..device.load.gather import GatherSource
 from ..device.parts import k_step
-from ..device.spec import BLOCK, Spec
+from ..device.spec import BAND, BLOCK, Spec
 from ..runtime import chips
 from .config import Config
 
@@ -29,7 +29,10 @@ _SHAPES = {
         (256, (128, 256), False),
     ],
 }
-# More of those for a gather, which is slow unless a tile has few of its rows for its size.
+# The MMA's M and its Ns, for clusters of four. TMA is slow to ask for rows that straddle L2's lines, and the
+# CTAs of a cluster share that work. They leave some SMs idle, so only dense 16-bit products consider them.
+_IN_FOURS = {"sm_90a": [(64, (64, 96, 128, 160)), (128, (96, 112, 128, 144, 160, 192))]}
+# More shapes for a gather, which is slow unless a tile has few of its rows for its size.
 _GATHERING: dict[str, list[tuple[int, tuple[int, ...], bool]]] = {
     "sm_90a": [(128, (160,), True), (192, (128,), True)]
 }
@@ -39,9 +42,9 @@ _WIDE: list[tuple[int, tuple[int, ...], bool]] = [(64, (128, 256), False)]
 _CLUSTER_SPLIT_K = {
     "sm_90a": [
         (64, (16, 32, 48, 64), (2, 3)),
-        (64, (96, 128), (2,)),
+        (64, (80, 96, 112, 128), (2,)),
         (128, (16, 64), (2, 3)),
-        (128, (96, 128, 144), (2,)),
+        (128, (80, 96, 112, 128, 144), (2,)),
     ]
 }
 # The same for quantised weights, which lie along the MMA's M.
@@ -98,16 +101,31 @@ def _default_forms(template: Spec) -> Iterator[Config]:
     more = more + _WIDE * (template.epilogue.formula.span * template.mapping("n").inputs >= BLOCK)
     for rows, widths, pingpong in _SHAPES[template.arch] + more:
         for columns, swap_ab, cluster in itertools.product(widths, (False, True), CLUSTERS[:3]):
-            m, n = (columns, rows) if swap_ab else (rows, columns)
             small = columns < 64 or (rows == 64 and template.arch == "sm_90a")  # a multicast saves too little
             if cluster == (1, 1) or not small:
-                yield Config((m, n, step), cluster, pingpong=pingpong, swap_ab=swap_ab, cluster_k=1)
-    if template.scaled:  # cluster split-K has shown no gain with block scales
-        return
+                yield _form(rows, columns, step, swap_ab, cluster, pingpong)
     for rows, widths, depths in _CLUSTER_SPLIT_K.get(template.arch, []):
-        for columns, swap_ab, k_slices in itertools.product(widths, (False, True), depths):
-            m, n = (columns, rows) if swap_ab else (rows, columns)
-            yield Config((m, n, step), (1, 1), pingpong=False, swap_ab=swap_ab, cluster_k=k_slices)
+        if rows == BAND or not template.scaled:  # larger tiles have shown no gain with block scales
+            for columns, swap_ab, k_slices in itertools.product(widths, (False, True), depths):
+                yield _form(rows, columns, step, swap_ab, k_slices=k_slices)
+    if template.space.even and template.a.bits == 16:
+        for rows, widths in _IN_FOURS.get(template.arch, []):
+            for columns, swap_ab, cluster in itertools.product(widths, (False, True), CLUSTERS[3:]):
+                yield _form(rows, columns, step, swap_ab, cluster)
+
+
+def _form(
+    rows: int,
+    columns: int,
+    step: int,
+    swap_ab: bool,
+    cluster: tuple[int, int] = (1, 1),
+    pingpong: bool = False,
+    k_slices: int = 1,
+) -> Config:
+    """With `rows` along the MMA's M, and `columns` along its N."""
+    m, n = (columns, rows) if swap_ab else (rows, columns)
+    return Config((m, n, step), cluster, pingpong=pingpong, swap_ab=swap_ab, cluster_k=k_slices)
 
 
 def _widening_forms(arch: str, step: int) -> Iterator[Config]:
@@ -115,10 +133,10 @@ def _widening_forms(arch: str, step: int) -> Iterator[Config]:
         for columns, k_slices in itertools.product(widths, depths):
             shares = arch == "sm_90a" and k_slices == 1 and min(rows, columns) >= 128  # a large tile of A
             for cluster in [(1, 1), (1, 2)][: 1 + shares]:
-                yield Config((columns, rows, step), cluster, pingpong=False, swap_ab=True, cluster_k=k_slices)
+                yield _form(rows, columns, step, True, cluster, k_slices=k_slices)
     for rows, widths in _WIDENING_IN_PINGPONG.get(arch, []):
         for columns in widths:
-            yield Config((columns, rows, step), (1, 1), pingpong=True, swap_ab=True, cluster_k=1)
+            yield _form(rows, columns, step, True, pingpong=True)
 
 
 def _every_form(

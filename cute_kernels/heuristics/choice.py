@@ -19,7 +19,7 @@ from .candidates import TILING
 from .config import FREE, Config
 from .grid import GridSize
 from .problem import Problem
-from .rounding import with_extents
+from .rounding import MANY_ROWS, with_extents
 
 _MAX_PARTIAL_BYTES = 2**34  # also keeps slots within Int32, and a tile's splits within its arrival counter
 
@@ -119,7 +119,9 @@ def reachable(
         raise ValueError("a list's kernel depends on all of its shapes, and not on one number of rows")
     depths = [2**power for power in range(32)] if problem.rows_axis == "k" else [problem.shape.k]
     every = [_limits(with_extents(problem, k=k), target, config, scheduler) for k in depths]
-    specs = [spec for limits in dict.fromkeys(every) for spec in ranking.finalists(problem, limits).specs]
+    sizes = [problem] if problem.shape.ragged else [with_extents(problem, m=m) for m in (1, MANY_ROWS + 1)]
+    lists = (ranking.finalists(each, limits) for each in sizes for limits in dict.fromkeys(every))
+    specs = [spec for finalists in lists for spec in finalists.specs]
     if _is_free(every[0]):
         specs += [choose(each, target, FREE, None).spec for each in tuning.tuned_like(target.name, problem)]
     return list(dict.fromkeys(specs))

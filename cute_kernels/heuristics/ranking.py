@@ -12,7 +12,7 @@ import numpy as np
 from ..device.spec import Spec
 from ..runtime.fingerprint import describe
 from ..runtime.memory_systems import MemorySystem
-from ..schedulers import Dynamic, Persistent, Scheduler, StreamK
+from ..schedulers import Dynamic, HeavyFirst, Persistent, Scheduler, StreamK
 from ..schedulers.checker.count import count_tiles
 from ..schedulers.spaces.builder import AnySpace, most_tiles
 from . import rounding
@@ -52,7 +52,10 @@ def winner(problem: Problem, limits: Limits) -> Winner:
         return _winners(problem, limits, kernels_for(problem, limits), [m - 1, m])[0]
     marks = rounding.marks_of_m(problem)
     count = _MARKS_AT_ONCE if problem.rows_axis == "m" else 1
-    first = bisect_left(marks, m) // count * count
+    shared = rounding.shortlist_range(problem)
+    start, stop = bisect_left(marks, shared.start), bisect_right(marks, shared.stop - 1)
+    first = start + (bisect_left(marks, m) - start) // count * count
+    count = min(count, stop - first)
     # What a scheduler or a space answers may follow a value that has changed since, so the key covers it.
     answers = _may_split(limits.scheduler), limits.config.space and describe(limits.config.space)
     winners = _remembered(rounding.without_m(problem), limits, first, count, answers)
@@ -60,7 +63,7 @@ def winner(problem: Problem, limits: Limits) -> Winner:
 
 
 def finalists(problem: Problem, limits: Limits) -> Kernels:
-    """The kernels among which the winner is, whatever the number of rows."""
+    """The kernels among which the winner is, at this number of rows and at most others."""
     return shortlist(
         rounding.without_rows(problem), kernels_for(problem, limits), limits.sm_count, limits.rates
     )
@@ -117,7 +120,7 @@ def _kernels(
     arch: str, most_ctas: int, parts: Any, wishes: Any, given: Scheduler | None, splits: bool
 ) -> Kernels:
     (space, a, b, epilogue, hooks), specs = parts, []
-    for config, scheduler in _freedoms(Config(**dict(wishes)), given):
+    for config, scheduler in _freedoms(Config(**dict(wishes)), given, cuts_k=space.ragged == "k"):
         untiled = (0, 0, 0), (1, 1), False, False, 2
         template = Spec(arch, space, scheduler, a, b, epilogue, *untiled, _may_split(scheduler), hooks=hooks)
         specs += allowed_by(template, config, most_ctas)
@@ -131,14 +134,15 @@ def _may_split(scheduler: Scheduler | None) -> bool:
     return scheduler is not None and scheduler.slots(1024, 1024) > 0
 
 
-def _freedoms(config: Config, scheduler: Scheduler | None) -> list[tuple[Config, Scheduler]]:
+def _freedoms(config: Config, scheduler: Scheduler | None, cuts_k: bool) -> list[tuple[Config, Scheduler]]:
     """What to choose among. A cluster cuts K only if asked to, or if all of that choice is left to us."""
     uncut = dataclasses.replace(config, cluster_k=config.cluster_k or 1)
     if scheduler is not None:
         return [(uncut, scheduler)]
+    dynamic: list[tuple[Config, Scheduler]] = [(uncut, Dynamic()), *[(uncut, HeavyFirst())] * cuts_k]
     if config.batch_invariant:
-        return [(uncut, Persistent()), (uncut, Dynamic())]
-    return [(uncut if config.cluster else config, Persistent()), (uncut, Dynamic()), (uncut, StreamK())]
+        return [(uncut, Persistent()), *dynamic]
+    return [(uncut if config.cluster else config, Persistent()), *dynamic, (uncut, StreamK())]
 
 
 def _kept_by(space: AnySpace, rows: Sequence[int], n: int, k: int, tiles: tuple[Any, ...]) -> np.ndarray:

@@ -88,6 +88,11 @@ def test_a_sweep_can_take_the_suite_s_cases(small_sweep, monkeypatch):
     assert [case.name for case in Sweep.load(small_sweep.file).times] == ["listed"]
 
 
+def test_a_sweep_of_the_suite_refuses_turns(small_sweep, capsys):
+    assert main(["sweep", "--all", "--turns=2", f"--json={small_sweep.file}"]) == 2
+    assert "takes no --turns" in capsys.readouterr().err
+
+
 def test_a_sweep_takes_the_families_cases_and_kernels_that_it_is_told(small_sweep):
     flags = "--family", "fp8", "few-tiles", "--turns=2", "--kernels=3"
     assert main(["sweep", *flags, f"--json={small_sweep.file}", "--jobs=1"]) == 0

@@ -9,11 +9,11 @@ import torch
 
 import cute_kernels as ck
 from cute_kernels.heuristics import ranking, rounding, shortlist, tuning
-from cute_kernels.heuristics.choice import choose, reachable
+from cute_kernels.heuristics.choice import candidates, choose, reachable
 from cute_kernels.heuristics.cost_model import groups
 from cute_kernels.heuristics.rounding import with_extents
 from cute_kernels.runtime.targets import Dry
-from cute_kernels.schedulers import Persistent, SplitK
+from cute_kernels.schedulers import HeavyFirst, Persistent, SplitK
 
 TARGET, FREE = Dry("sm_90a", 132, compile=False), ck.Config()
 
@@ -135,7 +135,7 @@ def test_a_weight_is_rated_a_few_times_for_all_its_ms(name, most_ranges, ratings
     while m <= 8192:
         m, ranges = chosen(problem, m=m).rows.stop, ranges + 1
     assert ranges <= most_ranges
-    assert len(ratings) <= 5 and sum(ratings) < 25_000
+    assert len(ratings) <= 6 and sum(ratings) < 60_000  # two shortlists at most
 
 
 @pytest.mark.parametrize("axis", "nk")
@@ -161,7 +161,7 @@ def test_rounding_m_costs_little(name):
     problem, rng, losses = problem_of(name), random.Random(0), []
     for m in (round(2 ** rng.uniform(0, 16)) for _ in range(60)):
         choice = chosen(problem, m=m)
-        finalists = ranking.finalists(problem, choice.limits)
+        finalists = ranking.finalists(choice.problem, choice.limits)
         times = ranking.rate(choice.problem, choice.limits, finalists).time[0]
         assert times.dtype == np.float32  # one float64 term would double the time of all that follows it
         losses.append(times[list(finalists.specs).index(choice.spec)] / times.min())
@@ -206,6 +206,22 @@ def test_tuned_kernels_are_listed(name, tmp_path, monkeypatch):
     tuning.store(TARGET.name, entries)
     assert reachable(problem, TARGET) == [*before, chosen(problem, **rows).spec]
     assert SplitK(2) not in [x.scheduler for x in reachable(problem, TARGET, ck.Config(batch_invariant=True))]
+
+
+@pytest.mark.parametrize("name", ["dense", "m-major", "masked"])
+def test_ten_kernels_serve_up_to_4096_rows_and_five_any_more(name):
+    problem = problem_of(name)
+    few, many = range(1, 4097, 3), [*range(4097, 20_000, 61), 2**20]
+    assert len({chosen(problem, m=m).spec for m in few}) <= 10
+    assert len({chosen(problem, m=m).spec for m in many}) <= 5
+    assert chosen(problem, m=4096).rows.stop == chosen(problem, m=4097).rows.start == 4097
+
+
+def test_only_groups_that_cut_k_consider_heavy_first():
+    def considers(name):
+        return HeavyFirst() in [scheduler for _, scheduler in candidates(problem_of(name), "sm_90a", 132)]
+
+    assert [name for name in CALLS if considers(name)] == ["ragged k"]
 
 
 def test_a_list_has_no_number_of_rows():

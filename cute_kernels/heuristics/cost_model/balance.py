@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...device.spec import OUTPUT_AXES
 from ...schedulers import TILE_CHARGE
 from ...schedulers.stream_k import LEAST_SHARE, LOPSIDED
 from ..problem import Problem
@@ -66,6 +67,7 @@ def _dealt(problem: Problem, kernels: Kernels, load: Workload, tiles: _Tiles, ra
     if problem.group_shapes or problem.uneven == "k":
         longest = tiles.longest / splits
         late = rates.tail if problem.group_shapes else (waves / rates.early).clip(0, 1)
+        late = late * np.where(kernels.heavy_first, rates.still_late, 1)
         ending = (waves > 1) * (waves * mean * tiles.drift + late * longest)
         ending = np.maximum(ending, np.maximum(longest, rates.last_wave * np.ceil(waves) * mean))
         lag = ending - np.maximum(waves, 1) * mean
@@ -96,7 +98,7 @@ def _streamed(
     peers = 1 + cuts * np.minimum((spanned - 1).clip(1, np.inf), teams)
 
     staggered = cuts if _varied(problem) else cuts & ~divides(turns.clip(1, np.inf), teams)
-    rows = np.sqrt(team * (4 * kernels.ctas * kernels.tile["m"] * kernels.tile["n"]))  # of a square team
+    rows = _team_rows(kernels, load, team)
     tail_work = rest / count
     apart = np.maximum(rest, np.minimum(load.doubt, workers / 2))  # the device seldom finds just whole waves
     reread = (apart * (rows * depth * problem.row_bytes[1] / team - load.bytes / count)).clip(0, np.inf)
@@ -105,6 +107,14 @@ def _streamed(
     tail, busy = np.where(cuts, share / cost, remains) * each, np.maximum(waves.clip(0, 1), cuts)
     lag = rates.streamed_tile * waves * (problem.uneven == "k")
     return Balance(whole * each, tail, tail_work, busy, peers, staggered, reread, lag)
+
+
+def _team_rows(kernels: Kernels, load: Workload, team: Array) -> Array:
+    """Of both operands, that a team loads. Its tiles lie across a band first."""
+    m, n = (kernels.tile[axis] * kernels.partners[axis] for axis in OUTPUT_AXES)
+    across = np.minimum(team, over_kinds(np.maximum, load.shared.thickness))
+    m_fastest = over_kinds(np.logical_or, load.shared.m_fastest)
+    return np.where(m_fastest, m, n) * across + np.where(m_fastest, n, m) * (team / across)
 
 
 def _varied(problem: Problem) -> bool:

@@ -54,8 +54,9 @@ class Kernels:
         self.order = {axis: floats([raster.order == axis for raster in rasters]) > 0 for axis in OUTPUT_AXES}
         self.band = floats([raster.band for raster in rasters])
         self.stages = floats([spec.stages for spec in specs])
-        self.dynamic = floats([spec.scheduler.load_balancing == "dynamic" for spec in specs]) > 0
-        self.streams = floats([spec.scheduler.load_balancing == "stream-k" for spec in specs]) > 0
+        balancing = np.array([spec.scheduler.load_balancing for spec in specs])
+        self.heavy_first, self.streams = balancing == "heavy-first", balancing == "stream-k"
+        self.dynamic = (balancing == "dynamic") | self.heavy_first
         self.splits = floats([spec.scheduler.equal_splits for spec in specs])
         # The remap helps where neighbouring workers get neighbouring tiles.
         neighbourly = self.streams | ~(self.dynamic | (floats([spec.splits for spec in specs]) > 0))

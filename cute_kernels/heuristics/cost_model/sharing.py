@@ -15,7 +15,7 @@ from .groups import Groups
 from .kernels import Kernels
 from .rates import Rates
 
-_STRANDED = 9  # one SM in so many is left over, where clusters have more than two CTAs
+_STRANDED = 11  # one SM in so many is left over, where clusters have more than two CTAs
 _MOST_CUT = 1024  # tiles, beyond which Stream-K's teams are not looked up
 _GCD = np.gcd.outer(*[np.arange(GPC_SMS + 1)] * 2).astype(np.float32)
 
@@ -23,6 +23,8 @@ _GCD = np.gcd.outer(*[np.arange(GPC_SMS + 1)] * 2).astype(np.float32)
 class Sharing(NamedTuple):
     remapped: Array  # whether the workers are to be numbered by where they run
     saved: dict[Axis, Array]  # the part of each operand's rows that L2 need not send
+    thickness: Array  # of a band, in tiles
+    m_fastest: Array  # whether M lies across a band
 
 
 class _Bands(NamedTuple):
@@ -91,7 +93,7 @@ def sharing(
         by_remap = np.where(multicast, rates.remapped_multicast, unicast)
         by_luck = rates.coalesced * (~multicast & (kernels.ctas <= 2))
         saved[axis] = np.where(remapped, by_remap, by_luck) * (1 - np.where(m_fastest, *own))
-    return Sharing(remapped, saved)
+    return Sharing(remapped, saved, bands.thickness, m_fastest)
 
 
 def _quota(

@@ -70,7 +70,7 @@ def estimate(problem: Problem, groups: Groups, kernels: Kernels, sm_count: int, 
     if problem.widens:
         time = time * (1 + rates.widened_oversize * oversize)
     time = time + _start(problem, kernels, rates)
-    return Estimate(time[0], load.remapped[0], load, spread, limits, fixup)
+    return Estimate(time[0], load.shared.remapped[0], load, spread, limits, fixup)
 
 
 def _largest(values: Array) -> Array:
@@ -79,7 +79,7 @@ def _largest(values: Array) -> Array:
 
 def _limits(kernels: Kernels, load: Workload, spread: Balance, sm_count: int, rates: Rates) -> _Limits:
     sms = spread.busy * (resident(kernels.ctas, sm_count) * kernels.ctas / sm_count)
-    bunched = (spread.busy > rates.sparse) & ~load.remapped
+    bunched = (spread.busy > rates.sparse) & ~load.shared.remapped
     crowding = bunched * (rates.spread / sms.clip(rates.fewest_busy, 1) - 1).clip(0, np.inf)
     memory = rates.dram * (load.bytes + rates.reread * spread.reread) * (1 + rates.crowded * crowding)
     memory = memory + rates.grain * _largest(load.time) / spread.peers
@@ -100,4 +100,5 @@ def _fixup(kernels: Kernels, spread: Balance, rates: Rates) -> Array:
 def _start(problem: Problem, kernels: Kernels, rates: Rates) -> Array:
     scan = (rates.scan + rates.unprefetched * ~kernels.prefetches) * (not problem.space.even)
     launch = rates.launch + scan + rates.cluster * (kernels.ctas > 1)
-    return launch + rates.ticket * kernels.dynamic + rates.planning * kernels.streams
+    searches = rates.planning * kernels.streams + rates.probing * kernels.heavy_first
+    return launch + rates.ticket * kernels.dynamic + searches

@@ -20,6 +20,7 @@ from .widening import TMEM_LANES, widening_time
 
 _SECTOR = 32  # bytes
 _MMA_ROWS = 64  # of one warpgroup's instruction
+_NONE = floats(0)
 
 
 class Workload(NamedTuple):
@@ -31,7 +32,7 @@ class Workload(NamedTuple):
     store: Array  # an epilogue's time
     time: Array  # a whole tile's
     bytes: Array  # the least that memory must move
-    remapped: Array
+    shared: Sharing
 
     def total(self, each: Array) -> Array:
         return over_kinds(np.add, self.tiles * each)
@@ -43,12 +44,13 @@ class _Axis(NamedTuple):
     computed: Array  # rows in a CTA's MMA
     loaded: Array  # rows that reach a CTA
     zeros: Array  # rows past the end, in the last tile
+    cut: Array = _NONE  # whether that end lies within the lines of its boxes
 
 
 def workload(problem: Problem, groups: Groups, kernels: Kernels, sm_count: int, rates: Rates) -> Workload:
     m, n = (_axis(kernels, axis, groups, problem) for axis in OUTPUT_AXES)
     if problem.widens:
-        m, n = _in_rows(m, problem.row_bytes[0]), _in_rows(n, problem.row_bytes[1])._replace(zeros=floats(0))
+        m, n = _in_rows(m, problem.row_bytes[0]), _in_rows(n, problem.row_bytes[1])._replace(zeros=_NONE)
     steps = groups.extent["k"] / problem.step
     if problem.uneven == "k":  # a group's last step is half full
         depth = (steps + 0.5) / kernels.k_slices
@@ -71,27 +73,28 @@ def workload(problem: Problem, groups: Groups, kernels: Kernels, sm_count: int, 
         missed = rows * rates.gathered_dram + columns * narrowing * (1 + again)
     each = missed * k * problem.a.bits / 8 + rows * columns * _element_bytes(problem)
     tiles, least_bytes = groups.number * m.tiles * n.tiles, over_kinds(np.add, groups.number * each)
-    return Workload(tiles, doubt, depth, area, fetched, store, time, least_bytes, shared.remapped)
+    return Workload(tiles, doubt, depth, area, fetched, store, time, least_bytes, shared)
 
 
 def _axis(kernels: Kernels, axis: Axis, groups: Groups, problem: Problem) -> _Axis:
     tile, partners, box = kernels.tile[axis], kernels.partners[axis], kernels.box[axis]
-    extent, none = groups.extent[axis], floats(0)
+    extent = groups.extent[axis]
     if axis == problem.uneven:
         # Sizes that only the device knows are taken to be exponentially distributed, and their last tiles'
         # fill to be uniform. The mean of ceil(size / x) is 1 / (1 - exp(-x / extent)).
         ratio = tile * partners / extent
         tiles, doubt = (1 + 1 / np.tanh(ratio / 2)) / 2, np.sqrt((1 / ratio).clip(0, 1) / 12)
     else:
-        tiles, doubt = groups.tiles(axis, tile * partners), none
+        tiles, doubt = groups.tiles(axis, tile * partners), _NONE
     if axis == problem.space.ragged:
         live = extent / (tiles * partners)
         narrowed = np.minimum((live + GRANULE / 2 / tiles).clip(GRANULE, np.inf), tile)
         computed = np.where(kernels.flexible[axis], narrowed, tile)
-        return _Axis(tiles, doubt, computed, np.minimum(np.maximum(live + box / 2, box), tile), none)
+        return _Axis(tiles, doubt, computed, np.minimum(np.maximum(live + box / 2, box), tile), _NONE)
     trimmed, boxed = kernels.trims[axis] & (extent < tile), np.ceil(extent / box) * box
     loaded = np.where(trimmed, extent, np.minimum(boxed, tile))
-    return _Axis(tiles, doubt, tile, loaded, (boxed - extent) * ~trimmed)
+    zeros, along_lines = (boxed - extent) * ~trimmed, (problem.a if axis == "m" else problem.b).minor == axis
+    return _Axis(tiles, doubt, tile, loaded, zeros, floats(zeros > 0) if along_lines else _NONE)
 
 
 def _in_rows(axis: _Axis, row_bytes: float) -> _Axis:
@@ -111,7 +114,7 @@ def _traffic(
         OUTPUT_AXES, OUTPUT_AXES[::-1], axes, (problem.a, problem.b), strict=True
     ):
         pitch = matrix.bytes_of(groups.whole[matrix.minor]) * (axis == "m" or not problem.widens)
-        straddling = floats((1 - np.gcd(pitch, ROW_BYTES) / ROW_BYTES) * (pitch > ROW_BYTES))
+        straddling = floats(1 - np.gcd(pitch, ROW_BYTES) / np.clip(pitch, 1, ROW_BYTES))
         torn = straddling * (pitch % _SECTOR > 0)
         gathered = axis == "m" and problem.gathers
         rows = own.loaded / (
@@ -130,13 +133,18 @@ def _step_time(
 ) -> Array:
     loaded = m.loaded + n.loaded
     held = m.loaded * kernels.held["m"] + n.loaded * kernels.held["n"]
-    zeros = sum(x.zeros * power(x.tiles, -rates.zero_fill_decay) for x in (n, m) if x.zeros.any())
+    filling = sum(
+        (rates.zero_fill * x.zeros + rates.cut_line * problem.step * x.cut)
+        * power(x.tiles, -rates.zero_fill_decay)
+        for x in (n, m)
+        if x.zeros.any()
+    )
     first_use = (m.loaded / n.tiles + n.loaded / m.tiles) / loaded
     multiply = _multiply_time(problem, kernels, m, n, held, rates)
     limits = [
         rates.box * kernels.boxes,
         multiply * (1 + _tied(kernels, m, n, loaded, first_use, rates)) + rates.step,
-        np.maximum(rates.load * arrived, rates.request * asked) + rates.zero_fill * zeros,
+        np.maximum(rates.load * arrived, rates.request * asked) + filling,
         (rates.latency + rates.far * first_use) / (kernels.stages - 1),
     ]
     lost = rates.shallow / np.maximum(kernels.stages - 2, 1 / 2) ** 2
