@@ -67,7 +67,11 @@ def test_a_ticket_goes_to_the_least_loaded_worker():
 
 @pytest.mark.parametrize(
     ("sizes", "order"),
-    [([64, 64, 800, 128], [2, 3, 0, 1]), ([800, 64, 0, 64], [0, 1, 2, 3]), ([64, 6400, 0, 6400], [3, 0, 1, 2])],
+    [
+        ([64, 64, 800, 128], [2, 3, 0, 1]),
+        ([800, 64, 0, 64], [0, 1, 2, 3]),
+        ([64, 6400, 0, 6400], [3, 0, 1, 2]),
+    ],
 )
 def test_heavy_first_starts_at_the_deepest_group_and_wraps_around(sizes, order):
     product = Product(256, 128, sum(sizes), offs=list(itertools.accumulate(sizes)), axis="k")

@@ -15,7 +15,8 @@ from .groups import Groups
 from .kernels import Kernels
 from .rates import Rates
 
-_STRANDED = 11  # one SM in so many is left over, where clusters have more than two CTAs
+# One SM in so many is left over by clusters of over two CTAs: an H100 holds 30 of four, and 39 of three.
+_STRANDED_BY_FOURS, _STRANDED = 11, 9
 _MOST_CUT = 1024  # tiles, beyond which Stream-K's teams are not looked up
 _GCD = np.gcd.outer(*[np.arange(GPC_SMS + 1)] * 2).astype(np.float32)
 
@@ -37,7 +38,8 @@ class _Bands(NamedTuple):
 
 def resident(ctas: Any, sm_count: int) -> Any:
     """The clusters that run at once, for an int or an array. Each lies in one GPC."""
-    sms = sm_count - sm_count // _STRANDED * (ctas > 2)
+    stranded = sm_count // _STRANDED_BY_FOURS * (ctas % 4 == 0) + sm_count // _STRANDED * (ctas % 4 > 0)
+    sms = sm_count - stranded * (ctas > 2)
     return sms // ctas if isinstance(ctas, int) else np.floor(sms.astype(np.float32) / ctas)
 
 

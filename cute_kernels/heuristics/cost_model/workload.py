@@ -110,11 +110,13 @@ def _traffic(
     """The rows that a CTA asks for in a step, that reach it, and that L2 sends. Partners share the asking."""
     asked, arrived, sent = [], [], []
     in_step = not (problem.gathers or (problem.epilogue.loaded and problem.uneven))  # enough to share loads
+    in_step = in_step * (rates.uneven_sharing if problem.uneven else 1)
     for axis, other, own, matrix in zip(
         OUTPUT_AXES, OUTPUT_AXES[::-1], axes, (problem.a, problem.b), strict=True
     ):
         pitch = matrix.bytes_of(groups.whole[matrix.minor]) * (axis == "m" or not problem.widens)
-        straddling = floats(1 - np.gcd(pitch, ROW_BYTES) / np.clip(pitch, 1, ROW_BYTES))
+        alignment = np.gcd(pitch, ROW_BYTES)
+        straddling = floats(1 - alignment / np.clip(pitch, alignment, ROW_BYTES))
         torn = straddling * (pitch % _SECTOR > 0)
         gathered = axis == "m" and problem.gathers
         rows = own.loaded / (
@@ -123,8 +125,9 @@ def _traffic(
         asked.append(rows * (1 + rates.misaligned * straddling + rates.torn * torn))
         held = own.loaded * kernels.held[axis]
         arrived.append(held * (1 + rates.misaligned_load * straddling + rates.torn_load * torn))
-        unshared = rates.gathered_l2 if gathered else 1 - shared.saved[axis] * in_step
-        sent.append(rows * (1 + rates.overfetch * straddling) * unshared)
+        saved = shared.saved[axis] * in_step * (1 - rates.apart * straddling)
+        unshared = rates.gathered_l2 if gathered else 1 - saved
+        sent.append(rows * (1 + rates.overfetch * straddling + rates.torn_l2 * torn) * unshared)
     return asked[0] + asked[1], arrived[0] + arrived[1], sent[0] + sent[1]
 
 
