@@ -28,7 +28,7 @@ _LEVEL_WEIGHT = 0.3  # of an error that all of a case's kernels share, which cha
 _PRIOR_WEIGHT = 0.2  # of a rate's distance from its guess, which keeps one that the times say nothing of
 _NOISE = 0.03  # an error beyond this counts in proportion, and no longer by its square
 _REACH = np.log(4)  # how far the fit may move a rate
-_MOST_EVALUATIONS = 20  # in each pass
+_MOST_EVALUATIONS = 15  # in each pass
 
 
 class Stress(NamedTuple):
@@ -40,7 +40,7 @@ class Stress(NamedTuple):
 
 
 # Regret is a rough function of the rates, in which a search soon stalls. So it comes in by degrees.
-_PASSES = Stress(0, 0.03, 0.02), Stress(10, 0.03, 0.02), Stress(30, 0.01, 0.01)
+_PASSES = Stress(0, 0.03, 0.02), Stress(10, 0.03, 0.04), Stress(30, 0.02, 0.04), Stress(30, 0.01, 0.02)
 
 
 class Sample(NamedTuple):

@@ -30,7 +30,7 @@ _SHAPES = {
     ],
 }
 # The MMA's M and its Ns, for clusters of four. TMA is slow to ask for rows that straddle L2's lines, and the
-# CTAs of a cluster share that work. They leave some SMs idle, so only dense 16-bit products consider them.
+# CTAs of a cluster share that work. They leave some SMs idle, so only `misaligned` problems consider them.
 _IN_FOURS = {"sm_90a": [(64, (64, 96, 128, 160)), (128, (96, 112, 128, 144, 160, 192))]}
 # More shapes for a gather, which is slow unless a tile has few of its rows for its size.
 _GATHERING: dict[str, list[tuple[int, tuple[int, ...], bool]]] = {
@@ -66,9 +66,9 @@ _FORM = ("tile", "cluster", "pingpong", "swap_ab", "cluster_k")
 TILING = (*_FORM, "stages")  # the fields that a `Config` and a `Spec` share
 
 
-def allowed_by(template: Spec, wishes: Config, most_ctas: int) -> list[Spec]:
+def allowed_by(template: Spec, wishes: Config, most_ctas: int, misaligned: bool) -> list[Spec]:
     """The kernels with a template's parts that a config allows. If none, its error names the nearest."""
-    forms = list(_default_forms(template))
+    forms = list(_default_forms(template, misaligned))
     found, _ = _fitting(template, wishes, most_ctas, forms)
     found = [spec for spec in found if not chips.kernel_for(spec).spills] or found
     if wishes.batch_invariant and template.widens:  # a helper adds the steps in another order
@@ -92,7 +92,7 @@ def allowed_by(template: Spec, wishes: Config, most_ctas: int) -> list[Spec]:
     )
 
 
-def _default_forms(template: Spec) -> Iterator[Config]:
+def _default_forms(template: Spec, misaligned: bool) -> Iterator[Config]:
     step = k_step(template.a, template.b)
     if template.widens:
         yield from _widening_forms(template.arch, step)
@@ -108,7 +108,7 @@ def _default_forms(template: Spec) -> Iterator[Config]:
         if rows == BAND or not template.scaled:  # larger tiles have shown no gain with block scales
             for columns, swap_ab, k_slices in itertools.product(widths, (False, True), depths):
                 yield _form(rows, columns, step, swap_ab, k_slices=k_slices)
-    if template.space.even and template.a.bits == 16:
+    if misaligned:
         for rows, widths in _IN_FOURS.get(template.arch, []):
             for columns, swap_ab, cluster in itertools.product(widths, (False, True), CLUSTERS[3:]):
                 yield _form(rows, columns, step, swap_ab, cluster)

@@ -61,6 +61,12 @@ class Problem:
         return ROW_BYTES, ROW_BYTES
 
     @property
+    def misaligned(self) -> bool:
+        """Whether a dense 16-bit product has K-major rows that straddle L2's lines, if they are packed."""
+        k_major = "k" in (self.a.minor, self.b.minor)
+        return self.space.even and self.a.bits == 16 and k_major and self.shape.k % self.step > 0
+
+    @property
     def gathers(self) -> bool:
         return isinstance(self.a.source, GatherSource)
 

@@ -108,22 +108,29 @@ def _winners(problem: Problem, limits: Limits, kernels: Kernels, marks: list[int
 
 
 def kernels_for(problem: Problem, limits: Limits) -> Kernels:
-    """All candidates. They do not depend on the problem's shape, so they are made once."""
+    """All candidates. They depend on no extent but K's alignment, so they are made once."""
     arch, sm_count, config, scheduler, _ = limits
     parts = problem.space, problem.a, problem.b, problem.epilogue, problem.hooks
     wishes = tuple((name, getattr(config, name)) for name in (*TILING, "batch_invariant"))
-    return _kernels(arch, min(sm_count, LARGEST_CLUSTER), parts, wishes, scheduler, _may_split(scheduler))
+    most_ctas, splits = min(sm_count, LARGEST_CLUSTER), _may_split(scheduler)
+    return _kernels(arch, most_ctas, parts, wishes, scheduler, splits, problem.misaligned)
 
 
 @functools.lru_cache(maxsize=256)
 def _kernels(
-    arch: str, most_ctas: int, parts: Any, wishes: Any, given: Scheduler | None, splits: bool
+    arch: str,
+    most_ctas: int,
+    parts: Any,
+    wishes: Any,
+    given: Scheduler | None,
+    splits: bool,
+    misaligned: bool,
 ) -> Kernels:
     (space, a, b, epilogue, hooks), specs = parts, []
     for config, scheduler in _freedoms(Config(**dict(wishes)), given, cuts_k=space.ragged == "k"):
         untiled = (0, 0, 0), (1, 1), False, False, 2
         template = Spec(arch, space, scheduler, a, b, epilogue, *untiled, _may_split(scheduler), hooks=hooks)
-        specs += allowed_by(template, config, most_ctas)
+        specs += allowed_by(template, config, most_ctas, misaligned)
     if given is None:
         specs = [x for x in specs if not x.splits or x.tile[0] * x.tile[1] <= _LARGEST_SPLIT_TILE] or specs
     return Kernels(specs)

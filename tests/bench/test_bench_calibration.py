@@ -187,6 +187,7 @@ def test_fit_reports_and_writes_the_same_rates_each_time(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1500)
 def test_the_committed_rates_are_the_fit_of_the_recorded_sweeps():
     """Another CPU rounds otherwise, and the fit then ends at another point that is about as good."""
     sweeps = [Sweep.load(file) for file in sorted(fitting.DATA.glob("h?00-*.json"), reverse=True)]

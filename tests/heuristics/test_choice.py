@@ -10,7 +10,7 @@ import torch
 import cute_kernels as ck
 from cute_kernels.heuristics import ranking, rounding, shortlist, tuning
 from cute_kernels.heuristics.choice import candidates, choose, reachable
-from cute_kernels.heuristics.cost_model import groups
+from cute_kernels.heuristics.cost_model import groups, resident
 from cute_kernels.heuristics.rounding import with_extents
 from cute_kernels.runtime.targets import Dry
 from cute_kernels.schedulers import HeavyFirst, Persistent, SplitK
@@ -215,6 +215,19 @@ def test_ten_kernels_serve_up_to_4096_rows_and_five_any_more(name):
     assert len({chosen(problem, m=m).spec for m in few}) <= 10
     assert len({chosen(problem, m=m).spec for m in many}) <= 5
     assert chosen(problem, m=4096).rows.stop == chosen(problem, m=4097).rows.start == 4097
+
+
+@pytest.mark.parametrize(
+    ("name", "k", "most"), [("dense", 2048, 2), ("dense", 2056, 4), ("ragged m", 2056, 2)]
+)
+def test_only_misaligned_dense_products_consider_clusters_of_four(name, k, most):
+    configs = [config for config, _ in candidates(with_extents(problem_of(name), k=k), "sm_90a", 132)]
+    assert max(config.cluster[0] * config.cluster[1] for config in configs) == most
+
+
+@pytest.mark.parametrize(("ctas", "clusters"), [(1, 132), (2, 66), (3, 39), (4, 30), (8, 15)])
+def test_no_more_clusters_are_launched_than_an_h100_holds(ctas, clusters):
+    assert resident(ctas, 132) == clusters
 
 
 def test_only_groups_that_cut_k_consider_heavy_first():
