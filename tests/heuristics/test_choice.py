@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
+from cute_kernels.bench.suites.draw import draw_cases
 from cute_kernels.heuristics import ranking, rounding, shortlist, tuning
 from cute_kernels.heuristics.choice import candidates, choose, reachable
 from cute_kernels.heuristics.cost_model import groups, resident
@@ -242,15 +243,26 @@ def test_a_list_has_no_number_of_rows():
         reachable(problem_of("list"), TARGET)
 
 
+def predicted_loss(choice):
+    """The choice's time over that of the best of all candidates."""
+    every = ranking.kernels_for(choice.problem, choice.limits)
+    times = ranking.rate(choice.problem, choice.limits, every).time[0]
+    return times[list(every.specs).index(choice.spec)] / times.min()
+
+
+def test_the_shortlist_costs_awkward_shapes_little():
+    problem, cases = problem_of("dense"), draw_cases(["dense-awkward"], 200, seed=0)
+    losses = np.array([predicted_loss(chosen(problem, m=x.m, n=x.n, k=x.k)) for x in cases])
+    print(f"by the model, {losses.mean() - 1:.1%} on average, and {sum(losses > 1.1)} of 200 over 10%")
+    assert losses.mean() < 1.025 and sum(losses > 1.1) <= 8
+
+
 @pytest.mark.parametrize("name", ["ragged m", "ragged n", "ragged k"])
 def test_a_ragged_problem_s_few_kernels_lose_little_to_all_candidates(name):
     problem = with_extents(problem_of(name), groups=32)
     assert len(reachable(problem, TARGET)) <= 7
     for rows in (2**power for power in range(3, 19)):
-        choice = chosen(problem, **{problem.rows_axis: rows})
-        kernels = ranking.kernels_for(problem, choice.limits)
-        times = ranking.rate(choice.problem, choice.limits, kernels).time[0]
-        assert times[list(kernels.specs).index(choice.spec)] < 1.05 * times.min()
+        assert predicted_loss(chosen(problem, **{problem.rows_axis: rows})) < 1.05
 
 
 def test_a_long_list_is_rated_as_a_few_kinds_and_forgotten(ratings):
@@ -289,7 +301,4 @@ def test_a_few_narrow_groups_have_a_good_kernel_between_the_powers_of_two(n, k, 
     with ck.dry_run(compile=False) as choices:
         for rows in (1536, 3072, 6144, 12288):
             ck.grouped_mm(b.new_empty(rows, k), b.mT, offs=offs)
-    for each in choices:
-        every = ranking.kernels_for(each.problem, each.limits)
-        times = ranking.rate(each.problem, each.limits, every).time[0]
-        assert times[list(every.specs).index(each.spec)] < 1.05 * times.min()
+    assert max(map(predicted_loss, choices)) < 1.05
