@@ -110,7 +110,7 @@ def _traffic(
     """The rows that a CTA asks for in a step, that reach it, and that L2 sends. Partners share the asking."""
     asked, arrived, sent = [], [], []
     in_step = not (problem.gathers or (problem.epilogue.loaded and problem.uneven))  # enough to share loads
-    in_step = in_step * (rates.uneven_sharing if problem.uneven else 1)
+    kept = in_step * (rates.uneven_sharing if problem.uneven else 1)
     for axis, other, own, matrix in zip(
         OUTPUT_AXES, OUTPUT_AXES[::-1], axes, (problem.a, problem.b), strict=True
     ):
@@ -125,7 +125,7 @@ def _traffic(
         asked.append(rows * (1 + rates.misaligned * straddling + rates.torn * torn))
         held = own.loaded * kernels.held[axis]
         arrived.append(held * (1 + rates.misaligned_load * straddling + rates.torn_load * torn))
-        saved = shared.saved[axis] * in_step * (1 - rates.apart * straddling)
+        saved = shared.saved[axis] * kept * (1 - rates.apart * straddling)
         unshared = rates.gathered_l2 if gathered else 1 - saved
         sent.append(rows * (1 + rates.overfetch * straddling + rates.torn_l2 * torn) * unshared)
     return asked[0] + asked[1], arrived[0] + arrived[1], sent[0] + sent[1]
