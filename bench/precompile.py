@@ -66,7 +66,7 @@ def describe(config: ck.Config | Spec, scheduler: Any) -> str:
     """As in "128x256x64 c2x1 pingpong StreamK(deterministic=True)"."""
     tile, cluster = ("x".join(map(str, extents or ())) for extents in (config.tile, config.cluster))
     cluster += f"x{config.cluster_k}" if config.cluster_k not in (None, 1) else ""
-    forms = [form for form in ("pingpong", "swap_ab") if getattr(config, form)]
+    forms = [form for form in ("pingpong", "swap_ab", "shrink") if getattr(config, form)]
     stages = [f"{config.stages}-stage"] if config.stages else []
     return " ".join([tile, f"c{cluster}", *forms, *stages, repr(scheduler)])
 

@@ -62,7 +62,7 @@ def panel_of(request: Request) -> Panel:
 
 
 def _checked_plan(case: Case, choice: Choice) -> Plan:
-    plan = schedulers.plan(choice.scheduler, _product(case, choice), choice.workers, choice.spec.tiling)
+    plan = schedulers.plan(choice.scheduler, _product(case, choice), choice.workers, choice.tiling)
     if rule := next(violations(plan), None):
         raise ContractError(rule)
     return plan

@@ -60,7 +60,8 @@ def launch(
     spec = kernel.spec
     a_source, a_format, b_source, b_format, fields = _spread(spec, extras)
     m, n = Int32(d.shape[-2]), Int32(d.shape[-1])
-    a_reading = Reading(_read_once(spec, "n", n, sizes), wide_fetches != 0)
+    height = spec.space.height(spec, d, workers)
+    a_reading = Reading(_read_once(spec, "n", n, sizes), wide_fetches != 0, height)
     b_reading = Reading(_read_once(spec, "m", m, sizes), wide_fetches != 0)
     params = Params(
         m=m,
@@ -72,6 +73,7 @@ def launch(
         d=Mapped.of(spec, d, "mn", spec.d, kernel.staging.box) if spec.d.tma else None,
         out=Strided.of(d),
         sizes=sizes,
+        height=height,
         zero_ungrouped=zero_ungrouped,
         terms=describe_ports(kernel.staging.shape, terms, d),
         scales=tuple(x for x in (a_format, b_format) if x is not None),
@@ -113,6 +115,5 @@ def _read_once(spec: Spec, across: Axis, extent: Int32, sizes: Any) -> Boolean:
     """Whether a launch reads an operand only once, given the output's `extent` on the axis that it lacks."""
     readers = _NEIGHBOURS if spec.space.even and spec.slice_ctas == 1 else 1
     most = readers * getattr(spec.tiling, across).size
-    return spec.space.typical(across, extent, sizes) <= (
-        min(most, _FEW) if across == spec.space.ragged else most
-    )
+    grouped = across == spec.space.ragged and not spec.space.even
+    return spec.space.typical(across, extent, sizes) <= (min(most, _FEW) if grouped else most)

@@ -60,6 +60,7 @@ class Params:
     d: Any  # a `Mapped`, if TMA stores the output
     out: Strided
     sizes: Any  # what the space reads its groups from
+    height: Int32 | None  # of a cluster's tiles, where the space shrinks them
     zero_ungrouped: Int32  # whether to zero the output that belongs to no group
     terms: tuple[Any, ...]  # what each of the formula's ports describes
     scales: tuple[Any, ...]  # the arguments of the operands' formats, if they take any

@@ -27,6 +27,7 @@ class Reading(NamedTuple):
 
     once: Boolean | bool = False  # so that L2 need not keep it
     wide: Boolean | bool = False  # whether the GPU's memory is faster if L2 fetches two lines for one
+    height: Int32 | None = None  # as in `Params`
 
 
 class Part(Traced):
@@ -51,7 +52,8 @@ class SpaceSpec(Part):
     """Says which tiles exist. At launch it takes the groups' `sizes`."""
 
     even: ClassVar[bool] = False  # whether all groups have one shape
-    ragged: Axis | None = None  # the axis on which a group may end before its tensors do
+    shrinks: ClassVar[bool] = False  # whether each launch has its own `height`
+    ragged: Axis | None = None  # the axis on which a tile may end before its tensors do
 
     @property
     def form(self) -> str:
@@ -75,6 +77,10 @@ class SpaceSpec(Part):
     def typical(self, axis: Axis, extent: Int32, sizes: Any) -> Int32:
         """A group's mean extent on an axis, given the output's. Runs in the launcher."""
         return extent
+
+    def height(self, spec: Any, d: cute.Tensor, workers: Int32) -> Int32 | None:
+        """The most rows of a cluster's tile, if it `shrinks`. Runs in the launcher."""
+        return None
 
     def columns(self, params: Params, work_tile: WorkTile) -> Int32:
         """The N of the output that a work tile belongs to."""

@@ -49,6 +49,10 @@ class Spec(Traced):
         return self.epilogue.output
 
     @property
+    def shrink(self) -> bool:
+        return self.space.shrinks
+
+    @property
     def promoted(self) -> bool:
         return self.a.format.promoted or self.b.format.promoted
 

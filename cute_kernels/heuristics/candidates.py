@@ -6,7 +6,10 @@ import math
 from collections.abc import Iterable, Iterator
 
 from ..device.load.gather import GatherSource
+from ..device.load.shrinking import ShrinkingSource
 from ..device.parts import k_step
+from ..device.spaces.forms import Uniform
+from ..device.spaces.shrinking import Shrinking
 from ..device.spec import BAND, BLOCK, Spec
 from ..runtime import chips
 from .config import Config
@@ -32,6 +35,17 @@ _SHAPES = {
 # The MMA's M and its Ns, for clusters of four. TMA is slow to ask for rows that straddle L2's lines, and the
 # CTAs of a cluster share that work. They leave some SMs idle, so only `misaligned` problems consider them.
 _IN_FOURS = {"sm_90a": [(64, (64, 96, 128, 160)), (128, (96, 112, 128, 144, 160, 192))]}
+# The MMA's M, its greatest Ns, the clusters and the CTAs along K, of tiles that shrink.
+_SHRINKING: dict[str, list[tuple[int, tuple[int, ...], list[tuple[int, int]], int]]] = {
+    "sm_90a": [
+        (64, (128,), [(1, 1), *CLUSTERS[3:]], 1),
+        (64, (128,), [(1, 1)], 2),
+        (128, (128,), [(1, 1)], 2),
+        (128, (128, 192), CLUSTERS, 1),
+        (128, (256,), CLUSTERS[:3], 1),
+        (256, (160, 176), CLUSTERS[:3], 1),
+    ]
+}
 # More shapes for a gather, which is slow unless a tile has few of its rows for its size.
 _GATHERING: dict[str, list[tuple[int, tuple[int, ...], bool]]] = {
     "sm_90a": [(128, (160,), True), (192, (128,), True)]
@@ -62,7 +76,7 @@ _WIDENING: dict[str, list[tuple[int, tuple[int, ...], tuple[int, ...]]]] = {
 _WIDENING_IN_PINGPONG = {"sm_90a": [(64, (16, 64)), (128, (128, 144))]}
 _WIDENING["sm_103a"] = _WIDENING["sm_100a"]
 _SHAPES["sm_103a"] = _SHAPES["sm_100a"]
-_FORM = ("tile", "cluster", "pingpong", "swap_ab", "cluster_k")
+_FORM = ("tile", "cluster", "pingpong", "swap_ab", "cluster_k", "shrink")
 TILING = (*_FORM, "stages")  # the fields that a `Config` and a `Spec` share
 
 
@@ -77,8 +91,8 @@ def allowed_by(template: Spec, wishes: Config, most_ctas: int, misaligned: bool)
         return found
     tiles = [wishes.tile] if wishes.tile else list(dict.fromkeys(form.tile for form in forms))
     clusters = [wishes.cluster] if wishes.cluster else CLUSTERS[:3]
-    forms = _every_form(tiles, clusters, wishes.cluster_k or 1)
-    if template.widens:  # so that the first reason is not that of a form without `swap_ab`
+    forms = _every_form(tiles, clusters, wishes.cluster_k or 1, bool(wishes.shrink))
+    if template.widens or wishes.shrink:  # so that the first reason is not that of a form without `swap_ab`
         forms.sort(key=lambda form: not form.swap_ab)
     found, reasons = _fitting(template, wishes, most_ctas, forms)
     if found:
@@ -108,6 +122,11 @@ def _default_forms(template: Spec, misaligned: bool) -> Iterator[Config]:
         if rows == BAND or not template.scaled:  # larger tiles have shown no gain with block scales
             for columns, swap_ab, k_slices in itertools.product(widths, (False, True), depths):
                 yield _form(rows, columns, step, swap_ab, k_slices=k_slices)
+    if template.a.bits == 16:
+        for rows, widths, clusters, k_slices in _SHRINKING.get(template.arch, []):
+            for columns, cluster in itertools.product(widths, clusters):
+                if misaligned or cluster in CLUSTERS[:3]:
+                    yield _form(rows, columns, step, True, cluster, k_slices=k_slices, shrink=True)
     if misaligned:
         for rows, widths in _IN_FOURS.get(template.arch, []):
             for columns, swap_ab, cluster in itertools.product(widths, (False, True), CLUSTERS[3:]):
@@ -122,10 +141,13 @@ def _form(
     cluster: tuple[int, int] = (1, 1),
     pingpong: bool = False,
     k_slices: int = 1,
+    shrink: bool = False,
 ) -> Config:
     """With `rows` along the MMA's M, and `columns` along its N."""
     m, n = (columns, rows) if swap_ab else (rows, columns)
-    return Config((m, n, step), cluster, pingpong=pingpong, swap_ab=swap_ab, cluster_k=k_slices)
+    return Config(
+        (m, n, step), cluster, pingpong=pingpong, swap_ab=swap_ab, cluster_k=k_slices, shrink=shrink
+    )
 
 
 def _widening_forms(arch: str, step: int) -> Iterator[Config]:
@@ -140,11 +162,14 @@ def _widening_forms(arch: str, step: int) -> Iterator[Config]:
 
 
 def _every_form(
-    tiles: Iterable[tuple[int, int, int] | None], clusters: list[tuple[int, int]], k_slices: int = 1
+    tiles: Iterable[tuple[int, int, int] | None],
+    clusters: list[tuple[int, int]],
+    k_slices: int = 1,
+    shrink: bool = False,
 ) -> list[Config]:
     combinations = itertools.product(tiles, clusters, (False, True), (False, True))
     return [
-        Config(tile, cluster, pingpong=p, swap_ab=s, cluster_k=k_slices)
+        Config(tile, cluster, pingpong=p, swap_ab=s, cluster_k=k_slices, shrink=shrink)
         for tile, cluster, s, p in combinations
     ]
 
@@ -156,8 +181,10 @@ def _fitting(
     found, reasons = [], []
     for form in forms:
         if all(getattr(wishes, name) in (None, getattr(form, name)) for name in _FORM):
-            fields = {name: getattr(form, name) for name in _FORM}
-            spec = dataclasses.replace(template, stages=wishes.stages or 2, **fields)
+            if form.shrink and not isinstance(template.space, Uniform):
+                reasons.append("shrink is for dense and batched products")
+                continue
+            spec = _in_form(template, form, wishes.stages or 2)
             kernel = chips.kernel_for(spec)
             if not wishes.stages and spec.stages not in kernel.depths:
                 kernel = chips.kernel_for(spec := dataclasses.replace(spec, stages=kernel.depths[0]))
@@ -166,6 +193,14 @@ def _fitting(
             else:
                 found.append(dataclasses.replace(spec, stages=wishes.stages or kernel.budget.most_stages))
     return found, reasons
+
+
+def _in_form(template: Spec, form: Config, stages: int) -> Spec:
+    fields = {name: getattr(form, name) for name in _FORM}
+    if fields.pop("shrink"):
+        fields["space"] = Shrinking(**vars(template.space))
+        fields["a"] = dataclasses.replace(template.a, source=ShrinkingSource())
+    return dataclasses.replace(template, stages=stages, **fields)
 
 
 def _cannot_launch(spec: Spec, most_ctas: int) -> str | None:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..device.scheduling.gpc_remap import REMAP_SMS
+from ..device.spaces.shrinking import shrunk_height, with_height
 from ..device.spec import Spec
 from ..runtime.executor import compiled
 from ..runtime.inspection import CompiledKernel
 from ..runtime.memory_systems import MemorySystem
 from ..runtime.targets import Target
-from ..schedulers import Scheduler
+from ..schedulers import Scheduler, Tiling
 from ..schedulers.checker.limits import MOST_BAND
 from ..schedulers.fields import fields_of
 from ..schedulers.protocol import checked
@@ -60,6 +61,17 @@ class Choice:
     @property
     def scheduler(self) -> Scheduler:
         return self.spec.scheduler
+
+    @property
+    def tiling(self) -> Tiling:
+        """The spec's, or where its tiles shrink, this launch's."""
+        spec, shape, tiling = self.spec, self.problem.shape, self.spec.tiling
+        if not spec.shrink:
+            return tiling
+        columns = -(-spec.mapping("n").outputs(shape.n) // tiling.n.size) * shape.groups
+        return with_height(
+            tiling, shrunk_height(spec.tile[0], spec.cluster[0], shape.m, columns, self.workers)
+        )
 
     @property
     def ctas(self) -> int:

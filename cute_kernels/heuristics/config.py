@@ -42,6 +42,8 @@ class Config:
     """CTAs along k, which share a tile's steps and add their sums in shared memory. Hopper only."""
     hooks: Hooks | tuple[Hooks, ...] | None = None
     """Your code around each tile's loads and stores. It leaves the choice of a kernel as it is."""
+    shrink: bool | None = None
+    """Let a dense product's tiles have fewer rows, down to half, so that they fill the last wave."""
 
     def __post_init__(self) -> None:
         for name, example in (("tile", (128, 256, 64)), ("cluster", (2, 1))):
@@ -57,7 +59,7 @@ class Config:
         for name, usual in counts.items():
             if getattr(self, name) is not None:
                 require_positive(name, getattr(self, name), usual)
-        for name in ("batch_invariant", "fast_accum", "pingpong", "swap_ab"):
+        for name in ("batch_invariant", "fast_accum", "pingpong", "swap_ab", "shrink"):
             if getattr(self, name) not in (None, False, True):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.space is not None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from ..device.parts import Axis
 from ..device.spec import Spec
-from ..schedulers import TILE_CHARGE
+from ..schedulers import TILE_CHARGE, Cut
 from ..schedulers.checker.limits import MOST_COST
 from ..schedulers.hooks import defining
 from .cost_model import resident
@@ -24,6 +24,8 @@ class GridSize:
         shape = self._shape = problem.shape
         self._spec, self._step, self._resident = spec, problem.step, resident(spec.ctas, sm_count)
         self._cuts = {"m": spec.cut("m", spec.cluster[0]), "n": spec.cut("n", spec.cluster[1])}
+        if spec.shrink:
+            self._cuts["m"] = Cut(self._cuts["m"].size // 2)
         self._batch = 1
         self._counts_tiles = spec.space.bounded or bool(defining(spec.hooks, "after_stores"))
         if problem.group_shapes and shape.ragged is None:  # all of a list's tiles count as one row

@@ -142,14 +142,15 @@ def _may_split(scheduler: Scheduler | None) -> bool:
 
 
 def _freedoms(config: Config, scheduler: Scheduler | None, cuts_k: bool) -> list[tuple[Config, Scheduler]]:
-    """What to choose among. A cluster cuts K only if asked to, or if all of that choice is left to us."""
-    uncut = dataclasses.replace(config, cluster_k=config.cluster_k or 1)
+    """What to choose among. `cluster_k` and `shrink` come only if asked for, or if we have a free hand."""
+    uncut = dataclasses.replace(config, cluster_k=config.cluster_k or 1, shrink=bool(config.shrink))
     if scheduler is not None:
         return [(uncut, scheduler)]
     dynamic: list[tuple[Config, Scheduler]] = [(uncut, Dynamic()), *[(uncut, HeavyFirst())] * cuts_k]
     if config.batch_invariant:
         return [(uncut, Persistent()), *dynamic]
-    return [(uncut if config.cluster else config, Persistent()), *dynamic, (uncut, StreamK())]
+    free = dataclasses.replace(config, shrink=uncut.shrink) if config.tile else config
+    return [(uncut if config.cluster else free, Persistent()), *dynamic, (uncut, StreamK())]
 
 
 def _kept_by(space: AnySpace, rows: Sequence[int], n: int, k: int, tiles: tuple[Any, ...]) -> np.ndarray:

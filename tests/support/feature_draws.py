@@ -10,7 +10,7 @@ from .cases import Case
 from .draws import PAIRS, draw_epilogue, draw_kernel, draw_size
 from .weights import KINDS
 
-FEATURES = ("weights", "pair", "gather-k", "epilogue", "out_format", "scheduler", "space")
+FEATURES = ("weights", "pair", "gather-k", "epilogue", "out_format", "scheduler", "space", "shrink")
 FP8_FORMATS = ("fp8_row", "fp8_1x128", "fp8_128x128")
 OUT_COLUMNS = {"fp8_1x128": 1, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16}  # a result has a multiple of these
 
@@ -44,8 +44,9 @@ class Mix:
 
 def draw_mix(rng, chip, wanted):
     """With the `wanted` features, and now and then others."""
+    offered = [name for name in FEATURES if chip.hopper or name != "shrink"]
     while True:
-        features = tuple(name for name in FEATURES if name in wanted or rng.random() < 0.25)
+        features = tuple(name for name in offered if name in wanted or rng.random() < 0.25)
         case = _suited(rng, draw_kernel(rng), features)
         if case.valid and _is_offered(case, features):
             break
@@ -54,7 +55,10 @@ def draw_mix(rng, chip, wanted):
     out_format = rng.choice(list(OUT_COLUMNS)) if "out_format" in features else None
     declared = _draw_own(rng, case, bool(b_format), bool(out_format)) if "epilogue" in features else None
     mix = Mix(case, features, case.config(chip), a_format, b_format, out_format, declared)
-    return dataclasses.replace(mix, config=_draw_config(rng, chip, mix))
+    config = _draw_config(rng, chip, mix)
+    if "shrink" in features:
+        config = dataclasses.replace(config, swap_ab=True, shrink=True)
+    return dataclasses.replace(mix, config=config)
 
 
 def _suited(rng, case, features):
@@ -75,7 +79,10 @@ def _is_offered(case, features):
         "gather-k": ("ragged-k",),
         "out_format": ("dense", "batched", "ragged-m", "ragged-k", "masked"),
         "space": ("dense", "batched"),
+        "shrink": ("dense", "batched"),
     }
+    if "shrink" in features and {"scheduler", "space"} & set(features):  # their data is for fixed tiles
+        return False
     fitting = all(case.geometry in geometries[name] for name in features if name in geometries)
     return fitting and len({"weights", "pair", "gather-k"} & set(features)) <= 1
 

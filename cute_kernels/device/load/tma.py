@@ -78,15 +78,15 @@ class TmaCopy(Traced):
     def load(self, work_tile: WorkTile, k: Int32, target: Int32, barrier: Int32) -> None:
         """Load this CTA's part for all sharers."""
         part, mask = self.sharing()
-        for box, offset, live in self._wanted(work_tile, k, part):
+        for box, offset, live in self.wanted(work_tile, k, part):
             box.load(target + offset, barrier, mask, policy=self._policy, live=live)
 
     def prefetch(self, work_tile: WorkTile, k: Int32) -> None:
         """Bring into L2 what `load` would load, where the shared-memory tile has no other sharer."""
-        for box, _, live in self._wanted(work_tile, k, 0):
+        for box, _, live in self.wanted(work_tile, k, 0):
             box.prefetch(self.mapped.policy(), live)
 
-    def _wanted(
+    def wanted(
         self, work_tile: WorkTile, k: Int32, part: Int32 | int
     ) -> Iterator[tuple[Box, Int32, Boolean]]:
         """`boxes`, each with whether to load it.

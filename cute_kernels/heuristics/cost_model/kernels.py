@@ -33,7 +33,9 @@ class Kernels:
             axis: floats([s.box[1] if s.k_major else s.line for s in tiles[axis]]) for axis in OUTPUT_AXES
         }
         self.line = {axis: floats([s.line_bytes / ROW_BYTES for s in tiles[axis]]) for axis in OUTPUT_AXES}
-        self.boxes = floats([len(a.parts(0) + b.parts(0)) for a, b in zip(*tiles.values(), strict=True)])
+        self.shrinks = floats([spec.shrink for spec in specs]) > 0
+        boxes = {axis: floats([len(s.parts(0)) for s in tiles[axis]]) for axis in OUTPUT_AXES}
+        self.boxes = np.where(self.shrinks, 1, boxes["m"]) + boxes["n"]
         self.gatherers = floats([gatherers(spec) for spec in specs])
         self.trims = {axis: floats([s.trims for s in tiles[axis]]) > 0 for axis in OUTPUT_AXES}
         self.k_slices = floats([spec.cluster_k for spec in specs])

@@ -36,6 +36,7 @@ class Rates(Thresholds):
     ticket: float = 0.999  # to draw the first
     planning: float = 0.984  # for Stream-K to find its share
     probing: float = 1.29  # for `HeavyFirst` to find its first group
+    shrinking: float = 0.15  # to cut M at a height that is not compiled in
     cluster: float = 0.327
     relief: float = 0.0125  # the part by which a launch would speed up if it left all SMs idle
     # One K step on one SM. A row is 128 bytes of an operand.
@@ -96,6 +97,7 @@ class Rates(Thresholds):
     skew: float = 1.14  # the deepest group, over the mean times the root of the number of groups
     tail: float = 0.438  # how far apart workers end, in longest tiles
     early: float = 7.28  # the waves after which the deepest group may start last
+    company: float = 0.7  # the part of the other tiles' mean that each further wave adds to the deepest
     still_late: float = 0.578  # the part of that lateness which `HeavyFirst` leaves
     scatter: float = 0.131  # how far apart uneven tiles bring workers in one wave, in waves
     drift: float = 0.0946  # the part that fixed shares of uneven tiles lose

@@ -56,6 +56,7 @@ def estimate(problem: Problem, groups: Groups, kernels: Kernels, sm_count: int, 
         for body, tail, tail_work in zip(*np.broadcast_arrays(*spread[:3]), strict=True)
     ]
     oversize = np.log2(kernels.tile["m"] * kernels.tile["n"] / _largest(load.area))
+    oversize = oversize * ~kernels.shrinks
     stores = load.total(load.store + rates.tile) * (kernels.ctas / sm_count)
     cuts_k = problem.shape.ragged == "k"
     awkward = rates.transposing * kernels.transposed if cuts_k else rates.upright * ~kernels.transposed
@@ -99,6 +100,6 @@ def _fixup(kernels: Kernels, spread: Balance, rates: Rates) -> Array:
 
 def _start(problem: Problem, kernels: Kernels, rates: Rates) -> Array:
     scan = (rates.scan + rates.unprefetched * ~kernels.prefetches) * (not problem.space.even)
-    launch = rates.launch + scan + rates.cluster * (kernels.ctas > 1)
+    launch = rates.launch + scan + rates.cluster * (kernels.ctas > 1) + rates.shrinking * kernels.shrinks
     searches = rates.planning * kernels.streams + rates.probing * kernels.heavy_first
     return launch + rates.ticket * kernels.dynamic + searches

@@ -9,13 +9,14 @@ from ...device.epilogue.reads import FullSize
 from ...device.epilogue.reductions import Reduction
 from ...device.formats import ColumnScaled
 from ...device.parts import ROW_BYTES, Axis, Port
+from ...device.spaces.shrinking import shrunk_height
 from ...device.spec import BLOCK, GRANULE, OUTPUT_AXES
 from ..problem import Problem
 from .arrays import Array, floats, over_kinds, power
 from .groups import Groups
 from .kernels import Kernels
 from .rates import Rates
-from .sharing import Sharing, sharing
+from .sharing import Sharing, resident, sharing
 from .widening import TMEM_LANES, widening_time
 
 _SECTOR = 32  # bytes
@@ -49,6 +50,8 @@ class _Axis(NamedTuple):
 
 def workload(problem: Problem, groups: Groups, kernels: Kernels, sm_count: int, rates: Rates) -> Workload:
     m, n = (_axis(kernels, axis, groups, problem) for axis in OUTPUT_AXES)
+    if kernels.shrinks.any():
+        m = _shrunk(kernels, groups, m, n, sm_count)
     if problem.widens:
         m, n = _in_rows(m, problem.row_bytes[0]), _in_rows(n, problem.row_bytes[1])._replace(zeros=_NONE)
     steps = groups.extent["k"] / problem.step
@@ -95,6 +98,16 @@ def _axis(kernels: Kernels, axis: Axis, groups: Groups, problem: Problem) -> _Ax
     loaded = np.where(trimmed, extent, np.minimum(boxed, tile))
     zeros, along_lines = (boxed - extent) * ~trimmed, (problem.a if axis == "m" else problem.b).minor == axis
     return _Axis(tiles, doubt, tile, loaded, zeros, floats(zeros > 0) if along_lines else _NONE)
+
+
+def _shrunk(kernels: Kernels, groups: Groups, m: _Axis, n: _Axis, sm_count: int) -> _Axis:
+    """M, for the kernels whose tiles shrink. The tallest of a product's decide its time."""
+    tile, partners, extent = kernels.tile["m"], kernels.partners["m"], groups.extent["m"]
+    workers = resident(kernels.ctas, sm_count)
+    height = shrunk_height(tile, partners, extent, groups.number * n.tiles, workers, np.maximum)
+    computed = np.maximum(height / partners, np.ceil(tile / (2 * GRANULE)) * GRANULE)
+    shrunk = _Axis(np.ceil(extent / height), m.doubt, computed, np.minimum(height / partners, extent), _NONE)
+    return _Axis(*(np.where(kernels.shrinks, x, y) for x, y in zip(shrunk, m, strict=True)))
 
 
 def _in_rows(axis: _Axis, row_bytes: float) -> _Axis:
