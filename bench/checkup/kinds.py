@@ -68,6 +68,7 @@ KINDS: dict[str, Kind] = {
 
 HOPPER_KINDS: dict[str, Kind] = {
     "pingpong": product("dense", Config((128, 128, 64), (1, 1), pingpong=True), Persistent()),
+    "shrinking": product("dense", Config((256, 128, 64), (1, 2), swap_ab=True, shrink=True), Persistent()),
     "cluster-split-k": product("dense", Config((64, 64, 64), (1, 1), cluster_k=2), Persistent()),
 }
 BLACKWELL_KINDS: dict[str, Kind] = {

@@ -35,15 +35,12 @@ _SHAPES = {
 # The MMA's M and its Ns, for clusters of four. TMA is slow to ask for rows that straddle L2's lines, and the
 # CTAs of a cluster share that work. They leave some SMs idle, so only `misaligned` problems consider them.
 _IN_FOURS = {"sm_90a": [(64, (64, 96, 128, 160)), (128, (96, 112, 128, 144, 160, 192))]}
-# The MMA's M, its greatest Ns, the clusters and the CTAs along K, of tiles that shrink.
-_SHRINKING: dict[str, list[tuple[int, tuple[int, ...], list[tuple[int, int]], int]]] = {
+# The MMA's M, its greatest Ns, and the clusters, of tiles that shrink. Smaller ones would lack stages.
+_SHRINKING = {
     "sm_90a": [
-        (64, (128,), [(1, 1), *CLUSTERS[3:]], 1),
-        (64, (128,), [(1, 1)], 2),
-        (128, (128,), [(1, 1)], 2),
-        (128, (128, 192), CLUSTERS, 1),
-        (128, (256,), CLUSTERS[:3], 1),
-        (256, (160, 176), CLUSTERS[:3], 1),
+        (128, (128, 256), CLUSTERS[:3]),
+        (256, (160, 176), CLUSTERS[:3]),
+        (128, (128, 192), CLUSTERS[3:]),
     ]
 }
 # More shapes for a gather, which is slow unless a tile has few of its rows for its size.
@@ -123,10 +120,10 @@ def _default_forms(template: Spec, misaligned: bool) -> Iterator[Config]:
             for columns, swap_ab, k_slices in itertools.product(widths, (False, True), depths):
                 yield _form(rows, columns, step, swap_ab, k_slices=k_slices)
     if template.a.bits == 16:
-        for rows, widths, clusters, k_slices in _SHRINKING.get(template.arch, []):
+        for rows, widths, clusters in _SHRINKING.get(template.arch, []):
             for columns, cluster in itertools.product(widths, clusters):
                 if misaligned or cluster in CLUSTERS[:3]:
-                    yield _form(rows, columns, step, True, cluster, k_slices=k_slices, shrink=True)
+                    yield _form(rows, columns, step, True, cluster, shrink=True)
     if misaligned:
         for rows, widths in _IN_FOURS.get(template.arch, []):
             for columns, swap_ab, cluster in itertools.product(widths, (False, True), CLUSTERS[3:]):

@@ -1,7 +1,10 @@
 """Tiles that shrink along M until they fill the last wave."""
 
+import dataclasses
+
 import pytest
 from support import Case, Size, multiply
+from support.authored import CountTiles
 from support.candidates import meta_arguments
 
 import cute_kernels as ck
@@ -43,6 +46,7 @@ def test_every_height_gives_the_answer(hopper, form):
         Case().check(hopper, Size(m, n, k), config=shrinking(form))
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize(
     "case",
     [
@@ -55,6 +59,14 @@ def test_every_height_gives_the_answer(hopper, form):
 )
 def test_they_mix_with_other_parts(hopper, case):
     case.check(hopper, config=shrinking("pair-n", step=128 if case.scales else 64))
+
+
+def test_hooks_hear_of_each_tile_that_the_host_expects(hopper):
+    size, counter = hopper.size(Size(1000, 1160, 72), Size(200, 64, 72)), CountTiles(hopper.indices([0]))
+    Case().check(hopper, size, config=dataclasses.replace(shrinking("single"), hooks=counter))
+    columns = -(-size.n // 64)
+    rows = -(-size.m // shrunk_height(96, 1, size.m, columns, hopper.sm_count))
+    assert rows > -(-size.m // 96) and counter.count.item() == rows * columns
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,16 @@
 """Tracing a launch with `ck.tracing`."""
 
 import collections
-import dataclasses
 import itertools
 import json
 
 import pytest
 import torch
 from support import DEEP, WIDE, Case, assert_exact, check
+from support.authored import CountTiles
 
 import cute_kernels as ck
-from cute_kernels.schedulers import Hooks, Product, Work, mutable, plan
+from cute_kernels.schedulers import Product, Work, plan
 from cute_kernels.tracing import Recorder, Trace, TracedWork, save_perfetto
 
 CASES = [
@@ -19,14 +19,6 @@ CASES = [
     (Case(scheduler="stream-k", form="pair-m"), DEEP),
     (Case(scheduler="dynamic", form="cluster-k"), WIDE),
 ]
-
-
-@dataclasses.dataclass(frozen=True)
-class CountTiles(Hooks):
-    count: torch.Tensor = mutable()
-
-    def after_stores(self, tile, worker):
-        worker.signal(self.count, 0)
 
 
 def run(chip, case, size, hooks, **fields):

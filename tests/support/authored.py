@@ -81,3 +81,11 @@ class Counting(Hooks):
         m, n, _ = tile.block
         worker.signal(self.counts, (tile.position, 0))
         worker.signal(self.counts, (tile.position, 1), (m.end - m.begin) * (n.end - n.begin))
+
+
+@dataclass(frozen=True)
+class CountTiles(Hooks):
+    count: torch.Tensor = mutable()
+
+    def after_stores(self, tile, worker):
+        worker.signal(self.count, 0)

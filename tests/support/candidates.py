@@ -67,7 +67,7 @@ def _deal(arch):
 
 
 def _form(config):
-    return config.tile[:2], config.pingpong, config.swap_ab, config.cluster_k > 1
+    return config.tile[:2], config.pingpong, config.swap_ab, config.cluster_k > 1, bool(config.shrink)
 
 
 def _order(candidate):

@@ -63,18 +63,13 @@ def _dealt(problem: Problem, kernels: Kernels, load: Workload, tiles: _Tiles, ra
     """Whole tiles, or equal parts of them."""
     splits = np.minimum(kernels.splits, np.maximum(tiles.depth, 1))
     waves, mean = tiles.waves * splits, tiles.mean / splits
-    busy, groups = waves.clip(0, 1), problem.shape.groups
+    busy = waves.clip(0, 1)
     if problem.group_shapes or problem.uneven == "k":
         longest = tiles.longest / splits
         late = rates.tail if problem.group_shapes else (waves / rates.early).clip(0, 1)
         late = late * np.where(kernels.heavy_first, rates.still_late, 1)
         ending = (waves > 1) * (waves * mean * tiles.drift + late * longest)
         ending = np.maximum(ending, np.maximum(longest, rates.last_wave * np.ceil(waves) * mean))
-        if (
-            problem.uneven == "k"
-        ):  # dealt in turn, a deep tile has its full share of others before or after it
-            others = (groups * mean - longest).clip(0, np.inf) / (groups - 1) * (np.ceil(waves) - 1)
-            ending = np.maximum(ending, (longest + rates.company * others) * ~kernels.dynamic)
         lag = ending - np.maximum(waves, 1) * mean
         return Balance(ending, _NONE, _NONE, busy, splits, _NONE, _NONE, lag)
     if problem.uneven:

@@ -12,7 +12,7 @@ from ...device.parts import ROW_BYTES, Axis, Port
 from ...device.spaces.shrinking import shrunk_height
 from ...device.spec import BLOCK, GRANULE, OUTPUT_AXES
 from ..problem import Problem
-from .arrays import Array, floats, over_kinds, power
+from .arrays import Array, floats, over_kinds, power, soft_maximum
 from .groups import Groups
 from .kernels import Kernels
 from .rates import Rates
@@ -161,14 +161,15 @@ def _step_time(
         rates.box * kernels.boxes,
         multiply * (1 + _tied(kernels, m, n, loaded, first_use, rates)) + rates.step,
         np.maximum(rates.load * arrived, rates.request * asked) + filling,
-        (rates.latency + rates.far * first_use) / (kernels.stages - 1),
     ]
+    waiting = (rates.latency + rates.far * first_use) / (kernels.stages - 1)
     lost = rates.shallow / np.maximum(kernels.stages - 2, 1 / 2) ** 2
     if problem.gathers:
         each = m.loaded / kernels.gatherers
         limits.append(rates.gather * each)
         lost = lost + rates.gather_lag * each / np.maximum(kernels.stages - 2, 1 / 2)
-    return functools.reduce(np.maximum, limits) * (1 + lost)
+    step = soft_maximum(rates.stall_sharpness, functools.reduce(np.maximum, limits), waiting)
+    return step * (1 + lost) + rates.cut_step * (problem.shape.ragged == "k")
 
 
 def _tied(kernels: Kernels, m: _Axis, n: _Axis, loaded: Array, first_use: Array, rates: Rates) -> Array:
