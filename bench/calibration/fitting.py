@@ -103,16 +103,18 @@ def misfit(samples: Sequence[Sample], rates: Rates) -> float:
     return float((np.sqrt(1 + (residuals / _NOISE) ** 2) - 1).sum())
 
 
-def fit(samples: Sequence[Sample]) -> Rates:
+def fit(samples: Sequence[Sample], only: Sequence[str] = FITTED) -> Rates:
     """Each of the `STAGES` in turn, with the others' rates held. One without cases keeps the present ones.
 
     Fused cases count in the plain stage too, for some of its rates matter most to them.
+    Rates that `only` leaves out keep their present values too.
     """
     rates = rates_for(arch_of(samples))
     for stage, names in STAGES.items():
-        if own := [x for x in samples if x.stage == stage]:
+        own, free = [x for x in samples if x.stage == stage], [name for name in names if name in only]
+        if own and free:
             others = [x for x in samples if (stage, x.stage) == ("plain", "fused")]
-            rates = _fit_some(own + others, names, rates)
+            rates = _fit_some(own + others, free, rates)
     return rates
 
 

@@ -30,6 +30,9 @@ HELD_OUT = 4  # one case in so many of each family
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sweeps", type=Path, nargs="+", metavar="FILE", help="what `cute-bench sweep` wrote")
     parser.add_argument("--rates", type=Path, metavar="FILE", help="write the new rates.py, or b200.py, here")
+    parser.add_argument(
+        "--only", nargs="+", choices=FITTED, default=FITTED, metavar="RATE", help="keep all other rates"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -45,10 +48,10 @@ def run(args: argparse.Namespace) -> int:
     arch, used = arch_of(samples), sum(len(sample.us) for sample in samples)
     recorded = sum(len(us) for sweep in sweeps for us in sweep.times.values())
     say(f"Fitting the rates to {used} of the {recorded} times, from {len(samples)} cases.")
-    fitted = fit(samples)
+    fitted = fit(samples, args.only)
     trials = [
         ("guessed", "held out", held_out, guesses(arch)),
-        ("fitted to the rest", "held out", held_out, fit(training)),
+        ("fitted to the rest", "held out", held_out, fit(training, args.only)),
         ("present", "all", samples, rates_for(arch)),
         ("fitted to all", "all", samples, fitted),
     ]

@@ -38,7 +38,7 @@ _IN_FOURS = {"sm_90a": [(64, (64, 96, 128, 160)), (128, (96, 112, 128, 144, 160,
 # The MMA's M, its greatest Ns, and the clusters, of tiles that shrink. Smaller ones would lack stages.
 _SHRINKING = {
     "sm_90a": [
-        (128, (128, 256), CLUSTERS[:3]),
+        (128, (256,), CLUSTERS[:3]),
         (256, (160, 176), CLUSTERS[:3]),
         (128, (128, 192), CLUSTERS[3:]),
     ]
