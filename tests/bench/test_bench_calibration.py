@@ -154,6 +154,11 @@ def test_fused_cases_alone_move_only_their_own_rates():
     assert {name for name, x in vars(fitted).items() if x != getattr(H100, name)} == set(rates.FUSED)
 
 
+def test_a_fit_of_some_rates_keeps_the_others():
+    fitted = fitting.fit(fitting.samples_of(synthetic(draw_cases([], 2, seed=0))), only=["mma", "l2"])
+    assert {name for name, x in vars(fitted).items() if x != getattr(H100, name)} == {"mma", "l2"}
+
+
 def test_quantised_cases_move_only_their_own_rates():
     cases = draw_quantized(4, seed=0)
     assert {(case.op, case.weights) for case in cases} == set(

@@ -119,7 +119,7 @@ class DeviceOnly(Dense):
 
 def gram(space):
     with ck.dry_run(compile=False) as choices:
-        ck.gemm(empty(2048, 16384), empty(2048, 16384).mT, config=ck.Config(space=space))
+        ck.gemm(empty(2048, 16384), empty(2048, 16384).mT, config=ck.Config(space=space, shrink=False))
     return choices[0]
 
 

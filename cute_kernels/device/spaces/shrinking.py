@@ -33,7 +33,8 @@ def shrunk_height(
 
     granules, columns = up(m, GRANULE * ctas), maximum(columns, 1)
     waves = up(up(m, tile * ctas) * columns, workers)
-    each = maximum(up(granules, waves * workers // columns), up(tile, 2 * GRANULE))
+    rows = maximum(waves * workers // columns, 1)
+    each = maximum(up(granules, rows), up(tile, 2 * GRANULE))
     return up(granules, up(granules, each)) * GRANULE * ctas
 
 

@@ -102,12 +102,15 @@ def _axis(kernels: Kernels, axis: Axis, groups: Groups, problem: Problem) -> _Ax
 
 def _shrunk(kernels: Kernels, groups: Groups, m: _Axis, n: _Axis, sm_count: int) -> _Axis:
     """M, for the kernels whose tiles shrink. The tallest of a product's decide its time."""
-    tile, partners, extent = kernels.tile["m"], kernels.partners["m"], groups.extent["m"]
-    workers = resident(kernels.ctas, sm_count)
-    height = shrunk_height(tile, partners, extent, groups.number * n.tiles, workers, np.maximum)
-    computed = np.maximum(height / partners, np.ceil(tile / (2 * GRANULE)) * GRANULE)
-    shrunk = _Axis(np.ceil(extent / height), m.doubt, computed, np.minimum(height / partners, extent), _NONE)
-    return _Axis(*(np.where(kernels.shrinks, x, y) for x, y in zip(shrunk, m, strict=True)))
+    own, extent = kernels.shrinks, groups.extent["m"]
+    tile, partners, ctas = (x[own] for x in (kernels.tile["m"], kernels.partners["m"], kernels.ctas))
+    columns = (groups.number * n.tiles)[..., own]
+    height = shrunk_height(tile, partners, extent, columns, resident(ctas, sm_count), np.maximum)
+    tiles, computed, loaded = (np.array(x) for x in np.broadcast_arrays(m.tiles, m.computed, m.loaded))
+    tiles[..., own] = np.ceil(extent / height)
+    computed[..., own] = np.maximum(height / partners, np.ceil(tile / (2 * GRANULE)) * GRANULE)
+    loaded[..., own] = np.minimum(height / partners, extent)
+    return m._replace(tiles=tiles, computed=computed, loaded=loaded, zeros=m.zeros * ~own)
 
 
 def _in_rows(axis: _Axis, row_bytes: float) -> _Axis:
