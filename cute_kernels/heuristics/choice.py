@@ -150,7 +150,8 @@ def candidates(
 def completed(config: Config, spec: Spec) -> Config:
     """With all that it takes to select this kernel. A given tile shrinks only if asked to."""
     fields = {name: getattr(spec, name) for name in TILING}
-    return dataclasses.replace(config, **fields | {"shrink": spec.shrink or None})
+    fields["shrink"] = spec.shrink or None
+    return dataclasses.replace(config, **fields)
 
 
 def _limits(problem: Problem, target: Target, config: Config, scheduler: Scheduler | None) -> ranking.Limits:
