@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 from cutlass import Int32
-from support import ARCHES, GEOMETRIES, Case, Size, assert_exact, multiply, reference
-from support.candidates import meta_arguments
+from support import ARCHES, GEOMETRIES, Case, Size, assert_exact, reference
+from support.candidates import choice_of
 from support.reference import dirty_memory
 
 import cute_kernels as ck
@@ -16,10 +16,7 @@ from cute_kernels.schedulers import Dense, Persistent, SplitK
 
 
 def choice_for(geometry, size, arch, config=None):
-    call = meta_arguments(Case(geometry, scheduler=None, form=None, out=None), arch, size)
-    with ck.dry_run(arch, compile=False) as choices:
-        multiply(**call | {"config": config})
-    return choices[0]
+    return choice_of(Case(geometry, scheduler=None, form=None, out=None), arch, size, config=config)
 
 
 @pytest.mark.parametrize("arch", ARCHES)

@@ -3,14 +3,15 @@
 import dataclasses
 
 import pytest
-from support import Case, Size, multiply
+from support import Case, Size
 from support.authored import CountTiles
-from support.candidates import meta_arguments
+from support.candidates import choice_of
 
 import cute_kernels as ck
 from cute_kernels.device.spaces.shrinking import shrunk_height
 from cute_kernels.schedulers import Dense, Persistent
 
+FREE = Case(scheduler=None, form=None)
 FORMS = {
     "single": {"tile": (96, 64), "cluster": (1, 1)},
     "two-bands": {"tile": (176, 256), "cluster": (1, 1)},
@@ -24,12 +25,6 @@ FORMS = {
 
 def shrinking(form, step=64):
     return ck.Config(**FORMS[form] | {"tile": (*FORMS[form]["tile"], step)}, swap_ab=True, shrink=True)
-
-
-def choice_for(size, case=Case(scheduler=None, form=None), arch="sm_90a", **options):  # noqa: B008
-    with ck.dry_run(arch, compile=False) as choices:
-        multiply(**meta_arguments(case, arch, size) | options)
-    return choices[0]
 
 
 @pytest.fixture
@@ -86,7 +81,7 @@ def test_they_are_as_short_as_the_waves_allow(m, columns, height):
 @pytest.mark.parametrize("form", FORMS)
 def test_they_add_no_wave_and_stay_within_the_host_s_count(form):
     for m in range(1, 6000, 83):
-        choice = choice_for(Size(m, 2120, 512), config=shrinking(form))
+        choice = choice_of(FREE, "sm_90a", Size(m, 2120, 512), config=shrinking(form))
         columns = -(-2120 // choice.tiling.n.size)
         tiles, unshrunk = (-(-m // x.m.size) * columns for x in (choice.tiling, choice.spec.tiling))
         assert choice.tiling.m.size <= choice.spec.tiling.m.size
@@ -106,8 +101,8 @@ def test_they_add_no_wave_and_stay_within_the_host_s_count(form):
 )
 def test_they_shrink_only_where_the_caller_leaves_it_open(options):
     sizes = [Size(m, 4096, 8192) for m in range(256, 4096, 128)]
-    assert any(choice_for(size).config.shrink for size in sizes)
-    assert not any(choice_for(size, **options).config.shrink for size in sizes)
+    assert any(choice_of(FREE, "sm_90a", size).config.shrink for size in sizes)
+    assert not any(choice_of(FREE, "sm_90a", size, **options).config.shrink for size in sizes)
 
 
 class Everything(Dense):
@@ -129,4 +124,4 @@ class Everything(Dense):
 def test_what_cannot_shrink_is_refused(case, fields, arch, rule):
     size = Size(512, 512, 512, (100, 512))
     with pytest.raises(ValueError, match=rule):
-        choice_for(size, case, arch, config=ck.Config(shrink=True, **fields))
+        choice_of(case, arch, size, config=ck.Config(shrink=True, **fields))

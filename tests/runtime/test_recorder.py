@@ -41,7 +41,7 @@ def planned(chip, case, size):
     (choice,) = choices
     groups = {"offs": list(size.cuts), "axis": "k"} if "offs" in meta else {}
     product = Product(size.m, size.n, size.k, **groups)
-    return plan(choice.scheduler, product, choice.workers, choice.spec.tiling), choice.spec.ctas
+    return plan(choice.scheduler, product, choice.workers, choice.tiling), choice.spec.ctas
 
 
 @pytest.mark.parametrize(("case", "size"), CASES, ids=[str(case) for case, _ in CASES])

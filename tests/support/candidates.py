@@ -37,11 +37,16 @@ def meta_arguments(case, arch, size=WIDE):
     return case.arguments(Chip("meta", arch, 132), size)
 
 
+def choice_of(case, arch, size=WIDE, **changes):
+    """What the library would launch for a case. `changes` replace arguments of the call."""
+    with ck.dry_run(arch, compile=False) as choices:
+        multiply(**meta_arguments(case, arch, size) | changes)
+    return choices[0]
+
+
 def candidates_of(case, arch):
     """The options that select each kernel from which the default for a case is picked."""
-    with ck.dry_run(arch, compile=False) as choices:
-        multiply(**meta_arguments(case, arch))
-    candidates = sorted(choice.candidates(choices[0].problem, arch, 132), key=_order)
+    candidates = sorted(choice.candidates(choice_of(case, arch).problem, arch, 132), key=_order)
     return [{"config": config, "scheduler": scheduler} for config, scheduler in candidates]
 
 
