@@ -3,8 +3,9 @@
 import dataclasses
 
 import pytest
+import torch
 from support import Case, Size
-from support.authored import CountTiles
+from support.authored import CountTiles, InOrder
 from support.candidates import choice_of
 
 import cute_kernels as ck
@@ -103,6 +104,12 @@ def test_they_shrink_only_where_the_caller_leaves_it_open(options):
     sizes = [Size(m, 4096, 8192) for m in range(256, 4096, 128)]
     assert any(choice_of(FREE, "sm_90a", size).config.shrink for size in sizes)
     assert not any(choice_of(FREE, "sm_90a", size, **options).config.shrink for size in sizes)
+
+
+def test_a_scheduler_whose_data_may_count_tiles_is_refused():
+    scheduler = InOrder(torch.empty(48, dtype=torch.int32, device="meta"))
+    with pytest.raises(ValueError, match="the scheduler may hold no tensor"):
+        choice_of(FREE, "sm_90a", Size(512, 512, 512), scheduler=scheduler, config=shrinking("single"))
 
 
 class Everything(Dense):

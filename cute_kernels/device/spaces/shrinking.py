@@ -13,6 +13,7 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from ...schedulers import Dense, Space, Span, Tiling, Worker
+from ...schedulers.fields import fields_of
 from ...schedulers.spaces.tiling import ceil_div, most
 from ..params import Params
 from ..spec import GRANULE, Spec
@@ -58,6 +59,8 @@ class Shrinking(Uniform):
             return "shrink needs swap_ab, for only the MMA's N can narrow"
         if any(matrix.minor == "m" for matrix in (spec.a, *spec.epilogue.stored)):
             return "shrink needs a row-major a and row-major outputs"
+        if fields_of(spec.scheduler):
+            return "shrink changes the number of tiles, so the scheduler may hold no tensor"
         return None if self.kind is Dense else "shrink takes no space"
 
     def height(self, spec: Spec, d: cute.Tensor, workers: Int32) -> Int32:
